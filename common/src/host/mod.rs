@@ -1,0 +1,1 @@
+//! What the operating system offers: limits, topology, files and memory.

@@ -1,0 +1,1 @@
+//! How one RAM ceiling is shared out.

@@ -1,0 +1,13 @@
+//! Model families, the engine, text handling, conversion, placement and the HTTP API.
+//!
+//! This crate does not know how an expert is cached or computed.
+
+pub mod budget;
+pub mod cluster;
+pub mod convert;
+pub mod plan;
+pub mod sampling;
+pub mod scheduler;
+pub mod server;
+pub mod source;
+pub mod text;

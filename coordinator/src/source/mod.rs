@@ -1,0 +1,1 @@
+//! From a folder name or hub id to files.

@@ -1,0 +1,1 @@
+//! The cluster's messages and its gRPC and QUIC transports.

@@ -1,0 +1,1 @@
+//! A worker process: joins a coordinator, holds its share and answers calls.

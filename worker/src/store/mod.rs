@@ -1,0 +1,1 @@
+//! Experts on disk and in RAM, within a byte budget.
