@@ -1,1 +1,22 @@
-//! What the operating system offers: limits, topology, files and memory.
+//! The only home of operating-system calls: limits, memory placement and positioned file I/O.
+//!
+//! Linux, macOS and Windows each have a counterpart of every function. Advice that a system
+//! does not take (huge pages, NUMA, allocator settings) is a no-op there.
+
+#![allow(unsafe_code)]
+
+#[cfg(target_os = "linux")]
+mod cgroup;
+mod files;
+mod memory;
+mod topology;
+
+pub use files::{
+    DIRECT_ALIGN, default_state_dir, drop_cached, free_space, open_direct, read_at_least,
+    read_exact_at, write_all_at, write_atomic,
+};
+pub use memory::{
+    available_memory, peak_rss_bytes, prepare_resident, release_free_memory, rss_bytes,
+    total_memory, tune_allocator,
+};
+pub use topology::{default_threads, numa_nodes};

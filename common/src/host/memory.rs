@@ -1,0 +1,137 @@
+//! How much memory there is, how much this process holds, and where its pages go.
+
+use sysinfo::{MemoryRefreshKind, Pid, ProcessRefreshKind, ProcessesToUpdate, System};
+
+/// Bytes that this process could still take without swapping or passing a cgroup limit.
+pub fn available_memory() -> u64 {
+    total_and_available().1
+}
+
+/// The machine's memory, or the cgroup limit if that is lower.
+pub fn total_memory() -> u64 {
+    total_and_available().0
+}
+
+fn total_and_available() -> (u64, u64) {
+    let mut system = System::new();
+    system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
+    let (total, available) = (system.total_memory(), system.available_memory());
+    #[cfg(target_os = "linux")]
+    if let Some(limit) = super::cgroup::memory_limit("/".as_ref()) {
+        return (total.min(limit.total), available.min(limit.available));
+    }
+    (total, available)
+}
+
+/// The resident size of this process now.
+pub fn rss_bytes() -> u64 {
+    let pid = Pid::from_u32(std::process::id());
+    let mut system = System::new();
+    let memory_only = ProcessRefreshKind::nothing().without_tasks().with_memory();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, memory_only);
+    system.process(pid).map_or(0, |process| process.memory())
+}
+
+/// The largest resident size that this process has had.
+#[cfg(target_os = "linux")]
+pub fn peak_rss_bytes() -> u64 {
+    // Not `getrusage`, whose figure starts at the size of the parent that forked this process.
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let field = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
+    let kib = field.and_then(|text| text.split_whitespace().next()?.parse::<u64>().ok());
+    kib.unwrap_or(0) * 1024
+}
+
+/// The largest resident size that this process has had.
+#[cfg(all(unix, not(target_os = "linux")))]
+pub fn peak_rss_bytes() -> u64 {
+    // SAFETY: `rusage` is plain integers, and the call writes only into it.
+    let usage = unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_SELF, &mut usage);
+        usage
+    };
+    usage.ru_maxrss as u64 * if cfg!(target_vendor = "apple") { 1 } else { 1024 }
+}
+
+/// The largest resident size that this process has had.
+#[cfg(windows)]
+pub fn peak_rss_bytes() -> u64 {
+    use windows_sys::Win32::System::ProcessStatus::{
+        K32GetProcessMemoryInfo, PROCESS_MEMORY_COUNTERS,
+    };
+    use windows_sys::Win32::System::Threading::GetCurrentProcess;
+    let mut counters = PROCESS_MEMORY_COUNTERS::default();
+    let size = size_of_val(&counters) as u32;
+    // SAFETY: the call writes at most `size` bytes into `counters`.
+    unsafe { K32GetProcessMemoryInfo(GetCurrentProcess(), &mut counters, size) };
+    counters.PeakWorkingSetSize as u64
+}
+
+/// Asks for huge pages, spread over the memory nodes, for a page-aligned range that has not been
+/// touched yet. Every core reads every weight, so no node is the better home for any of them.
+pub fn prepare_resident(bytes: &mut [u8]) {
+    #[cfg(target_os = "linux")]
+    {
+        const HUGE_PAGE: usize = 2 << 20;
+        const MPOL_INTERLEAVE: libc::c_long = 3;
+        const WORD: usize = libc::c_ulong::BITS as usize;
+        let (start, len) = (bytes.as_mut_ptr().cast::<libc::c_void>(), bytes.len());
+        if len < HUGE_PAGE {
+            return;
+        }
+        // SAFETY: the range is ours, and this advice leaves its contents alone.
+        unsafe { libc::madvise(start, len, libc::MADV_HUGEPAGE) };
+        if let nodes @ [_, .., last] = super::numa_nodes() {
+            let mut mask = vec![0 as libc::c_ulong; last / WORD + 1];
+            nodes.iter().for_each(|node| mask[node / WORD] |= 1 << (node % WORD));
+            // The kernel reads one bit fewer than it is told.
+            let bits = mask.len() * WORD + 1;
+            // SAFETY: as above; `mask` holds the bits that are read. A refusal (container
+            // profiles deny the call) leaves the default placement.
+            unsafe {
+                libc::syscall(libc::SYS_mbind, start, len, MPOL_INTERLEAVE, mask.as_ptr(), bits, 0)
+            };
+        }
+    }
+    #[cfg(not(target_os = "linux"))]
+    let _ = bytes;
+}
+
+/// Makes `malloc` reuse freed scratch instead of unmapping it and faulting it in again at the
+/// next layer, in few enough arenas that what it keeps stays small. Call it first in `main`.
+pub fn tune_allocator() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    for (setting, value) in [
+        (libc::M_MMAP_THRESHOLD, 32 << 20),
+        (libc::M_TRIM_THRESHOLD, 64 << 20),
+        (libc::M_ARENA_MAX, 4),
+    ] {
+        // SAFETY: `mallopt` takes the allocator's lock and only changes its parameters.
+        unsafe { libc::mallopt(setting, value) };
+    }
+}
+
+/// Returns freed heap pages to the system, after loading or a long prompt.
+pub fn release_free_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: `malloc_trim` touches only memory that is already free.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn touched_memory_is_counted_and_keeps_its_contents() {
+        let mut bytes = memmap2::MmapMut::map_anon(32 << 20).unwrap();
+        bytes.fill(7);
+        prepare_resident(&mut bytes);
+        assert_eq!(bytes[5 << 20], 7);
+        assert!(rss_bytes() >= 32 << 20 && peak_rss_bytes() >= 32 << 20);
+        assert!((1..=total_memory()).contains(&available_memory()));
+    }
+}
