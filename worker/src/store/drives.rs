@@ -1,0 +1,133 @@
+//! When a read may start and which copy serves it. Time is passed in; nothing here waits.
+
+use std::time::{Duration, Instant};
+
+/// Assumed until a drive has been timed; high, so that every drive is tried.
+const UNTIMED_SPEED: f64 = 20e9;
+/// A drive that has been passed over this long is timed afresh.
+const RETIME_AFTER: Duration = Duration::from_secs(10);
+
+pub struct Drives {
+    /// Bytes a second from each drive.
+    limit: Option<f64>,
+    drives: Vec<Drive>,
+}
+
+#[derive(Clone)]
+struct Drive {
+    /// When the limit has been paid for everything booked so far.
+    paid_until: Instant,
+    /// Booked and not yet finished.
+    queued_bytes: u64,
+    last_finish: Instant,
+    /// Recent bytes and the busy seconds that they took.
+    timed: (f64, f64),
+}
+
+/// A read's place on a drive, to be handed back to [`Drives::finish`].
+#[derive(Debug)]
+pub struct Booking {
+    pub drive: usize,
+    pub start: Instant,
+    bytes: u64,
+}
+
+impl Drives {
+    pub fn new(count: usize, limit: Option<f64>, now: Instant) -> Self {
+        let idle = Drive { paid_until: now, queued_bytes: 0, last_finish: now, timed: (0.0, 0.0) };
+        Self { limit, drives: vec![idle; count] }
+    }
+
+    /// Books a read on whichever of `copies` would be done with it first.
+    pub fn book(&mut self, copies: &[usize], bytes: u64, now: Instant) -> Option<Booking> {
+        let index = copies.iter().copied().min_by_key(|&index| self.done_at(index, bytes, now))?;
+        let cost = self.cost(bytes);
+        let drive = &mut self.drives[index];
+        // A read is paid for after it starts, which allows one record of burst and no more.
+        let start = drive.paid_until.max(now);
+        drive.paid_until = start + cost;
+        drive.queued_bytes += bytes;
+        Some(Booking { drive: index, start, bytes })
+    }
+
+    /// When the limit lets `drive` start another read.
+    pub fn free_at(&self, drive: usize) -> Instant {
+        self.drives[drive].paid_until
+    }
+
+    /// Ends a read; only one that ran to its end says how fast the drive is.
+    pub fn finish(&mut self, booking: Booking, complete: bool, now: Instant) {
+        let drive = &mut self.drives[booking.drive];
+        drive.queued_bytes -= booking.bytes;
+        if complete {
+            // Overlapping reads share the drive, so each is charged the time since the last ended.
+            let busy = now.saturating_duration_since(booking.start.max(drive.last_finish));
+            let (bytes, seconds) = drive.timed;
+            drive.timed = (bytes * 0.9 + booking.bytes as f64, seconds * 0.9 + busy.as_secs_f64());
+        }
+        drive.last_finish = now;
+    }
+
+    fn done_at(&self, index: usize, bytes: u64, now: Instant) -> Instant {
+        let drive = &self.drives[index];
+        let forgotten = drive.queued_bytes == 0 && now > drive.last_finish + RETIME_AFTER;
+        let speed = match drive.timed {
+            (bytes, seconds) if seconds > 0.0 && !forgotten => bytes / seconds,
+            _ => UNTIMED_SPEED,
+        };
+        let reading = Duration::from_secs_f64((drive.queued_bytes + bytes) as f64 / speed);
+        (now + reading).max(drive.paid_until.max(now) + self.cost(bytes))
+    }
+
+    fn cost(&self, bytes: u64) -> Duration {
+        self.limit.map_or(Duration::ZERO, |limit| Duration::from_secs_f64(bytes as f64 / limit))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MB: u64 = 1_000_000;
+
+    fn after(origin: Instant, millis: u64) -> Instant {
+        origin + Duration::from_millis(millis)
+    }
+
+    #[test]
+    fn the_limit_allows_one_record_of_burst_however_long_the_pause() {
+        let origin = Instant::now();
+        let mut drives = Drives::new(1, Some(100e6), origin);
+        let late = after(origin, 60_000);
+        let starts = [(); 3].map(|()| drives.book(&[0], MB, late).unwrap().start);
+        assert_eq!(starts, [late, after(late, 10), after(late, 20)]);
+        assert_eq!(drives.free_at(0), after(late, 30));
+    }
+
+    #[test]
+    fn limited_copies_take_turns_and_a_lone_copy_takes_all() {
+        let now = Instant::now();
+        let mut drives = Drives::new(2, Some(100e6), now);
+        assert_eq!([(); 4].map(|()| drives.book(&[0, 1], MB, now).unwrap().drive), [0, 1, 0, 1]);
+        assert_eq!([(); 2].map(|()| drives.book(&[1], MB, now).unwrap().drive), [1, 1]);
+        assert!(drives.book(&[], MB, now).is_none());
+    }
+
+    #[test]
+    fn reads_are_shared_by_measured_speed() {
+        let mut now = Instant::now();
+        let mut drives = Drives::new(2, None, now);
+        let millis_per_read = [1, 3];
+        let mut served = [0; 2];
+        for _ in 0..50 {
+            served = [0; 2];
+            for booking in [(); 8].map(|()| drives.book(&[0, 1], MB, now).unwrap()) {
+                served[booking.drive] += 1;
+                let end = after(now, served[booking.drive] * millis_per_read[booking.drive]);
+                drives.finish(booking, true, end);
+            }
+            now = after(now, 30);
+        }
+        assert_eq!(served, [6, 2]);
+    }
+}
