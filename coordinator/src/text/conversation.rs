@@ -88,7 +88,6 @@ impl Message {
         self.parts.concat()
     }
 
-    /// Some clients replay reasoning inside the content, as `<think>…</think>`.
     fn lift_reasoning(&mut self) {
         if self.role == Role::Assistant
             && self.reasoning.is_none()
@@ -255,7 +254,7 @@ impl ConversationDraft {
             None => {}
         }
         self.effort = self.effort.filter(|&effort| effort != Effort::None);
-        self.messages.iter_mut().for_each(Message::lift_reasoning);
+
         match_results_to_calls(&mut self.messages);
         Ok(Conversation { draft: self, opening })
     }
@@ -292,6 +291,13 @@ impl Conversation {
     /// The text that the reply has to begin with.
     pub(super) fn opening(&self) -> &str {
         &self.opening
+    }
+
+    /// A copy in which reasoning that was replayed inside the content stands apart from it.
+    pub(super) fn with_reasoning_lifted(&self) -> Self {
+        let mut lifted = self.clone();
+        lifted.draft.messages.iter_mut().for_each(Message::lift_reasoning);
+        lifted
     }
 
     /// The tools that the model is told of and may call.

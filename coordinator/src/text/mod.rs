@@ -10,6 +10,8 @@ mod reply;
 mod stop;
 mod stream;
 mod syntax;
+#[cfg(test)]
+mod tests;
 mod tiktoken;
 mod vocabulary;
 

@@ -48,6 +48,9 @@ impl Template {
         environment
             .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", tojson);
+        // minijinja can iterate over none. Python cannot, and templates test `tools` this way.
+        environment
+            .add_test("iterable", |v: minijinja::Value| !v.is_none() && v.try_iter().is_ok());
         environment.add_function("raise_exception", raise_exception);
         environment.add_function("strftime_now", strftime_now);
         let (knows_tools, writes_calls) = (source.contains("tools"), source.contains("tool_calls"));
@@ -126,6 +129,12 @@ impl Template {
             }
         }
         let mut fields = quote_all(fields, vocabulary);
+        let opener = syntax.call_opener();
+        if message.role == Role::System && !self.writes_calls {
+            // Such a template leaves it to the system prompt to name the marker that begins a call.
+            let text = vocabulary.quote(&message.text());
+            fields["content"] = text.replace(&vocabulary.quote(opener), opener).into();
+        }
         if message.tool_calls.is_empty() {
             return fields;
         }
@@ -141,7 +150,7 @@ impl Template {
         } else {
             let text = vocabulary.quote(&message.text());
             let calls = python_json::dumps(&functions.collect());
-            fields["content"] = format!("{text}{}{calls}", syntax.call_opener()).into();
+            fields["content"] = format!("{text}{opener}{calls}").into();
         }
         fields
     }

@@ -73,6 +73,8 @@ impl Format {
         vocabulary: &Vocabulary,
         syntax: &Syntax,
     ) -> Result<Prompt> {
+        let lifted = vocabulary.marker("</think>").map(|_| conversation.with_reasoning_lifted());
+        let conversation = lifted.as_ref().unwrap_or(conversation);
         let text = match self {
             Self::Jinja(template) => template.render(conversation, vocabulary, syntax)?,
             Self::Glm => glm::render(conversation, vocabulary),
