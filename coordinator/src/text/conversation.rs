@@ -288,6 +288,12 @@ pub struct Conversation {
 }
 
 impl Conversation {
+    /// The texts of the messages that every format puts in the prompt.
+    pub fn texts(&self) -> Vec<&str> {
+        let parts = self.messages.iter().flat_map(|message| &message.parts);
+        parts.chain([&self.opening]).map(String::as_str).collect()
+    }
+
     /// The text that the reply has to begin with.
     pub(super) fn opening(&self) -> &str {
         &self.opening

@@ -5,6 +5,7 @@ mod constraint;
 mod conversation;
 mod formats;
 mod grammar;
+mod length;
 mod python_json;
 mod reply;
 mod stop;
@@ -84,6 +85,13 @@ impl TextModel {
     /// Encodes a raw prompt, in which a marker's spelling is the marker.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         self.vocabulary.encode_raw(text)
+    }
+
+    /// About how many tokens `texts` make, if that is plainly more than `context` holds.
+    ///
+    /// Encoding takes a hundred times the text's size in memory, so ask this first.
+    pub fn far_too_long(&self, texts: &[&str], context: usize) -> Option<usize> {
+        length::far_past(texts, context, &self.vocabulary)
     }
 
     /// The text of `tokens`, with markers spelled out.

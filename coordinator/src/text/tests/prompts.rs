@@ -287,6 +287,13 @@ fn a_sentencepiece_vocabulary_has_its_bos_spaces_and_bytes() {
 }
 
 #[test]
+fn a_huge_text_is_sized_from_its_beginning() {
+    let (model, text) = (glm(), "é ".repeat(10_000_000));
+    assert_eq!(model.far_too_long(&[&text], 4096), Some(text.len()));
+    assert_eq!(model.far_too_long(&[&text[..9000]], 4096), None);
+}
+
+#[test]
 fn sampling_defaults_come_from_the_generation_config() {
     let defaults = |json| {
         let params =
