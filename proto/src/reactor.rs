@@ -1,0 +1,109 @@
+//! Network I/O done by the thread that wants the result.
+//!
+//! Waking a thread costs tens of microseconds, and with a separate I/O thread at each end a round
+//! trip needs six wake-ups. Here the computing thread turns the event loop itself whenever it sends
+//! or waits. A caretaker thread takes over when it stays away, so a long computation delays
+//! neither heartbeats nor transfers.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use tokio::runtime::{Builder, Runtime};
+use tokio::sync::Notify;
+
+/// The event loop is left alone for between one and two of these.
+const ABSENCE: Duration = Duration::from_millis(2);
+/// How long a waiting thread polls before it sleeps.
+const POLLING: Duration = Duration::from_millis(1);
+
+pub struct Reactor {
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    runtime: Runtime,
+    visits: AtomicU64,
+    caretaker_drives: AtomicBool,
+    step_aside: Notify,
+    stopped: AtomicBool,
+}
+
+impl Reactor {
+    pub fn new() -> Result<Self> {
+        let shared = Arc::new(Shared {
+            runtime: Builder::new_current_thread().enable_all().build()?,
+            visits: AtomicU64::new(0),
+            caretaker_drives: AtomicBool::new(false),
+            step_aside: Notify::new(),
+            stopped: AtomicBool::new(false),
+        });
+        let theirs = shared.clone();
+        thread::Builder::new().name("network".into()).spawn(|| take_care(theirs))?;
+        Ok(Self { shared })
+    }
+
+    /// For spawning tasks, which run whoever turns the loop.
+    pub fn handle(&self) -> &tokio::runtime::Handle {
+        self.shared.runtime.handle()
+    }
+
+    /// Turns the loop until `future` is done. Not for use inside another runtime.
+    pub fn block_on<F: Future>(&self, future: F) -> F::Output {
+        let shared = &self.shared;
+        shared.visits.fetch_add(1, SeqCst);
+        if shared.caretaker_drives.load(SeqCst) {
+            shared.step_aside.notify_one();
+        }
+        shared.runtime.block_on(future)
+    }
+
+    /// Runs the tasks that are ready, which puts queued frames on the wire.
+    pub fn flush(&self) {
+        self.block_on(tokio::task::yield_now());
+    }
+
+    /// As [`Self::block_on`], for something that is expected within microseconds.
+    pub fn wait<F: Future>(&self, future: F) -> F::Output {
+        let polling = async {
+            let start = Instant::now();
+            while start.elapsed() < POLLING {
+                thread::yield_now();
+                tokio::task::yield_now().await;
+            }
+        };
+        self.block_on(async {
+            let mut future = pin!(future);
+            tokio::select! {
+                biased;
+                output = &mut future => output,
+                () = polling => future.await,
+            }
+        })
+    }
+}
+
+fn take_care(shared: Arc<Shared>) {
+    while !shared.stopped.load(SeqCst) {
+        let visits = shared.visits.load(SeqCst);
+        thread::sleep(ABSENCE);
+        if shared.visits.load(SeqCst) != visits {
+            continue;
+        }
+        shared.caretaker_drives.store(true, SeqCst);
+        // A visitor that is asleep in the loop keeps it; we then queue behind it without polling.
+        shared.runtime.block_on(shared.step_aside.notified());
+        shared.caretaker_drives.store(false, SeqCst);
+    }
+}
+
+impl Drop for Reactor {
+    fn drop(&mut self) {
+        self.shared.stopped.store(true, SeqCst);
+        self.shared.step_aside.notify_one();
+    }
+}
