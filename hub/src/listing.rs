@@ -112,7 +112,10 @@ pub(crate) fn fetch(http: &Http, id: &ModelId) -> Result<(String, Listing)> {
         match next {
             Some(next) => url.set_query(next.query()),
             None => {
-                return Ok((commit, Listing { format_version: FORMAT_VERSION, files }.validated()?));
+                return Ok((
+                    commit,
+                    Listing { format_version: FORMAT_VERSION, files }.validated()?,
+                ));
             }
         }
     }

@@ -1,0 +1,220 @@
+//! Kernels for AArch64 with the dot-product extension. A panel is four vectors wide.
+
+use std::arch::aarch64::*;
+use std::arch::asm;
+use std::array::from_fn;
+
+use super::{IntegerPanel, Lanes, Tile};
+use crate::activations::BLOCK_HEADER;
+use crate::format::{Codes, Column, Element, PANEL, Scale, UNIT};
+
+/// Sixteen sums and their operands fit the 32 registers.
+const MAX_TOKENS: usize = 4;
+
+type Floats = [float32x4_t; 4];
+
+pub(super) fn detected() -> bool {
+    std::arch::is_aarch64_feature_detected!("dotprod")
+}
+
+/// Adds to each lane the dot product of its four weights with word `WORD` of `input`. The
+/// intrinsic is not stable.
+#[inline]
+#[target_feature(enable = "neon,dotprod")]
+fn dot<const WORD: usize>(mut sum: int32x4_t, weights: int8x16_t, input: int8x8_t) -> int32x4_t {
+    // SAFETY: the instruction touches only these registers.
+    unsafe {
+        asm!(
+            "sdot {0:v}.4s, {1:v}.16b, {2:v}.4b[{3}]",
+            inout(vreg) sum, in(vreg) weights, in(vreg) input, const WORD,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sum
+}
+
+#[inline]
+#[target_feature(enable = "neon")]
+fn widen_f16(halves: uint16x8_t) -> [float32x4_t; 2] {
+    let (low, high);
+    // SAFETY: the instructions touch only these registers.
+    unsafe {
+        asm!(
+            "fcvtl {0:v}.4s, {2:v}.4h", "fcvtl2 {1:v}.4s, {2:v}.8h",
+            out(vreg) low, out(vreg) high, in(vreg) halves,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    [low, high]
+}
+
+/// # Safety
+/// Sixteen elements must be readable at `at`.
+#[inline]
+#[target_feature(enable = "neon")]
+unsafe fn load(element: Element, at: *const u8) -> Floats {
+    // SAFETY: each arm reads sixteen of its elements.
+    let [[a, b], [c, d]] = unsafe {
+        let halves = |half: usize| vreinterpretq_u16_u8(vld1q_u8(at.add(16 * half)));
+        match element {
+            Element::F32 => return at.cast::<Floats>().read_unaligned(),
+            Element::F16 => [widen_f16(halves(0)), widen_f16(halves(1))],
+            Element::Bf16 => from_fn(|half| {
+                let bits = halves(half);
+                [vshll_n_u16::<16>(vget_low_u16(bits)), vshll_high_n_u16::<16>(bits)]
+                    .map(|wide| vreinterpretq_f32_u32(wide))
+            }),
+            Element::Fp8 => from_fn(|half| {
+                let shifted =
+                    vreinterpretq_u16_s16(vshll_n_s8::<7>(vld1_s8(at.add(8 * half).cast())));
+                widen_f16(vandq_u16(shifted, vdupq_n_u16(0xbf80)))
+            }),
+        }
+    };
+    [a, b, c, d]
+}
+
+/// # Safety
+/// The arguments must pass the checks of `Kernel::accumulate`.
+#[target_feature(enable = "neon,dotprod")]
+pub(super) unsafe fn accumulate(
+    lanes: &Lanes,
+    inputs: &[&[f32]],
+    start: usize,
+    out: &mut Tile<f32>,
+) {
+    for (index, inputs) in inputs.chunks(MAX_TOKENS).enumerate() {
+        let run = [float_tile::<1>, float_tile::<2>, float_tile::<3>, float_tile::<MAX_TOKENS>]
+            [inputs.len() - 1];
+        for group in 0..lanes.groups {
+            // SAFETY: these tokens and this group are among those that the caller checked.
+            unsafe { run(lanes, inputs, start, index * MAX_TOKENS, group, out) };
+        }
+    }
+}
+
+#[target_feature(enable = "neon,dotprod")]
+unsafe fn float_tile<const T: usize>(
+    lanes: &Lanes,
+    inputs: &[&[f32]],
+    start: usize,
+    token: usize,
+    group: usize,
+    out: &mut Tile<f32>,
+) {
+    let inputs: [&[f32]; T] = from_fn(|t| &inputs[t][start..][..lanes.depth]);
+    let outputs: [*mut Floats; T] =
+        from_fn(|t| out.row(token + t)[group * PANEL..][..PANEL].as_mut_ptr().cast());
+    let first = lanes.bytes[group * lanes.group_stride..].as_ptr();
+    // SAFETY: the outputs were sliced to size above, and the caller checked the lanes' bounds.
+    unsafe {
+        let mut sums = outputs.map(|output| output.read_unaligned());
+        for step in 0..lanes.depth {
+            let weights = load(lanes.element, first.add(step * lanes.depth_stride));
+            for (sums, input) in sums.iter_mut().zip(inputs) {
+                *sums =
+                    from_fn(|quarter| vfmaq_n_f32(sums[quarter], weights[quarter], input[step]));
+            }
+        }
+        for (output, sums) in outputs.into_iter().zip(sums) {
+            output.write_unaligned(sums);
+        }
+    }
+}
+
+/// # Safety
+/// The arguments must pass the checks of `Kernel::integer_panel`.
+#[target_feature(enable = "neon,dotprod")]
+pub(super) unsafe fn integer_panel(panel: &IntegerPanel, inputs: &[&[u32]], out: &mut [Column]) {
+    for (inputs, out) in inputs.chunks(MAX_TOKENS).zip(out.chunks_mut(MAX_TOKENS)) {
+        let tiles = match panel.format.codes {
+            Codes::Int8 => {
+                [tile::<true, 1>, tile::<true, 2>, tile::<true, 3>, tile::<true, MAX_TOKENS>]
+            }
+            _ => [tile::<false, 1>, tile::<false, 2>, tile::<false, 3>, tile::<false, MAX_TOKENS>],
+        };
+        // SAFETY: the caller's promise is passed on.
+        unsafe { tiles[inputs.len() - 1](panel, inputs, out) };
+    }
+}
+
+/// # Safety
+/// `header` and `at` must be a panel's header and the start of one of its groups.
+#[inline]
+#[target_feature(enable = "neon")]
+unsafe fn load_scales(kind: Scale, header: *const u8, at: *const u8) -> Floats {
+    // SAFETY: each arm reads the sixteen scales of its kind.
+    unsafe {
+        match kind {
+            Scale::F16 => load(Element::F16, at),
+            Scale::F32 => load(Element::F32, at),
+            Scale::E8m0 => from_fn(|quarter| {
+                let exponents = vget_low_u16(vmovl_u8(vcreate_u8(
+                    at.cast::<u32>().add(quarter).read_unaligned().into(),
+                )));
+                vmulq_n_f32(vreinterpretq_f32_u32(vshlq_n_u32::<23>(vmovl_u16(exponents))), 0.5)
+            }),
+            Scale::E4m3 => {
+                let (scales, factors) = (load(Element::Fp8, at), load(Element::F32, header));
+                from_fn(|quarter| vmulq_f32(scales[quarter], factors[quarter]))
+            }
+        }
+    }
+}
+
+#[target_feature(enable = "neon,dotprod")]
+unsafe fn tile<const BYTES: bool, const T: usize>(
+    panel: &IntegerPanel,
+    inputs: &[&[u32]],
+    out: &mut [Column],
+) {
+    let format = panel.format;
+    let blocks_per_group = format.group_cols(panel.cols) / panel.block;
+    let inputs: [*const u32; T] = from_fn(|t| inputs[t].as_ptr());
+    let mut sums = [[vdupq_n_f32(0.0); 4]; T];
+    let header = panel.bytes.as_ptr();
+    // SAFETY: the caller checked that the panel and each input hold `blocks()` blocks, and `at`
+    // advances by exactly one unit, or one group's scales, at a time.
+    unsafe {
+        let table = vld1q_s8(format.codes.values().as_ptr());
+        let mut at = header.add(format.scale.header_bytes());
+        for first in (0..panel.blocks()).step_by(blocks_per_group) {
+            let scales = load_scales(format.scale, header, at);
+            at = at.add(format.scale.group_bytes());
+            for block in first..panel.blocks().min(first + blocks_per_group) {
+                let inputs = inputs.map(|input| input.add(block * panel.block_words()));
+                let mut dots = [[vdupq_n_s32(0); 4]; T];
+                for unit in 0..panel.block / UNIT {
+                    let values =
+                        inputs.map(|input| vld1_s8(input.add(BLOCK_HEADER + 2 * unit).cast()));
+                    for quarter in 0..4 {
+                        let bytes = vld1q_u8(at.add(16 * quarter));
+                        let (even, odd) = if BYTES {
+                            (vreinterpretq_s8_u8(bytes), vld1q_s8(at.add(64 + 16 * quarter).cast()))
+                        } else {
+                            (
+                                vqtbl1q_s8(table, vandq_u8(bytes, vdupq_n_u8(15))),
+                                vqtbl1q_s8(table, vshrq_n_u8::<4>(bytes)),
+                            )
+                        };
+                        for (dots, values) in dots.iter_mut().zip(values) {
+                            dots[quarter] =
+                                dot::<1>(dot::<0>(dots[quarter], even, values), odd, values);
+                        }
+                    }
+                    at = at.add(if BYTES { 128 } else { 64 });
+                }
+                for t in 0..T {
+                    for quarter in 0..4 {
+                        let scale = vmulq_n_f32(scales[quarter], f32::from_bits(*inputs[t]));
+                        sums[t][quarter] =
+                            vfmaq_f32(sums[t][quarter], vcvtq_f32_s32(dots[t][quarter]), scale);
+                    }
+                }
+            }
+        }
+        for (out, sums) in out.iter_mut().zip(sums) {
+            out.as_mut_ptr().cast::<Floats>().write_unaligned(sums);
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! A rectangle of a row-major array that one thread may write.
+
+use std::marker::PhantomData;
+
+/// Like `&mut [T]` in two dimensions: it can be cut by rows or columns into disjoint parts.
+pub struct Tile<'a, T> {
+    start: *mut T,
+    rows: usize,
+    cols: usize,
+    stride: usize,
+    borrow: PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: a tile is an exclusive borrow of its cells.
+unsafe impl<T: Send> Send for Tile<'_, T> {}
+
+impl<'a, T> Tile<'a, T> {
+    pub fn new(values: &'a mut [T], cols: usize) -> Self {
+        let rows = values.len().checked_div(cols).unwrap_or(0);
+        Self { start: values.as_mut_ptr(), rows, cols, stride: cols, borrow: PhantomData }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    pub fn cols(&self) -> usize {
+        self.cols
+    }
+
+    #[inline]
+    pub fn row(&mut self, row: usize) -> &mut [T] {
+        assert!(row < self.rows);
+        // SAFETY: the row lies within the borrowed array, and no other tile covers its cells.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(row * self.stride), self.cols) }
+    }
+
+    /// The columns from `first` on.
+    pub fn skip_cols(&mut self, first: usize) -> Tile<'_, T> {
+        Tile {
+            start: self.start.wrapping_add(first.min(self.cols)),
+            cols: self.cols.saturating_sub(first),
+            ..*self
+        }
+    }
+
+    /// Cuts off and returns up to `count` leading rows.
+    pub fn take_rows(&mut self, count: usize) -> Tile<'a, T> {
+        let head = Tile { rows: count.min(self.rows), ..*self };
+        self.start = self.start.wrapping_add(head.rows * self.stride);
+        self.rows -= head.rows;
+        head
+    }
+
+    /// Cuts off and returns up to `count` leading columns.
+    pub fn take_cols(&mut self, count: usize) -> Tile<'a, T> {
+        let head = Tile { cols: count.min(self.cols), ..*self };
+        self.start = self.start.wrapping_add(head.cols);
+        self.cols -= head.cols;
+        head
+    }
+
+    /// Parts of at most `rows` × `cols`, each with the row and column at which it starts.
+    pub fn split(mut self, rows: usize, cols: usize) -> Vec<(usize, usize, Tile<'a, T>)> {
+        let mut parts = Vec::with_capacity(self.rows.div_ceil(rows) * self.cols.div_ceil(cols));
+        for first_row in (0..self.rows).step_by(rows) {
+            let mut band = self.take_rows(rows);
+            let firsts = (0..band.cols).step_by(cols);
+            parts.extend(firsts.map(|first_col| (first_row, first_col, band.take_cols(cols))));
+        }
+        parts
+    }
+}
