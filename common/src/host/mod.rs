@@ -9,6 +9,7 @@
 mod cgroup;
 mod files;
 mod memory;
+mod pages;
 mod topology;
 
 pub use files::{
@@ -19,4 +20,5 @@ pub use memory::{
     available_memory, peak_rss_bytes, prepare_resident, release_free_memory, rss_bytes,
     total_memory, tune_allocator,
 };
+pub use pages::Pages;
 pub use topology::{default_threads, numa_nodes};
