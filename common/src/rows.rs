@@ -70,6 +70,26 @@ impl Rows {
         Self { count: self.count, width: columns.len(), values: rows.concat() }
     }
 
+    pub fn append(&mut self, mut other: Self) {
+        assert_eq!(self.width, other.width);
+        self.count += other.count;
+        if self.values.is_empty() {
+            self.values = other.values;
+        } else {
+            self.values.append(&mut other.values);
+        }
+    }
+
+    /// Cuts off the last `count` rows, without a copy if that is all of them.
+    pub fn take_last(&mut self, count: usize) -> Self {
+        self.count -= count;
+        let values = match self.count {
+            0 => std::mem::take(&mut self.values),
+            kept => self.values.split_off(kept * self.width),
+        };
+        Self { count, width: self.width, values }
+    }
+
     /// Calls `task(index, row)` on every row, on several threads when there are many.
     pub fn update(&mut self, team: &Team, task: impl Fn(usize, &mut [f32]) + Sync) {
         for_each_row(team, &mut self.values, self.width, task);

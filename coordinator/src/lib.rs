@@ -5,9 +5,15 @@
 pub mod budget;
 pub mod cluster;
 pub mod convert;
+pub mod engine;
+mod families;
+mod layers;
+pub mod model;
 pub mod plan;
 pub mod sampling;
 pub mod scheduler;
+pub mod score;
 pub mod server;
 pub mod source;
+pub mod state;
 pub mod text;

@@ -3,8 +3,12 @@
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
+use super::PANEL;
 use crate::kernels::vectorised;
 use crate::vector::{narrow_bf16, widen_bf16};
+
+/// Values that are converted at a time on the stack.
+const RUN: usize = 64;
 
 /// A little-endian number type that the float kernel widens to f32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,7 +87,6 @@ impl Element {
                 },
             ),
             Self::F16 => {
-                const RUN: usize = 64;
                 let (mut capped, mut halves) = ([0.0; RUN], [f16::ZERO; RUN]);
                 for (values, bytes) in values.chunks(RUN).zip(bytes.chunks_mut(2 * RUN)) {
                     for (capped, value) in capped.iter_mut().zip(values) {
@@ -94,6 +97,28 @@ impl Element {
                 }
             }
             Self::Fp8 => unreachable!("nothing is rounded to FP8"),
+        }
+    }
+
+    /// Writes `values` as one of a panel's sixteen rows.
+    pub fn encode_lane(self, values: &[f32], lane: usize, panel: &mut [u8]) {
+        fn scatter<const N: usize>(encoded: &[u8], lane: usize, columns: &mut [u8]) {
+            let columns = columns.as_chunks_mut::<N>().0.as_chunks_mut::<PANEL>().0;
+            for (column, value) in columns.iter_mut().zip(encoded.as_chunks().0) {
+                column[lane] = *value;
+            }
+        }
+        let mut encoded = [0; RUN * 4];
+        for (values, columns) in
+            values.chunks(RUN).zip(panel.chunks_mut(RUN * PANEL * self.bytes()))
+        {
+            let encoded = &mut encoded[..values.len() * self.bytes()];
+            self.encode(values, encoded);
+            if self == Self::F32 {
+                scatter::<4>(encoded, lane, columns)
+            } else {
+                scatter::<2>(encoded, lane, columns)
+            }
         }
     }
 }

@@ -1,0 +1,230 @@
+//! One forward pass over a ragged batch, a layer at a time.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use anyhow::{Result, ensure};
+use coli_common::{Activations, Rows, vector};
+use coli_worker::{ExpertCall, Pending};
+
+use super::Engine;
+use super::stats::Phase;
+use super::union::{self, Recipe};
+use crate::model::{Batch, Part, Pass, Routed};
+use crate::state::Sequence;
+
+/// Splitting fewer rows would read the dense weights twice for no gain.
+const LEAST_ROWS_TO_SPLIT: usize = 8;
+
+/// One sequence's part of a step.
+pub struct Entry {
+    pub sequence: Sequence,
+    pub tokens: Vec<u32>,
+    pub logits: Logits,
+}
+
+/// Which of an entry's tokens need logits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Logits {
+    None,
+    Last,
+    All,
+}
+
+pub struct Output {
+    pub sequence: Sequence,
+    /// A row for each token that asked.
+    pub logits: Rows,
+}
+
+/// A step in progress. Dropping it cancels its calls and discards its sequences.
+pub struct Step<'e> {
+    engine: &'e Engine,
+    rows: StepRows,
+    /// Each entry's rows that need logits.
+    wanted: Vec<Range<usize>>,
+    micro_batches: Vec<MicroBatch>,
+    next_layer: usize,
+    _scratch: Scratch<'e>,
+}
+
+struct StepRows {
+    tokens: Vec<u32>,
+    positions: Vec<usize>,
+    sequences: Vec<(Range<usize>, Sequence)>,
+}
+
+/// Consecutive rows that go through the layers together. With two, this machine works on one
+/// while workers serve the other.
+struct MicroBatch {
+    rows: Range<usize>,
+    pass: Pass,
+    waiting: Option<(usize, Box<dyn Pending>, Recipe)>,
+}
+
+/// Counts a step's tokens toward the scratch that the expert cache leaves room for.
+struct Scratch<'e>(&'e Engine, usize);
+
+impl Drop for Scratch<'_> {
+    fn drop(&mut self) {
+        self.0.running_tokens.fetch_sub(self.1, Ordering::Relaxed);
+    }
+}
+
+fn overlap(a: &Range<usize>, b: &Range<usize>) -> Range<usize> {
+    a.start.max(b.start)..a.end.min(b.end)
+}
+
+impl StepRows {
+    fn batch(&mut self, rows: &Range<usize>) -> Batch<'_> {
+        let parts = self.sequences.iter_mut().filter_map(|(own, sequence)| {
+            let shared = overlap(own, rows);
+            (!shared.is_empty()).then(|| Part {
+                rows: shared.start - rows.start..shared.end - rows.start,
+                sequence,
+            })
+        });
+        Batch {
+            tokens: &self.tokens[rows.clone()],
+            positions: &self.positions[rows.clone()],
+            parts: parts.collect(),
+        }
+    }
+}
+
+impl<'e> Step<'e> {
+    pub(super) fn start(engine: &'e Engine, entries: Vec<Entry>) -> Result<Self> {
+        let mut rows =
+            StepRows { tokens: Vec::new(), positions: Vec::new(), sequences: Vec::new() };
+        let (mut wanted, mut growth) = (Vec::new(), 0);
+        ensure!(!entries.is_empty(), "a step needs at least one sequence");
+        for Entry { mut sequence, tokens, logits } in entries {
+            let positions = sequence.tokens().len()..sequence.tokens().len() + tokens.len();
+            engine.check_tokens(&tokens, positions.end)?;
+            let own = rows.tokens.len()..rows.tokens.len() + tokens.len();
+            wanted.push(match logits {
+                Logits::None => own.end..own.end,
+                Logits::Last => own.end - 1..own.end,
+                Logits::All => own.clone(),
+            });
+            growth += engine.sequence_bytes(positions.end).saturating_sub(sequence.bytes());
+            sequence.begin_step(&tokens);
+            rows.tokens.extend(tokens);
+            rows.positions.extend(positions);
+            rows.sequences.push((own, sequence));
+        }
+        let count = rows.tokens.len();
+        engine.make_room(growth, engine.running_tokens.fetch_add(count, Ordering::Relaxed) + count);
+        let scratch = Scratch(engine, count);
+
+        let split = if count >= LEAST_ROWS_TO_SPLIT && engine.experts.wants_micro_batches() {
+            count / 2
+        } else {
+            count
+        };
+        let embed = |range: Range<usize>| {
+            let pass = engine.timed(Phase::Dense, || {
+                engine.blueprint.program.embed(engine.compute(), &mut rows.batch(&range))
+            })?;
+            Ok(MicroBatch { rows: range, pass, waiting: None })
+        };
+        let micro_batches = [0..split, split..count]
+            .into_iter()
+            .filter(|range| !range.is_empty())
+            .map(embed)
+            .collect::<Result<_>>()?;
+        Ok(Self { engine, rows, wanted, micro_batches, next_layer: 0, _scratch: scratch })
+    }
+
+    /// Runs the next layer, and tells whether any is left. After an error the step is useless.
+    pub fn advance(&mut self) -> Result<bool> {
+        let (engine, layer, alone) = (self.engine, self.next_layer, self.micro_batches.len() == 1);
+        if layer < engine.layers() {
+            for micro_batch in &mut self.micro_batches {
+                let mut batch = self.rows.batch(&micro_batch.rows);
+                micro_batch.collect(engine, &mut batch)?;
+                micro_batch.submit(engine, layer, &mut batch)?;
+                if alone {
+                    micro_batch.collect(engine, &mut batch)?;
+                }
+            }
+            self.next_layer += 1;
+        }
+        Ok(self.next_layer < engine.layers())
+    }
+
+    /// Runs what is left, and returns the entries in their order.
+    pub fn finish(mut self) -> Result<Vec<Output>> {
+        while self.advance()? {}
+        let engine = self.engine;
+        let mut logits = Rows::zeros(0, engine.vocab());
+        for mut micro_batch in self.micro_batches {
+            let own = micro_batch.rows.clone();
+            micro_batch.collect(engine, &mut self.rows.batch(&own))?;
+            let rows: Vec<_> = self
+                .wanted
+                .iter()
+                .flat_map(|wanted| overlap(wanted, &own))
+                .map(|row| row - own.start)
+                .collect();
+            if !rows.is_empty() {
+                logits.append(engine.timed(Phase::Head, || {
+                    engine.blueprint.program.logits(engine.compute(), &micro_batch.pass, &rows)
+                }));
+            }
+        }
+        ensure!(
+            vector::sum(logits.values()).is_finite(),
+            "the model gave NaN or infinite logits, so some weights are damaged; download or convert it again"
+        );
+        let outputs = self.rows.sequences.into_iter().zip(self.wanted).rev().map(
+            |((_, mut sequence), wanted)| {
+                sequence.end_step();
+                Output { sequence, logits: logits.take_last(wanted.len()) }
+            },
+        );
+        let mut outputs: Vec<_> = outputs.collect();
+        outputs.reverse();
+        Ok(outputs)
+    }
+}
+
+impl MicroBatch {
+    fn submit(&mut self, engine: &Engine, layer: usize, batch: &mut Batch) -> Result<()> {
+        let (family, compute) = (&engine.blueprint.program, engine.compute());
+        let routed =
+            engine.timed(Phase::Dense, || family.route(compute, layer, &mut self.pass, batch))?;
+        let Some(Routed { input, routes }) = routed else { return Ok(()) };
+        engine.timed(Phase::Experts, || {
+            let experts = engine
+                .blueprint
+                .catalog
+                .layer(layer as u32)
+                .expect("a family declares the experts that it routes to");
+            let looks_ahead = layer + 1 < engine.layers() && engine.experts.wants_hints();
+            let guess =
+                looks_ahead.then(|| family.guess(compute, layer + 1, &self.pass, batch)).flatten();
+            let hints =
+                guess.map(|guess| union::hints(layer as u32 + 1, &guess)).unwrap_or_default();
+            let (groups, recipe) = union::unite(routes, experts.count);
+            let rounded =
+                Arc::new(Activations::new(compute.team, &input, experts.input_form(compute.exact)));
+            let call = ExpertCall { layer: layer as u32, input: rounded, groups, hints };
+            self.waiting = Some((layer, Arc::clone(&engine.experts).submit(call), recipe));
+        });
+        engine.timed(Phase::Dense, || family.overlap(compute, layer, &mut self.pass, &input));
+        Ok(())
+    }
+
+    fn collect(&mut self, engine: &Engine, batch: &mut Batch) -> Result<()> {
+        let Some((layer, pending, recipe)) = self.waiting.take() else { return Ok(()) };
+        let routed = engine.timed(Phase::Experts, || {
+            pending.collect().map(|outputs| recipe.weigh(&engine.team, &outputs))
+        })?;
+        engine.timed(Phase::Dense, || {
+            engine.blueprint.program.merge(engine.compute(), layer, &mut self.pass, batch, routed)
+        });
+        Ok(())
+    }
+}

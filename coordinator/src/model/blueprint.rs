@@ -1,0 +1,357 @@
+//! A model described without reading a weight, and the loading of its dense part.
+
+use std::cell::RefCell;
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::{Result, bail, ensure};
+use coli_common::checkpoint::{CONFIG_FILE, Checkpoint, Dtype, Slice, Stored};
+use coli_common::expert::{Catalog, ExpertLayer};
+use coli_common::format::Encoding;
+use coli_common::progress::Progress;
+use coli_common::{Buffer, Matrix};
+use rayon::prelude::*;
+use serde_json::Value;
+
+use super::family::Boxed;
+use super::scope::{Declared, Sources};
+use super::weights::Memory;
+use super::{Family, Program, Quant, Role, Scope};
+use crate::budget::Needs;
+use crate::families;
+use crate::state::Layout;
+
+/// More than this would bury the remedy.
+const PROBLEMS_SHOWN: usize = 12;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Dimensions {
+    /// Without draft layers.
+    pub layers: usize,
+    pub hidden: usize,
+    /// The width of the logits; every token id is below it.
+    pub vocab: usize,
+    pub max_context: usize,
+    pub experts_per_token: usize,
+    /// The most f32 values that a step holds for each token, apart from the routed experts' work.
+    pub scratch_values: usize,
+}
+
+/// A dense matrix.
+#[derive(Clone, Debug)]
+pub struct MatrixPlan {
+    pub slice: Slice,
+    pub role: Role,
+    /// It is transposed as it is loaded.
+    pub transposed: bool,
+    pub draft: bool,
+    /// BF16 when only a config is described.
+    pub encoding: Encoding,
+    pub stored: Option<Stored>,
+    pub(super) range: Range<usize>,
+}
+
+/// A tensor that conversion copies as it is.
+#[derive(Clone, Debug)]
+pub struct TensorPlan {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub kind: TensorKind,
+    pub draft: bool,
+    pub(super) range: Range<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TensorKind {
+    Floats,
+    Integers,
+    OnDisk,
+}
+
+impl TensorKind {
+    /// Of one value in RAM.
+    pub fn resident_bytes(self) -> usize {
+        match self {
+            Self::Floats => 4,
+            Self::Integers => 8,
+            Self::OnDisk => 0,
+        }
+    }
+}
+
+pub struct Blueprint {
+    /// The config's `model_type`.
+    pub family: String,
+    pub dimensions: Dimensions,
+    pub matrices: Vec<MatrixPlan>,
+    pub tensors: Vec<TensorPlan>,
+    /// Draft layers included.
+    pub catalog: Catalog,
+    pub state: Arc<Layout>,
+    pub exact: bool,
+    pub(crate) program: Program,
+    memory: Memory,
+    bytes: usize,
+}
+
+impl Blueprint {
+    /// Describes a checkpoint, and checks every tensor in it against the config.
+    pub fn new(checkpoint: &Arc<Checkpoint>) -> Result<Self> {
+        Self::with_experts(checkpoint, checkpoint, false)
+    }
+
+    /// As [`Self::new`], where `dense` may be a container that left the experts in their source.
+    pub fn with_experts(
+        dense: &Arc<Checkpoint>,
+        experts: &Arc<Checkpoint>,
+        exact: bool,
+    ) -> Result<Self> {
+        let (blueprint, skipped, mut problems) =
+            Self::declare(dense.config(), Some(Sources { dense, experts }), exact)?;
+        let located = blueprint.locate_experts(experts, &mut problems);
+        if problems.is_empty() {
+            let of_experts = if Arc::ptr_eq(dense, experts) { &located[..] } else { &[] };
+            problems = blueprint.unknown_tensors(dense, of_experts, &skipped);
+        }
+        if problems.is_empty() {
+            return Ok(blueprint);
+        }
+        let (folder, missing) = (experts.folder().display(), experts.missing_files());
+        if !missing.is_empty() {
+            bail!("{folder} lacks weight files; download them:\n  {}", missing.join("\n  "));
+        }
+        bail!(
+            "the weights in {folder} do not match its {CONFIG_FILE}; download any missing shard, and the config of the same revision:{}",
+            list(problems)
+        )
+    }
+
+    /// Describes what a config implies, with every matrix taken to be BF16.
+    pub fn from_config(config: &Value) -> Result<Self> {
+        let (blueprint, _, problems) = Self::declare(config, None, false)?;
+        ensure!(
+            problems.is_empty(),
+            "{CONFIG_FILE} is impossible; restore the publisher's:{}",
+            list(problems)
+        );
+        Ok(blueprint)
+    }
+
+    fn declare(
+        config: &Value,
+        sources: Option<Sources>,
+        exact: bool,
+    ) -> Result<(Self, Vec<String>, Vec<String>)> {
+        let declared = RefCell::new(Declared::default());
+        let root =
+            Scope { declared: &declared, sources, exact, prefix: String::new(), draft: false };
+        let family = config["model_type"].as_str().unwrap_or_default().to_owned();
+        let program = families::declare(&family, config, &root)?;
+        let Declared { memory, bytes, matrices, tensors, mut experts, state, skipped, problems } =
+            declared.into_inner();
+        experts.sort_by_key(|layer| layer.layer);
+        let (dimensions, catalog, state) =
+            (program.dimensions(), Catalog { layers: experts }, Arc::new(state));
+        super::positive(&[("max_position_embeddings", dimensions.max_context)])?;
+        Ok((
+            Self {
+                family,
+                dimensions,
+                matrices,
+                tensors,
+                catalog,
+                state,
+                exact,
+                program,
+                memory,
+                bytes,
+            },
+            skipped,
+            problems,
+        ))
+    }
+
+    pub(crate) fn program(family: impl Family) -> Program {
+        Box::new(Boxed(family))
+    }
+
+    /// The index of every tensor that holds part of an expert.
+    fn locate_experts(&self, checkpoint: &Checkpoint, problems: &mut Vec<String>) -> Vec<usize> {
+        let locate_layer = |layer: &ExpertLayer| -> Result<Vec<usize>> {
+            let mut tensors = Vec::new();
+            for expert in 0..layer.count {
+                tensors.extend(
+                    layer.locate(checkpoint, expert)?.matrices.iter().flat_map(Stored::tensors),
+                );
+            }
+            Ok(tensors)
+        };
+        let layers: Vec<_> = self.catalog.layers.par_iter().map(locate_layer).collect();
+        layers
+            .into_iter()
+            .filter_map(|layer| layer.map_err(|problem| problems.push(format!("{problem:#}"))).ok())
+            .flatten()
+            .collect()
+    }
+
+    /// A tensor that nothing reads may be a scale, and without it the text is fluent but wrong.
+    fn unknown_tensors(
+        &self,
+        checkpoint: &Checkpoint,
+        of_experts: &[usize],
+        skipped: &[String],
+    ) -> Vec<String> {
+        if checkpoint.manifest().is_some() {
+            return Vec::new();
+        }
+        let mut known = vec![false; checkpoint.tensors().len()];
+        let of_matrices =
+            self.matrices.iter().flat_map(|plan| &plan.stored).flat_map(Stored::tensors);
+        let plain =
+            self.tensors.iter().filter_map(|plan| Some(&checkpoint.tensor(&plan.name)?.index));
+        of_matrices.chain(of_experts).chain(plain).for_each(|&index| known[index] = true);
+        let is_skipped = |name: &str| {
+            name.ends_with(".inv_freq") || skipped.iter().any(|prefix| name.starts_with(prefix))
+        };
+        let unknown =
+            checkpoint.tensors().filter(|(name, tensor)| !known[tensor.index] && !is_skipped(name));
+        let file = |index: usize| &checkpoint.files()[index].name;
+        let mut problems: Vec<_> = unknown
+            .map(|(name, tensor)| {
+                format!(
+                    "{}: tensor {name:?} is unknown to {}",
+                    file(tensor.extent.file),
+                    self.family
+                )
+            })
+            .collect();
+        problems.sort();
+        problems
+    }
+
+    /// The experts that run without drafting.
+    pub fn running_catalog(&self) -> Catalog {
+        let runs = |layer: &&ExpertLayer| (layer.layer as usize) < self.dimensions.layers;
+        Catalog { layers: self.catalog.layers.iter().filter(runs).cloned().collect() }
+    }
+
+    /// RAM for the dense weights, as stored or after `quant`.
+    pub fn dense_bytes(&self, quant: Option<Quant>) -> u64 {
+        let matrices = self
+            .matrices
+            .iter()
+            .filter(|plan| !plan.draft)
+            .map(|plan| plan.resident_bytes(quant, self.exact));
+        matrices.chain(self.tensors.iter().map(|plan| plan.range.len() as u64)).sum()
+    }
+
+    /// The figures that the RAM budget starts from.
+    pub fn needs(&self) -> Needs {
+        let Dimensions { vocab, max_context, experts_per_token, scratch_values, .. } =
+            self.dimensions;
+        let catalog = self.running_catalog();
+        // Each routed row has its inner vector, unrounded and rounded, and then an output.
+        let routed = |layer: &ExpertLayer| {
+            layer.width * 4 + experts_per_token * (layer.inner * 8 + layer.width * 4)
+        };
+        let scratch = scratch_values * 4 + catalog.layers.iter().map(routed).max().unwrap_or(0);
+        Needs {
+            dense: self.dense_bytes(None),
+            dense_by_quant: Quant::ALL
+                .map(|quant| (quant.name(), self.dense_bytes(Some(quant))))
+                .to_vec(),
+            state_fixed: self.state.fixed_bytes(),
+            state_per_token: self.state.bytes_per_token(),
+            scratch_per_token: scratch as u64 + self.state.window_bytes_per_token(),
+            largest_expert: catalog
+                .layers
+                .iter()
+                .map(|layer| layer.resident_bytes() as u64)
+                .max()
+                .unwrap_or(0),
+            all_experts: catalog.resident_bytes(),
+            vocab,
+            model_context: max_context,
+        }
+    }
+
+    /// Reads the dense weights on every core, from the checkpoint that was described.
+    pub(crate) fn load(&self, checkpoint: &Checkpoint) -> Result<()> {
+        enum Item<'a> {
+            Matrix(&'a MatrixPlan),
+            Tensor(&'a TensorPlan),
+        }
+        let matrices = self.matrices.iter().map(|plan| (plan.range.clone(), Item::Matrix(plan)));
+        let tensors = self.tensors.iter().map(|plan| (plan.range.clone(), Item::Tensor(plan)));
+        let mut items: Vec<_> =
+            matrices.chain(tensors).filter(|(range, _)| !range.is_empty()).collect();
+        items.sort_by_key(|(range, _)| range.start);
+
+        let mut buffer = Buffer::zeroed(self.bytes)?;
+        let (mut rest, mut end) = (&mut buffer[..], 0);
+        let mut tasks = Vec::new();
+        for (range, item) in items {
+            let (own, tail) = rest[range.start - end..].split_at_mut(range.len());
+            tasks.push((item, own));
+            (rest, end) = (tail, range.end);
+        }
+        let progress = Progress::bytes("loading dense weights", self.bytes as u64);
+        tasks.into_par_iter().try_for_each(|(item, out)| {
+            match item {
+                Item::Matrix(plan) => plan.load(checkpoint, self.exact, out),
+                Item::Tensor(plan) => plan.load(checkpoint, out),
+            }
+            .inspect(|()| progress.add(out.len() as u64))
+        })?;
+        self.memory.get_or_init(|| buffer);
+        Ok(())
+    }
+}
+
+impl MatrixPlan {
+    pub fn resident_bytes(&self, quant: Option<Quant>, exact: bool) -> u64 {
+        let (stored, (rows, cols)) = (self.encoding.format(), self.resident_shape());
+        let stored = quant.map_or(stored, |quant| quant.format(self.role, stored));
+        self.resident_format(stored, exact).matrix_bytes(rows, cols) as u64
+    }
+
+    fn load(&self, checkpoint: &Checkpoint, exact: bool, out: &mut [u8]) -> Result<()> {
+        let stored = self.stored.as_ref().expect("a checked blueprint has located every matrix");
+        let format = stored.encoding.format();
+        if !self.transposed {
+            return stored.load(checkpoint, format, out);
+        }
+        let mut panels = vec![0; format.matrix_bytes(stored.rows, stored.cols)];
+        stored.load(checkpoint, format, &mut panels)?;
+        Matrix::new(format, stored.rows, stored.cols, &panels)
+            .transpose_into(self.resident_format(format, exact), out);
+        Ok(())
+    }
+}
+
+impl TensorPlan {
+    fn load(&self, checkpoint: &Checkpoint, out: &mut [u8]) -> Result<()> {
+        let tensor = checkpoint.require(&self.name)?;
+        let bytes = checkpoint.read(tensor.extent)?;
+        match (tensor.element(), tensor.dtype) {
+            (Some(element), _) => element.decode(&bytes, bytemuck::cast_slice_mut(out)),
+            (_, Dtype::I32) => {
+                for (wide, narrow) in
+                    bytemuck::cast_slice_mut::<_, i64>(out).iter_mut().zip(bytes.as_chunks().0)
+                {
+                    *wide = i32::from_le_bytes(*narrow).into();
+                }
+            }
+            _ => out.copy_from_slice(&bytes),
+        }
+        Ok(())
+    }
+}
+
+fn list(mut problems: Vec<String>) -> String {
+    problems.dedup();
+    let more = problems.len().saturating_sub(PROBLEMS_SHOWN);
+    problems.truncate(PROBLEMS_SHOWN);
+    problems.extend((more > 0).then(|| format!("and {more} more")));
+    problems.iter().flat_map(|problem| ["\n  ", problem]).collect()
+}

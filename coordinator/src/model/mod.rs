@@ -1,0 +1,16 @@
+//! What a family is to the engine: a description of its tensors, and its arithmetic in stages.
+
+mod blueprint;
+mod config;
+mod family;
+mod role;
+mod scope;
+mod weights;
+
+pub use blueprint::{Blueprint, Dimensions, MatrixPlan, TensorKind, TensorPlan};
+pub use config::{parse, positive};
+pub use family::{Batch, Compute, Family, Part, Routed, Routes};
+pub(crate) use family::{Pass, Program};
+pub use role::{Quant, Role};
+pub use scope::{ExpertShape, Scope};
+pub use weights::{Integers, Linear, OnDisk, Vector};
