@@ -1,1 +1,51 @@
-fn main() {}
+//! The `coli` command: flags, terminal output and wiring.
+
+mod cluster_options;
+mod colibri;
+mod commands;
+mod logging;
+mod options;
+mod output;
+
+use std::io::{ErrorKind, Write};
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+
+/// Run Mixture-of-Experts models larger than RAM, on one machine or a LAN
+#[derive(Parser)]
+#[command(name = "coli", version, max_term_width = 100)]
+struct Cli {
+    #[command(subcommand)]
+    command: commands::Command,
+    #[command(flatten)]
+    logging: logging::Args,
+}
+
+fn run() -> anyhow::Result<()> {
+    let (arguments, notes) = colibri::adapt(std::env::args_os().collect(), &Cli::command());
+    let cli = Cli::parse_from(arguments);
+    cli.logging.start()?;
+    notes.iter().for_each(|note| tracing::info!("{note}"));
+    cli.command.run()
+}
+
+fn main() -> ExitCode {
+    coli_common::host::tune_allocator();
+    match run() {
+        Ok(()) => ExitCode::SUCCESS,
+        // Whoever read our output, such as `head`, has seen enough.
+        Err(error) if is_closed_output(&error) => ExitCode::SUCCESS,
+        Err(error) => {
+            let _ = writeln!(std::io::stderr(), "error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// A broken socket or file comes with a context; a write to stdout is passed up bare.
+fn is_closed_output(error: &anyhow::Error) -> bool {
+    let bare =
+        error.chain().next().and_then(|outermost| outermost.downcast_ref::<std::io::Error>());
+    bare.is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
+}

@@ -1,0 +1,123 @@
+//! `coli bench speed`
+
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use clap::builder::RangedU64ValueParser;
+use coli_common::progress::Progress;
+use coli_coordinator::engine::{Engine, Entry, Logits, Sequence};
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use serde_json::json;
+
+use crate::options::EngineArgs;
+use crate::output::{self, Pace, Report};
+
+const WARM_UP_TOKENS: usize = 8;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Tokens to prefill; 0 leaves prefill out
+    #[arg(long, default_value_t = 512, value_name = "N")]
+    prompt_tokens: usize,
+    /// Tokens to decode in each stream; 0 leaves decode out
+    #[arg(long, default_value_t = 128, value_name = "N")]
+    ngen: usize,
+    /// Tokens of context that both prefill and decode start from
+    #[arg(long, default_value_t = 0, value_name = "N")]
+    depth: usize,
+    /// Sequences that decode together; the speed is their total
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
+    streams: usize,
+    /// Split the time by phase
+    #[arg(long)]
+    profile: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    engine: EngineArgs,
+}
+
+/// Feeds an engine random tokens, since repeated ones would keep choosing the same experts.
+struct Feeder<'a> {
+    engine: &'a Engine,
+    random: ChaCha8Rng,
+    progress: Progress,
+}
+
+impl Feeder<'_> {
+    fn entry(&mut self, sequence: Sequence, count: usize, logits: Logits) -> Entry {
+        let tokens =
+            (0..count).map(|_| self.random.random_range(0..self.engine.vocab() as u32)).collect();
+        self.progress.add(count as u64);
+        Entry { sequence, tokens, logits }
+    }
+
+    fn prefill(&mut self, mut sequence: Sequence, mut left: usize) -> Result<Sequence> {
+        while left > 0 {
+            let count = left.min(self.engine.chunk());
+            left -= count;
+            let entry =
+                self.entry(sequence, count, if left == 0 { Logits::Last } else { Logits::None });
+            sequence = self.engine.forward(vec![entry])?.remove(0).sequence;
+        }
+        Ok(sequence)
+    }
+
+    fn decode(&mut self, mut sequences: Vec<Sequence>, steps: usize) -> Result<()> {
+        for _ in 0..steps {
+            let entries = sequences
+                .into_iter()
+                .map(|sequence| self.entry(sequence, 1, Logits::Last))
+                .collect();
+            sequences =
+                self.engine.forward(entries)?.into_iter().map(|output| output.sequence).collect();
+        }
+        Ok(())
+    }
+}
+
+fn timed<T>(tokens: usize, work: impl FnOnce() -> Result<T>) -> Result<Pace> {
+    let start = Instant::now();
+    work().map(|_| Pace { tokens, time: start.elapsed() })
+}
+
+fn measure(engine: &Engine, args: &Args) -> Result<Report> {
+    let &Args { prompt_tokens, ngen, depth, streams, .. } = args;
+    engine.check_tokens(&[0], depth.saturating_add(prompt_tokens.max(ngen)))?;
+    ensure!(
+        engine.sequence_bytes(depth + ngen) * streams as u64 <= engine.state_budget(),
+        "{streams} streams of {} tokens do not fit the RAM ceiling; lower --streams or raise --ram",
+        depth + ngen
+    );
+    engine.store().wait_until_warm();
+    let warm_up = WARM_UP_TOKENS.min(engine.context());
+    let progress = Progress::items(
+        "running tokens",
+        (warm_up + prompt_tokens + (depth + ngen) * streams) as u64,
+    );
+    let mut feeder = Feeder { engine, random: ChaCha8Rng::seed_from_u64(0), progress };
+    feeder.decode(vec![engine.new_sequence()], warm_up)?;
+    let contexts = (0..streams)
+        .map(|_| feeder.prefill(engine.new_sequence(), depth))
+        .collect::<Result<Vec<_>>>()?;
+
+    let before = engine.stats();
+    let prefill = timed(prompt_tokens, || feeder.prefill(contexts[0].clone(), prompt_tokens))?;
+    let decode = timed(ngen * streams, || feeder.decode(contexts, ngen))?;
+    Ok(Report::new(prefill, decode, engine.stats().since(&before)))
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let loaded = args.engine.load(&args.engine.model.folder()?)?;
+    let report = measure(&loaded.engine, &args)?;
+    if args.profile {
+        report.show(true);
+    }
+    if args.json {
+        output::json(&json!({ "stats": report }))
+    } else {
+        output::line(report.footer())
+    }
+}

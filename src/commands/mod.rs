@@ -1,0 +1,68 @@
+//! One module for each command.
+
+mod bench;
+mod chat;
+mod cluster;
+mod convert;
+mod doctor;
+mod info;
+mod mirror;
+mod plan;
+mod pull;
+mod run;
+mod score;
+mod serve;
+mod worker;
+
+use anyhow::Result;
+
+#[derive(clap::Subcommand)]
+#[allow(clippy::large_enum_variant, reason = "there is one, for the whole process")]
+pub enum Command {
+    /// Answer one prompt
+    Run(run::Args),
+    /// Hold a conversation in the terminal
+    Chat(chat::Args),
+    /// Serve the OpenAI and Anthropic APIs
+    Serve(serve::Args),
+    /// Lend this machine's RAM, disk and cores to a coordinator
+    Worker(worker::Args),
+    /// Make a cluster token, or see how a cluster is doing
+    Cluster(cluster::Args),
+    /// Download a model without running it
+    Pull(pull::Args),
+    /// Quantise a model into coli's own container
+    Convert(convert::Args),
+    /// Describe a model
+    Info(info::Args),
+    /// Predict what a model needs and how fast it runs, before downloading it
+    Plan(plan::Args),
+    /// Check this machine and a model's files
+    Doctor(doctor::Args),
+    /// Keep the most used experts on a second drive
+    Mirror(mirror::Args),
+    /// Measure perplexity, or the distance from another model
+    Score(score::Args),
+    /// Measure speed
+    Bench(bench::Args),
+}
+
+impl Command {
+    pub fn run(self) -> Result<()> {
+        match self {
+            Self::Run(args) => run::run(args),
+            Self::Chat(args) => chat::run(args),
+            Self::Serve(args) => serve::run(args),
+            Self::Worker(args) => worker::run(args),
+            Self::Cluster(args) => cluster::run(args),
+            Self::Pull(args) => pull::run(args),
+            Self::Convert(args) => convert::run(args),
+            Self::Info(args) => info::run(args),
+            Self::Plan(args) => plan::run(args),
+            Self::Doctor(args) => doctor::run(args),
+            Self::Mirror(args) => mirror::run(args),
+            Self::Score(args) => score::run(args),
+            Self::Bench(args) => bench::run(args),
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! The flags that commands share, and the way from them to a loaded engine.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::Result;
+use clap::builder::RangedU64ValueParser;
+use coli_common::host;
+use coli_common::kernels::Kernel;
+use coli_coordinator::engine::{Engine, Local, Options, Weights};
+use coli_coordinator::model::Quant;
+use coli_coordinator::source;
+use coli_worker::store::StoreOptions;
+use indicatif::DecimalBytes;
+
+use crate::cluster_options::{self, Link};
+
+pub const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
+
+/// Which model, and where its learned state goes.
+#[derive(Clone, clap::Args)]
+#[command(next_help_heading = "Model")]
+pub struct ModelArgs {
+    /// A folder or a hub id
+    #[arg(long, env = "COLI_MODEL", default_value = DEFAULT_MODEL)]
+    pub model: String,
+    /// Convert once into the state folder, and run that: int4 or int8
+    #[arg(long, value_name = "FORMAT")]
+    pub quant: Option<Quant>,
+    /// Where converted models, expert heat and saved prompts go [default: the user's cache folder]
+    #[arg(long, env = "COLI_STATE_DIR", value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+}
+
+/// What this machine may use. Workers take these too.
+#[derive(Clone, clap::Args)]
+#[command(next_help_heading = "Resources")]
+pub struct ResourceArgs {
+    /// Threads for arithmetic; 0 is one for each physical core
+    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(0..=1024))]
+    pub threads: Option<usize>,
+    /// A ceiling on the whole process, in GB of 10^9 bytes; 0 is automatic
+    #[arg(long, value_name = "GB", value_parser = amount)]
+    pub ram: Option<f64>,
+    /// Cache at most N experts a layer on average; 0 is no cache
+    #[arg(long, value_name = "N")]
+    pub cap: Option<usize>,
+    /// Cap expert reads from each folder; 0 is no cap
+    #[arg(long, value_name = "MB_PER_S", value_parser = amount)]
+    pub disk_limit: Option<f64>,
+    /// Also read experts from this full or partial copy; may be repeated
+    #[arg(long, env = "COLI_MODEL_MIRROR", value_name = "DIR")]
+    pub mirror: Vec<PathBuf>,
+    /// Whether expert reads bypass the page cache [default: when RAM is short]
+    #[arg(long, value_name = "BOOL", value_parser = clap::builder::BoolishValueParser::new())]
+    pub direct: Option<bool>,
+    /// Do not read the next layer's likely experts ahead
+    #[arg(long)]
+    pub no_lookahead: bool,
+}
+
+#[derive(Clone, clap::Args)]
+pub struct EngineArgs {
+    #[command(flatten)]
+    pub model: ModelArgs,
+    /// Keep activations, expert outputs and the KV cache in f32
+    #[arg(long)]
+    pub exact: bool,
+    /// The longest sequence in tokens; 0 is what the model and the RAM allow
+    #[arg(long, value_name = "N")]
+    pub ctx: Option<usize>,
+    /// Tokens in one prefill step; 0 is automatic
+    #[arg(long, value_name = "N")]
+    pub chunk: Option<usize>,
+    #[command(flatten)]
+    pub resources: ResourceArgs,
+    #[command(flatten)]
+    pub cluster: cluster_options::Args,
+}
+
+/// An engine that is ready for work.
+pub struct Loaded {
+    pub engine: Arc<Engine>,
+    #[allow(dead_code)]
+    pub link: Link,
+}
+
+/// Parses a quantity that may have a fraction.
+pub fn amount(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|value: &f64| value.is_finite() && *value >= 0.0)
+        .ok_or("use a number of 0 or more, such as 2.5")
+}
+
+fn unless_zero<T: Default + PartialEq>(value: Option<T>) -> Option<T> {
+    value.filter(|value| *value != T::default())
+}
+
+impl ModelArgs {
+    pub fn state_dir(&self) -> PathBuf {
+        self.state_dir.clone().unwrap_or_else(host::default_state_dir)
+    }
+
+    /// The model's own folder, downloaded first if need be.
+    pub fn folder(&self) -> Result<PathBuf> {
+        source::resolve(&self.model)
+    }
+
+    /// The weights in `folder`, converted first if `--quant` asks for that.
+    pub fn weights(&self, folder: &Path) -> Result<Weights> {
+        let weights = Weights::open(folder)?;
+        anyhow::ensure!(self.quant.is_none(), "--quant is not wired yet");
+        Ok(weights)
+    }
+}
+
+impl ResourceArgs {
+    pub fn threads(&self) -> Option<usize> {
+        unless_zero(self.threads)
+    }
+
+    pub fn ram_bytes(&self) -> Option<u64> {
+        unless_zero(self.ram).map(|gigabytes| (gigabytes * 1e9) as u64)
+    }
+
+    pub fn store_options(&self) -> StoreOptions {
+        StoreOptions {
+            cap: self.cap,
+            disk_limit: unless_zero(self.disk_limit).map(|megabytes| megabytes * 1e6),
+            direct: self.direct,
+            lookahead: !self.no_lookahead,
+            mirrors: self.mirror.clone(),
+            ..StoreOptions::default()
+        }
+    }
+}
+
+impl EngineArgs {
+    /// Loads the model in `folder`, which comes from [`ModelArgs::folder`].
+    pub fn load(&self, folder: &Path) -> Result<Loaded> {
+        self.load_with(folder, |_| {})
+    }
+
+    /// As [`Self::load`], with a command's own changes to the options.
+    pub fn load_with(&self, folder: &Path, adjust: impl FnOnce(&mut Options)) -> Result<Loaded> {
+        let mut options = self.options();
+        adjust(&mut options);
+        self.cluster.prepare(&mut options.store)?;
+        let local = Local::open(self.model.weights(folder)?, options)?;
+        log_settings(&self.model.model, &local);
+        let link = self.cluster.listen(&self.model.model, &local)?;
+        let engine = Arc::new(Engine::load(local, Arc::clone(&link.experts))?);
+        link.wait_for_workers()?;
+        Ok(Loaded { engine, link })
+    }
+
+    pub fn options(&self) -> Options {
+        Options {
+            exact: self.exact,
+            threads: self.resources.threads(),
+            ram: self.resources.ram_bytes(),
+            context: unless_zero(self.ctx),
+            chunk: unless_zero(self.chunk),
+            all_logits: false,
+            store: StoreOptions {
+                state_dir: Some(self.model.state_dir()),
+                ..self.resources.store_options()
+            },
+        }
+    }
+}
+
+fn log_settings(model: &str, local: &Local) {
+    let Local { blueprint, catalog, budget, .. } = local;
+    let format = catalog
+        .layers
+        .last()
+        .map(|layer| format!(", experts in {}", layer.encodings[0]))
+        .unwrap_or_default();
+    tracing::info!(
+        "{model}: {}{format}{}",
+        blueprint.family,
+        if blueprint.exact { ", exact" } else { "" }
+    );
+    let experts = catalog.resident_bytes();
+    tracing::info!(
+        "{} threads ({}), RAM ceiling {}, dense weights {}, cache for {} of {} of experts, context {}, chunk {}",
+        local.team.threads(),
+        Kernel::selected().name(),
+        DecimalBytes(local.ceiling),
+        DecimalBytes(blueprint.dense_bytes(None)),
+        DecimalBytes(local.store.cache_bytes().min(experts)),
+        DecimalBytes(experts),
+        budget.context,
+        budget.chunk,
+    );
+}

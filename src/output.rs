@@ -1,0 +1,107 @@
+//! Results on stdout, and the figures that follow them on stderr.
+
+use std::fmt::Display;
+use std::io::Write;
+use std::time::Duration;
+
+use anyhow::Result;
+use coli_common::host;
+use coli_coordinator::engine::Stats;
+use indicatif::DecimalBytes;
+use serde::Serialize;
+use serde_json::{Map, Value};
+
+/// Prints a line of results. Unlike `println!`, it does not panic on a closed pipe.
+pub fn line(text: impl Display) -> Result<()> {
+    Ok(writeln!(std::io::stdout(), "{text}")?)
+}
+
+pub fn json(value: &impl Serialize) -> Result<()> {
+    line(serde_json::to_string(value)?)
+}
+
+/// Tokens, and the time that they took.
+#[derive(Clone, Copy, Default)]
+pub struct Pace {
+    pub tokens: usize,
+    pub time: Duration,
+}
+
+impl Pace {
+    pub fn per_second(self) -> Option<f64> {
+        (self.tokens > 0 && !self.time.is_zero())
+            .then(|| self.tokens as f64 / self.time.as_secs_f64())
+    }
+}
+
+/// The `stats` object of `--json`.
+#[derive(Serialize)]
+pub struct Report {
+    pub prefill_tokens: usize,
+    pub decode_tokens: usize,
+    pub prefill_tok_s: Option<f64>,
+    pub decode_tok_s: Option<f64>,
+    pub hit_rate: Option<f64>,
+    pub bytes_read: u64,
+    pub remote_share: Option<f64>,
+    pub peak_rss_bytes: u64,
+    /// The engine's time by phase.
+    pub seconds: Map<String, Value>,
+    #[serde(skip)]
+    stats: Stats,
+}
+
+impl Report {
+    pub fn new(prefill: Pace, decode: Pace, stats: Stats) -> Self {
+        let seconds = stats
+            .phases()
+            .map(|(phase, time)| (phase.replace(' ', "_"), time.as_secs_f64().into()));
+        Self {
+            prefill_tokens: prefill.tokens,
+            decode_tokens: decode.tokens,
+            prefill_tok_s: prefill.per_second(),
+            decode_tok_s: decode.per_second(),
+            hit_rate: stats.experts.hit_rate(),
+            bytes_read: stats.experts.bytes_read,
+            remote_share: stats.experts.remote_share(),
+            peak_rss_bytes: host::peak_rss_bytes(),
+            seconds: seconds.into_iter().collect(),
+            stats,
+        }
+    }
+
+    /// Tokens, speed, hit rate and memory in one line.
+    pub fn footer(&self) -> String {
+        let pace = |name, tokens, speed: Option<f64>| match speed {
+            Some(speed) => Some(format!(
+                "{name}{tokens} tok · {speed:.*} tok/s",
+                if speed < 10.0 { 2 } else { 1 }
+            )),
+            None => (tokens > 0).then(|| format!("{name}{tokens} tok")),
+        };
+        let parts = [
+            pace("", self.decode_tokens, self.decode_tok_s),
+            pace("prefill ", self.prefill_tokens, self.prefill_tok_s),
+            self.hit_rate.map(|rate| format!("hit {:.0}%", rate * 100.0)),
+            self.remote_share
+                .filter(|share| *share > 0.0)
+                .map(|share| format!("remote {:.0}%", share * 100.0)),
+            Some(format!("RSS {}", DecimalBytes(self.peak_rss_bytes))),
+        ];
+        parts.into_iter().flatten().collect::<Vec<_>>().join(" · ")
+    }
+
+    /// Writes the footer to stderr, and with `profile` the time by phase.
+    pub fn show(&self, profile: bool) {
+        let mut lines = vec![self.footer()];
+        let phases = self.stats.phases().map(|(phase, time)| (phase, time.as_secs_f64()));
+        let total = phases.iter().map(|(_, seconds)| seconds).sum::<f64>().max(1e-9);
+        if profile {
+            lines.extend(phases.map(|(phase, seconds)| {
+                format!("  {phase:<13}{seconds:>9.3} s {:>5.1}%", seconds / total * 100.0)
+            }));
+        }
+        // Nobody is left to tell if stderr is closed.
+        let _ = writeln!(std::io::stderr(), "{}", lines.join("\n"));
+    }
+}

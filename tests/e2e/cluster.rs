@@ -1,0 +1,1 @@
+//! Coordinator and workers as separate processes.

@@ -1,0 +1,12 @@
+//! Tests of the `coli` binary, as its users run it.
+
+mod bad_input;
+mod cluster;
+mod convert;
+mod families;
+mod plan;
+mod score;
+mod server;
+mod streaming;
+mod support;
+mod text;

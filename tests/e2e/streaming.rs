@@ -1,0 +1,1 @@
+//! Experts streamed from disk.
