@@ -1,8 +1,39 @@
 //! `coli convert`
 
-#[derive(clap::Args)]
-pub struct Args {}
+use std::path::PathBuf;
+use std::time::Instant;
 
-pub fn run(_args: Args) -> anyhow::Result<()> {
-    anyhow::bail!("this command is not available yet")
+use anyhow::Result;
+use coli_coordinator::convert::{Summary, convert};
+use coli_coordinator::model::Quant;
+use indicatif::DecimalBytes;
+
+use crate::options::DEFAULT_MODEL;
+use crate::output;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The model to convert: a folder, or a hub id, which is fetched shard by shard
+    #[arg(long, value_name = "SOURCE", default_value = DEFAULT_MODEL)]
+    repo: String,
+    /// The folder to write: new, empty, or that of a conversion to resume
+    #[arg(long, value_name = "OUT")]
+    model: PathBuf,
+    /// int4 or int8
+    #[arg(long, value_name = "FORMAT", default_value_t = Quant::Int4)]
+    quant: Quant,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let start = Instant::now();
+    let Summary { bytes_converted, container_bytes } =
+        convert(&args.repo, &args.model, args.quant)?;
+    let seconds = start.elapsed().as_secs_f64();
+    tracing::info!(
+        "converted {} in {seconds:.1} s ({}/s); the container takes {}",
+        DecimalBytes(bytes_converted),
+        DecimalBytes((bytes_converted as f64 / seconds) as u64),
+        DecimalBytes(container_bytes),
+    );
+    output::line(args.model.display())
 }

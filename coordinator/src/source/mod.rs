@@ -1,13 +1,18 @@
 //! Where a model comes from: a folder, or a hub id and the files of it that we need.
 
+mod partial;
 mod pull;
+mod remote;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
+use coli_common::checkpoint::Checkpoint;
 use coli_hub::{Hub, ModelId};
 
-pub use self::pull::pull;
+pub(crate) use self::pull::{SUPPORT_FILES, cached, latest};
+pub use self::pull::{pull, pull_dense_only};
+pub(crate) use self::remote::{Remote, with_connections};
 
 /// What the user named.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,6 +46,28 @@ pub fn resolve(model: &str) -> Result<PathBuf> {
     match Source::parse(model)? {
         Source::Folder(folder) => Ok(folder),
         Source::Hub(id) => pull::cached_or_pull(&Hub::from_env()?, &id),
+    }
+}
+
+/// Opens a model's folder, which may hold a whole model or a dense-only download.
+pub fn open(folder: &Path) -> Result<Checkpoint> {
+    crate::convert::ensure_finished(folder)?;
+    if partial::is_in(folder) { partial::open(folder) } else { Checkpoint::open(folder) }
+}
+
+/// Opens a model without downloading it. Of a hub id that is not cached whole, only the config and
+/// the headers are fetched, and reading a tensor fetches its byte range.
+pub fn inspect(model: &str) -> Result<Checkpoint> {
+    let id = match Source::parse(model)? {
+        Source::Folder(folder) => return open(&folder),
+        Source::Hub(id) => id,
+    };
+    let hub = Hub::from_env()?;
+    let local =
+        cached(&hub, &id).or_else(|| pull::cached_dense(&hub, &id).filter(|_| hub.is_offline()));
+    match local {
+        Some(folder) => open(&folder),
+        None => Remote::new(latest(&hub, &id)?)?.open(),
     }
 }
 
