@@ -1,0 +1,211 @@
+//! A job inside the scheduler: its tokens, its state and its line to the reader.
+
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use tokio::sync::mpsc::UnboundedSender;
+use tracing::{Span, info_span};
+
+use super::status::Running;
+use super::{Event, Finish, Job, Shared, Turn};
+use crate::engine::Sequence;
+use crate::sampling::Sampler;
+use crate::text::{Constraint, TextModel};
+
+pub struct Task {
+    pub id: u64,
+    /// The prompt, then the reply. Prefill and decode alike compute the tokens past `done`.
+    pub tokens: Vec<u32>,
+    pub prompt_len: usize,
+    /// The length at which the reply is cut off.
+    pub limit: usize,
+    /// The furthest point of the prompt whose state the next request can use.
+    pub snapshot_at: usize,
+    pub done: usize,
+    /// The state of `done` tokens; absent while the task is queued or in a step.
+    pub sequence: Option<Sequence>,
+    /// The latest state up to `snapshot_at`. It outlives a step that fails or is dropped.
+    pub snapshot: Option<Sequence>,
+    /// Time spent computing since the state was last saved.
+    pub unsaved_work: Duration,
+    /// The running task whose prefix this queued one waits for.
+    pub follows: Option<u64>,
+    sampler: Sampler,
+    constraint: Option<Constraint>,
+    ignore_eos: bool,
+    verdict: Arc<OnceLock<Finish>>,
+    /// Absent once the job has ended. The task lives on while its step may still be of use.
+    reader: Option<Reader>,
+}
+
+struct Reader {
+    events: UnboundedSender<Result<Event>>,
+    request: Span,
+    phase: Span,
+    submitted: Instant,
+    admitted: Option<Instant>,
+    first_token: Option<Instant>,
+    last_token: Option<Instant>,
+    cached: usize,
+    prefilled: usize,
+}
+
+impl Task {
+    pub fn new(
+        id: u64,
+        job: Job,
+        context: usize,
+        events: UnboundedSender<Result<Event>>,
+        verdict: Arc<OnceLock<Finish>>,
+    ) -> Self {
+        let prompt_len = job.prompt.len();
+        let reader = Reader {
+            events,
+            request: Span::current(),
+            phase: info_span!("queue", job = id),
+            submitted: Instant::now(),
+            admitted: None,
+            first_token: None,
+            last_token: None,
+            cached: 0,
+            prefilled: 0,
+        };
+        Self {
+            id,
+            sampler: Sampler::new(job.params, &job.prompt),
+            tokens: job.prompt,
+            prompt_len,
+            limit: prompt_len.saturating_add(job.max_tokens).min(context),
+            snapshot_at: job.turn_start.min(prompt_len - 1),
+            done: 0,
+            sequence: None,
+            snapshot: None,
+            unsaved_work: Duration::ZERO,
+            follows: None,
+            constraint: job.constraint,
+            ignore_eos: job.ignore_eos,
+            verdict,
+            reader: Some(reader),
+        }
+    }
+
+    pub fn is_live(&self) -> bool {
+        self.reader.is_some()
+    }
+
+    /// How the reader wants the job to end, if it does.
+    pub fn verdict(&self) -> Option<Finish> {
+        self.verdict.get().copied().filter(|_| self.is_live())
+    }
+
+    /// How long the job has been waiting to start; zero once it has.
+    pub fn waited(&self) -> Duration {
+        let waiting = self.reader.as_ref().filter(|reader| reader.admitted.is_none());
+        waiting.map_or(Duration::ZERO, |reader| reader.submitted.elapsed())
+    }
+
+    pub fn span(&self) -> Option<Span> {
+        self.reader.as_ref().map(|reader| reader.phase.clone())
+    }
+
+    /// The tokens that a cached state may cover: the last must be computed, for its logits.
+    pub fn reusable(&self) -> &[u32] {
+        &self.tokens[..self.tokens.len() - 1]
+    }
+
+    /// How many tokens can be computed before a snapshot or a sample is due.
+    pub fn demand(&self) -> usize {
+        let stop = if self.done < self.snapshot_at { self.snapshot_at } else { self.tokens.len() };
+        stop - self.done
+    }
+
+    pub fn admit(&mut self, sequence: Sequence) {
+        let done = sequence.tokens().len();
+        self.done = done;
+        self.snapshot = (done > 0).then(|| sequence.clone());
+        self.sequence = Some(sequence);
+        if let Some(reader) = self.reader.as_mut().filter(|reader| reader.admitted.is_none()) {
+            reader.admitted = Some(Instant::now());
+            reader.cached = done;
+            let (job, tokens) = (self.id, self.prompt_len);
+            reader.phase =
+                info_span!(parent: &reader.request, "prefill", job, tokens, cached = done);
+            self.report_prefill(done);
+        }
+    }
+
+    pub fn report_prefill(&mut self, done: usize) {
+        if let Some(reader) = self.reader.as_mut().filter(|reader| reader.first_token.is_none()) {
+            reader.prefilled = done;
+            reader.send(Ok(Event::Prefill { done, total: self.prompt_len }));
+        }
+    }
+
+    /// Samples the next token from one row of logits, and says whether it ends the reply.
+    ///
+    /// Verifying a draft is a call of this per row, for as long as the token equals the draft's.
+    pub fn extend(&mut self, logits: &[f32], text: &TextModel) -> Result<Option<Finish>> {
+        let allowed = self.constraint.as_mut().map(Constraint::mask).transpose()?;
+        let mask = allowed.as_ref().unwrap_or_else(|| text.valid_tokens());
+        let choice = self.sampler.sample(logits, Some(mask))?;
+        let stops = !self.ignore_eos && text.stop_ids().contains(&choice.token);
+        if let Some(constraint) = &mut self.constraint {
+            constraint.accept(choice.token)?;
+        }
+        self.tokens.push(choice.token);
+        if let Some(reader) = &mut self.reader {
+            reader.last_token = Some(Instant::now());
+            if reader.first_token.is_none() {
+                reader.first_token = reader.last_token;
+                reader.prefilled = self.prompt_len;
+                reader.phase = info_span!(parent: &reader.request, "decode", job = self.id);
+            }
+            reader.send(Ok(Event::Token(choice)));
+        }
+        let full = self.tokens.len() >= self.limit;
+        Ok(stops.then_some(Finish::Stop).or(full.then_some(Finish::Length)))
+    }
+
+    /// Sends the job's last event. Later calls do nothing.
+    pub fn end(&mut self, outcome: Result<Finish>, shared: &Shared) {
+        let Some(reader) = self.reader.take() else { return };
+        let now = Instant::now();
+        let admitted = reader.admitted.unwrap_or(now);
+        let first_token = reader.first_token.unwrap_or(now);
+        let turn = Turn {
+            id: self.id,
+            finish: *outcome.as_ref().unwrap_or(&Finish::Failed),
+            prompt_tokens: self.prompt_len,
+            cached_tokens: reader.cached,
+            generated_tokens: self.tokens.len() - self.prompt_len,
+            queue: admitted - reader.submitted,
+            prefill: first_token - admitted,
+            decode: reader.last_token.unwrap_or(now) - first_token,
+        };
+        // Before the event, so that a reader who acts on it finds the place free and counted.
+        shared.open.fetch_sub(1, Ordering::Relaxed);
+        shared.status.lock().totals.add(&turn);
+        if let Some(hook) = &shared.config.on_turn {
+            reader.request.in_scope(|| hook(&turn));
+        }
+        reader.send(outcome.map(|_| Event::Finished(turn)));
+    }
+
+    pub fn status(&self) -> Option<Running> {
+        self.reader.as_ref().map(|reader| Running {
+            id: self.id,
+            prompt_tokens: self.prompt_len,
+            prefilled_tokens: reader.prefilled,
+            generated_tokens: self.tokens.len() - self.prompt_len,
+        })
+    }
+}
+
+impl Reader {
+    fn send(&self, event: Result<Event>) {
+        // A reader that has gone has also cancelled the job.
+        let _ = self.events.send(event);
+    }
+}
