@@ -21,4 +21,4 @@ pub use memory::{
     total_memory, tune_allocator,
 };
 pub use pages::Pages;
-pub use topology::{default_threads, numa_nodes};
+pub use topology::{default_threads, name, numa_nodes};

@@ -1,8 +1,13 @@
-//! Cores and memory nodes.
+//! The machine's name, cores and memory nodes.
 
 use std::sync::LazyLock;
 
 use sysinfo::System;
+
+/// The machine's host name.
+pub fn name() -> String {
+    System::host_name().unwrap_or_else(|| "worker".into())
+}
 
 /// Physical cores, bounded by the affinity mask and the CPU quota.
 pub fn default_threads() -> usize {

@@ -30,7 +30,7 @@ impl Mirror {
     }
 
     /// The mirror if it is of any use. It only adds speed, so its faults are warnings.
-    pub(super) fn usable(opened: Result<Self>) -> Option<Self> {
+    pub fn usable(opened: Result<Self>) -> Option<Self> {
         let mirror = opened.inspect_err(|error| tracing::warn!("{error:#}; not using it")).ok()?;
         let folder = mirror.folder().display();
         if let [first, ..] = mirror.different.as_slice() {

@@ -33,6 +33,7 @@ use coli_common::progress::Progress;
 use coli_common::{Buffer, Team, host};
 
 pub use files::Files;
+pub use keys::Keys;
 pub use mirror::Mirror;
 pub use shelf::Shelf;
 pub use source::{Reader, Source};
@@ -41,7 +42,6 @@ pub use speed::ReadTest;
 use crate::{ExpertCall, ExpertStats, Experts, Pending};
 use drives::Drives;
 use heat::HeatFile;
-use keys::Keys;
 use saver::Saver;
 use shared::Shared;
 use state::State;

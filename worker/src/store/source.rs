@@ -52,7 +52,6 @@ pub struct Reader {
     pub(super) interest: Interest,
     /// Since the store last took the count.
     pub(super) bytes_read: u64,
-    /// Whether a read was given up because it was no longer wanted.
     pub(super) gave_up: bool,
     staging: Option<Buffer>,
 }
@@ -62,6 +61,11 @@ pub struct Reader {
 pub(super) struct RefusesDirect(AtomicBool);
 
 impl Reader {
+    /// Whether the last read failed only because it was no longer wanted.
+    pub fn gave_up(&self) -> bool {
+        self.gave_up
+    }
+
     /// Lends `task` page-aligned room that is kept from one read to the next.
     pub(super) fn with_staging(
         &mut self,
