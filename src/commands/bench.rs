@@ -1,6 +1,7 @@
 //! `coli bench`
 
 mod disk;
+mod machine;
 mod speed;
 
 use anyhow::Result;
@@ -17,11 +18,14 @@ enum Benchmark {
     Speed(Box<speed::Args>),
     /// Time expert-sized reads, direct and buffered
     Disk(disk::Args),
+    /// Time memory, arithmetic and the expert kernels alone
+    Machine(machine::Args),
 }
 
 pub fn run(args: Args) -> Result<()> {
     match args.benchmark {
         Benchmark::Speed(args) => speed::run(*args),
         Benchmark::Disk(args) => disk::run(args),
+        Benchmark::Machine(args) => machine::run(args),
     }
 }

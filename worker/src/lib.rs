@@ -4,6 +4,7 @@
 
 mod compute;
 mod interface;
+pub mod measure;
 pub mod service;
 pub mod store;
 

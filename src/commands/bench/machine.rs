@@ -1,0 +1,53 @@
+//! `coli bench machine`
+
+use anyhow::Result;
+use coli_common::kernels::Kernel;
+use coli_common::{Team, host};
+use coli_worker::measure::{self, ExpertSpeed};
+use serde_json::json;
+
+use crate::output;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Threads for arithmetic [default: one for each physical core]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let kernel = Kernel::from_env()?.name();
+    let team = Team::new(args.threads.map_or_else(host::default_threads, usize::from));
+    let (bandwidth, peak) = (measure::memory_bandwidth(&team)?, measure::multiply_adds(&team)?);
+    let experts = measure::expert_formats()
+        .map(|format| measure::experts(&team, format))
+        .into_iter()
+        .collect::<Result<Vec<_>>>()?;
+    if args.json {
+        return output::json(&json!({
+            "kernel": kernel,
+            "threads": team.threads(),
+            "memory_bytes_s": bandwidth,
+            "f32_multiply_adds_s": peak,
+            "experts": experts,
+        }));
+    }
+    output::line(format_args!(
+        "{} threads ({kernel}): memory {:.1} GB/s, f32 {:.0} G multiply-adds/s",
+        team.threads(),
+        bandwidth / 1e9,
+        peak / 1e9
+    ))?;
+    output::line("\nSynthetic experts     one row  of memory  four rows cost  96 rows")?;
+    for ExpertSpeed { format, bytes_s, four_rows_cost, multiply_adds_s } in experts {
+        let (gigabytes, share, giga) =
+            (bytes_s / 1e9, bytes_s / bandwidth * 100.0, multiply_adds_s / 1e9);
+        output::line(format_args!(
+            "{format:<19}{gigabytes:>5.1} GB/s{share:>10.0}%{four_rows_cost:>15.2}×{giga:>6.0} G multiply-adds/s"
+        ))?;
+    }
+    Ok(())
+}
