@@ -8,8 +8,8 @@ use clap::builder::RangedU64ValueParser;
 use coli_common::host;
 use coli_common::kernels::Kernel;
 use coli_coordinator::engine::{Engine, Local, Options, Weights};
-use coli_coordinator::model::Quant;
-use coli_coordinator::source;
+use coli_coordinator::model::{Blueprint, Quant};
+use coli_coordinator::{convert, source};
 use coli_worker::store::StoreOptions;
 use indicatif::DecimalBytes;
 
@@ -110,8 +110,10 @@ impl ModelArgs {
     /// The weights in `folder`, converted first if `--quant` asks for that.
     pub fn weights(&self, folder: &Path) -> Result<Weights> {
         let weights = Weights::open(folder)?;
-        anyhow::ensure!(self.quant.is_none(), "--quant is not wired yet");
-        Ok(weights)
+        let Some(quant) = self.quant else { return Ok(weights) };
+        let blueprint = Blueprint::new(&weights.dense)?;
+        let container = convert::quantised(&weights.dense, &blueprint, quant, &self.state_dir())?;
+        weights.converted(&container)
     }
 }
 

@@ -12,6 +12,7 @@ use coli_worker::store::{Store, StoreOptions};
 
 use crate::budget::{self, Budget, Limits};
 use crate::model::Blueprint;
+use crate::source;
 
 /// A model's checkpoints. They differ when only the dense part has been converted.
 #[derive(Clone)]
@@ -22,7 +23,7 @@ pub struct Weights {
 
 impl Weights {
     pub fn open(folder: &Path) -> Result<Self> {
-        let checkpoint = Arc::new(Checkpoint::open(folder)?);
+        let checkpoint = Arc::new(source::open(folder)?);
         Ok(Self { dense: Arc::clone(&checkpoint), experts: checkpoint })
     }
 
