@@ -217,7 +217,7 @@ pub struct ConversationDraft {
 
 impl ConversationDraft {
     pub fn check(mut self) -> Result<Conversation> {
-        let opening = if self.continue_last {
+        let continued = if self.continue_last {
             let last = self.messages.pop().filter(|message| message.role == Role::Assistant);
             let last = last.context("only a last message by the assistant can be continued")?;
             ensure!(
@@ -226,9 +226,9 @@ impl ConversationDraft {
                 "a continued message cannot have a response format or a forced tool call"
             );
             self.thinking = Some(false);
-            last.text()
+            Some(last)
         } else {
-            String::new()
+            None
         };
         ensure!(!self.messages.is_empty(), "the conversation is empty; give at least one message");
         let mut names = HashSet::new();
@@ -256,7 +256,7 @@ impl ConversationDraft {
         self.effort = self.effort.filter(|&effort| effort != Effort::None);
 
         match_results_to_calls(&mut self.messages);
-        Ok(Conversation { draft: self, opening })
+        Ok(Conversation { draft: self, continued })
     }
 }
 
@@ -284,19 +284,24 @@ fn match_results_to_calls(messages: &mut [Message]) {
 #[derive(Clone, Debug)]
 pub struct Conversation {
     draft: ConversationDraft,
-    opening: String,
+    continued: Option<Message>,
 }
 
 impl Conversation {
     /// The texts of the messages that every format puts in the prompt.
     pub fn texts(&self) -> Vec<&str> {
-        let parts = self.messages.iter().flat_map(|message| &message.parts);
-        parts.chain([&self.opening]).map(String::as_str).collect()
+        let messages = self.messages.iter().chain(&self.continued);
+        messages.flat_map(|message| &message.parts).map(String::as_str).collect()
+    }
+
+    /// The assistant's message that the reply goes on with.
+    pub fn continued(&self) -> Option<&Message> {
+        self.continued.as_ref()
     }
 
     /// The text that the reply has to begin with.
-    pub(super) fn opening(&self) -> &str {
-        &self.opening
+    pub(super) fn opening(&self) -> String {
+        self.continued().map(Message::text).unwrap_or_default()
     }
 
     /// A copy in which reasoning that was replayed inside the content stands apart from it.

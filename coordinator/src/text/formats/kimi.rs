@@ -43,7 +43,7 @@ pub(super) fn render(conversation: &Conversation, vocabulary: &Vocabulary) -> Re
     out.open("message", &[("role", "assistant")])?;
     let assistant_start = out.tokens.len();
     out.open(if thinks { "think" } else { "response" }, &[])?;
-    out.text(conversation.opening())?;
+    out.text(&conversation.opening())?;
     let channel = if thinks { Channel::Reasoning } else { Channel::Content };
     Ok(Prompt { tokens: out.tokens, assistant_start, channel })
 }

@@ -113,7 +113,7 @@ fn encode(
     }
     if !conversation.opening().is_empty() {
         text.push_str(syntax.content.0);
-        text.push_str(&vocabulary.quote(conversation.opening()));
+        text.push_str(&vocabulary.quote(&conversation.opening()));
         channel = Channel::Content;
     }
     let tokens = vocabulary.encode_prompt(&text)?;

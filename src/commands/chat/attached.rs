@@ -1,0 +1,191 @@
+//! Answers from a running server, over its OpenAI API.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use coli_coordinator::scheduler::Finish;
+use coli_coordinator::text::{Conversation, Effort, ReplyEvent};
+use reqwest::{Client, RequestBuilder, Response, StatusCode};
+use serde_json::{Value, json};
+use tokio::runtime::Runtime;
+use tokio::sync::Notify;
+
+use super::saved::WireMessage;
+use crate::commands::run::interrupt::Armed;
+use crate::commands::run::printer::{Printer, note};
+use crate::commands::run::settings::Settings;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// The server sends something every 10 s however long the model takes.
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(60);
+
+pub struct Attached {
+    runtime: Runtime,
+    client: Client,
+    base: String,
+    api_key: Option<String>,
+    model: String,
+}
+
+/// What the stream has told so far, besides the text.
+#[derive(Default)]
+struct Tally {
+    finish: Option<Finish>,
+    usage: Value,
+    first_token: Option<Instant>,
+}
+
+impl Attached {
+    pub fn connect(url: &str, api_key: Option<String>) -> Result<Self> {
+        let base = url.trim_end_matches('/').trim_end_matches("/v1");
+        let base = if base.contains("://") { base.to_owned() } else { format!("http://{base}") };
+        // This fails only if a provider is installed already.
+        #[allow(deprecated, reason = "the other provider needs cmake to build")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        let client =
+            Client::builder().connect_timeout(CONNECT_TIMEOUT).read_timeout(SILENCE_TIMEOUT);
+        let mut server = Self {
+            runtime: tokio::runtime::Builder::new_current_thread().enable_all().build()?,
+            // Without a pool, since nothing drives a connection while the user types.
+            client: client.no_proxy().pool_max_idle_per_host(0).build()?,
+            base,
+            api_key,
+            model: String::new(),
+        };
+        let models: Value = server.runtime.block_on(async {
+            let response = server.send(server.client.get(format!("{}/v1/models", server.base)));
+            anyhow::Ok(response.await?.json().await.unwrap_or_default())
+        })?;
+        let model = models["data"][0]["id"].as_str().with_context(|| {
+            format!("{} lists no model; give the address of a `coli serve`", server.base)
+        })?;
+        server.model = model.to_owned();
+        tracing::info!("attached to {model} at {}", server.base);
+        Ok(server)
+    }
+
+    /// A file name for what is saved of chats with this server's model.
+    pub fn state_key(&self) -> String {
+        let safe = |c: char| if c.is_ascii_alphanumeric() { c } else { '-' };
+        format!("attached-{}", self.model).chars().map(safe).take(120).collect()
+    }
+
+    async fn send(&self, mut request: RequestBuilder) -> Result<Response> {
+        if let Some(key) = &self.api_key {
+            request = request.bearer_auth(key);
+        }
+        let response = request.send().await.with_context(|| {
+            format!("no server answers at {}; start `coli serve` or mend --attach", self.base)
+        })?;
+        let status = response.status();
+        if status.is_success() {
+            return Ok(response);
+        }
+        let body: Value = response.json().await.unwrap_or_default();
+        let cause = body["error"]["message"].as_str().unwrap_or("it may not be a `coli serve`");
+        let remedy = if status == StatusCode::UNAUTHORIZED { "; pass its --api-key" } else { "" };
+        bail!("{} answered {status}: {cause}{remedy}", self.base)
+    }
+
+    /// Prints an answer and its footer.
+    pub fn answer(
+        &self,
+        conversation: &Conversation,
+        settings: &Settings,
+        printer: &mut Printer,
+    ) -> Result<Finish> {
+        let interrupted = Arc::new(Notify::new());
+        let _armed = Armed::new({
+            let interrupted = interrupted.clone();
+            move || interrupted.notify_one()
+        });
+        let (body, mut tally) = (self.request(conversation, settings), Tally::default());
+        let finish = self.runtime.block_on(async {
+            let finish = tokio::select! {
+                finish = self.stream(&body, printer, &mut tally) => finish,
+                () = interrupted.notified() => Ok(Finish::Cancelled),
+            };
+            // Lets the dropped connection close, which is what cancels the work on the server.
+            tokio::time::sleep(Duration::from_millis(1)).await;
+            finish
+        })?;
+        printer.end()?;
+        if let Some(footer) = tally.footer() {
+            note(footer);
+        }
+        Ok(finish)
+    }
+
+    fn request(&self, conversation: &Conversation, settings: &Settings) -> Value {
+        let mut messages: Vec<_> = conversation.messages.iter().map(WireMessage::from).collect();
+        messages.extend(conversation.continued().map(WireMessage::from));
+        let mut body = json!(settings.sampling);
+        body["model"] = json!(self.model);
+        body["messages"] = json!(messages);
+        body["max_tokens"] = json!(settings.ngen.map_or(super::DEFAULT_NGEN, usize::from));
+        body["enable_thinking"] = json!(conversation.thinking);
+        body["reasoning_effort"] = json!(conversation.effort.map(Effort::as_str));
+        body["continue_final_message"] = json!(conversation.continue_last);
+        body["stream"] = json!(true);
+        body["stream_options"] = json!({ "include_usage": true });
+        body
+    }
+
+    async fn stream(
+        &self,
+        body: &Value,
+        printer: &mut Printer,
+        tally: &mut Tally,
+    ) -> Result<Finish> {
+        let request = self.client.post(format!("{}/v1/chat/completions", self.base));
+        let mut response = self.send(request.json(body)).await?;
+        let lost = || format!("the server at {} broke off the answer; see its log", self.base);
+        let mut pending = Vec::new();
+        while let Some(bytes) = response.chunk().await.with_context(lost)? {
+            pending.extend(bytes);
+            while let Some(end) = pending.iter().position(|&byte| byte == b'\n') {
+                let line: Vec<u8> = pending.drain(..=end).collect();
+                if let Some(Ok(chunk)) = line.strip_prefix(b"data:").map(serde_json::from_slice) {
+                    printer.show(tally.take(&chunk)?)?;
+                }
+            }
+        }
+        tally.finish.with_context(lost)
+    }
+}
+
+impl Tally {
+    fn take(&mut self, chunk: &Value) -> Result<Vec<ReplyEvent>> {
+        if let Some(cause) = chunk["error"]["message"].as_str() {
+            bail!("the server failed: {cause}");
+        }
+        if chunk["usage"].is_object() {
+            self.usage = chunk["usage"].clone();
+        }
+        let choice = &chunk["choices"][0];
+        if let Some(reason) = choice["finish_reason"].as_str() {
+            self.finish = Some(if reason == "length" { Finish::Length } else { Finish::Stop });
+        }
+        let text =
+            |key| choice["delta"][key].as_str().filter(|text| !text.is_empty()).map(Into::into);
+        let events = [
+            text("reasoning_content").map(ReplyEvent::Reasoning),
+            text("content").map(ReplyEvent::Content),
+        ];
+        if events.iter().any(Option::is_some) {
+            self.first_token.get_or_insert_with(Instant::now);
+        }
+        Ok(events.into_iter().flatten().collect())
+    }
+
+    fn footer(&self) -> Option<String> {
+        let tokens = self.usage["completion_tokens"].as_u64()?;
+        let cached = self.usage["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap_or(0);
+        let computed = self.usage["prompt_tokens"].as_u64()?.saturating_sub(cached);
+        let speed = self.first_token.filter(|_| tokens > 1).map(|first| {
+            format!(" · {:.2} tok/s", (tokens - 1) as f64 / first.elapsed().as_secs_f64())
+        });
+        Some(format!("{tokens} tok{} · prefill {computed} tok", speed.unwrap_or_default()))
+    }
+}

@@ -1,0 +1,106 @@
+use std::path::PathBuf;
+
+use serde_json::json;
+
+use super::*;
+use crate::support::{Finished, Outcome, fixture, read_json};
+
+const SAMPLED: &str = "--temp 1 --seed 5";
+
+fn endless() -> Sandbox {
+    let sandbox = sandbox();
+    remove_stop_token(&sandbox);
+    sandbox
+}
+
+fn chat(sandbox: &Sandbox, flags: &str, input: &str) -> Finished {
+    coli(sandbox, "chat", &format!("{SAMPLED} {flags}"), input).succeeds()
+}
+
+/// The tokens that each turn prefilled, from the footers.
+fn prefilled(finished: &Finished) -> Vec<usize> {
+    let counts = finished.stderr.split("· prefill ").skip(1);
+    counts.map(|rest| rest.split(' ').next().unwrap().parse().unwrap()).collect()
+}
+
+fn saved_chat(sandbox: &Sandbox) -> PathBuf {
+    let files = fs::read_dir(sandbox.path("state/chats")).unwrap().map(|file| file.unwrap().path());
+    files.into_iter().find(|path| path.extension().is_some_and(|end| end == "json")).unwrap()
+}
+
+#[test]
+fn a_turn_prefills_only_what_is_new_and_so_does_a_reopened_chat() {
+    let (long, sandbox) = ("word ".repeat(60), endless());
+    let at_once = chat(&sandbox, "--ngen 6 --no-save", &format!("{long}\nand?\n"));
+    assert!(matches!(prefilled(&at_once)[..], [300..400, 1..50]), "{}", at_once.stderr);
+    assert!(!sandbox.path("state/chats").exists());
+
+    let first = chat(&sandbox, "--ngen 6", &format!("\u{feff}{long}\r\n:q\r\nunread\r\n"));
+    let second = chat(&sandbox, "--ngen 6", "and?\n");
+    assert_eq!(first.stdout + &second.stdout, at_once.stdout);
+    assert!(matches!(prefilled(&second)[..], [1..50]), "{}", second.stderr);
+}
+
+#[test]
+fn reset_new_and_another_system_prompt_each_start_over() {
+    let sandbox = endless();
+    let fresh = chat(&sandbox, "--ngen 8", "hi\n").stdout;
+    assert_eq!(
+        fresh,
+        coli(&sandbox, "run", &format!("{SAMPLED} --ngen 8"), "hi").succeeds().stdout
+    );
+    assert_eq!(chat(&sandbox, "--ngen 8", ":reset\n:typo\n\nhi\n").stdout, fresh);
+    assert_eq!(chat(&sandbox, "--ngen 8 --new", "hi\n").stdout, fresh);
+    chat(&sandbox, "--ngen 8 --system S", "yo\n");
+    let saved = read_json(&saved_chat(&sandbox));
+    assert_eq!(saved["messages"].as_array().unwrap().len(), 3);
+    assert_eq!(saved["messages"][0], json!({ "role": "system", "content": "S" }));
+}
+
+#[test]
+fn more_goes_on_token_for_token() {
+    let sandbox = endless();
+    let answer = |flags, input| {
+        chat(&sandbox, flags, input);
+        read_json(&saved_chat(&sandbox))["messages"].take()
+    };
+    assert_eq!(
+        answer("--new --ngen 5", ":more\nhi\n:more\n:more\n"),
+        answer("--new --ngen 15", "hi\n")
+    );
+}
+
+#[test]
+fn a_saved_chat_of_version_1_reopens_and_a_damaged_one_is_set_aside() {
+    let sandbox = endless();
+    chat(&sandbox, "--ngen 1", "hi\n");
+    let path = saved_chat(&sandbox);
+    fs::copy(fixture("saved-chat/version-1.json"), &path).unwrap();
+    assert!(chat(&sandbox, "--ngen 9", ":more\n").stderr.contains("Count to ten."));
+    let answer = read_json(&path)["messages"][2]["content"].take();
+    assert!(
+        answer.as_str().unwrap().strip_prefix("One, two,").is_some_and(|rest| !rest.is_empty())
+    );
+
+    fs::write(&path, "{\"version\": 1, \"mess").unwrap();
+    assert!(chat(&sandbox, "--ngen 1", "hi\n").stderr.contains("not reopening"));
+    assert!(path.with_extension("unreadable").exists());
+}
+
+#[test]
+fn a_piped_chat_fails_on_a_full_context_and_keeps_the_earlier_turns() {
+    let sandbox = endless();
+    let input = format!("hi\n{}\n", "a".repeat(99));
+    let failed = coli(&sandbox, "chat", "--ctx 64 --ngen 4", input).exits_with(1);
+    assert!(failed.stderr.contains("--ctx"), "{}", failed.stderr);
+    assert_eq!(read_json(&saved_chat(&sandbox))["messages"].as_array().unwrap().len(), 2);
+}
+
+#[cfg(unix)]
+#[test]
+fn ctrl_c_stops_the_answer_and_not_the_chat() {
+    let sandbox = endless();
+    let (status, stderr) = interrupt(talking(coli(&sandbox, "chat", SAMPLED, "hi\n:reset\n")));
+    assert!(status == Some(0) && stderr.contains("cut short"), "{status:?} {stderr}");
+    assert!(stderr.contains("a new conversation"), "{stderr}");
+}
