@@ -1,15 +1,20 @@
 //! A matrix in panels, and its product with a batch of vectors.
 
 use crate::format::{Column, Element, FP8_GROUP, FP8_GROUP_BYTES, FP8_SCALE_BYTES, Format, PANEL};
-use crate::kernels::{Kernel, Lanes, PREFETCH_BYTES, Tile};
+use crate::kernels::{IntegerPanels, Kernel, Lanes, PREFETCH_BYTES, Tile};
 use crate::{Activations, Precision, Rows, Team, vector};
 
-/// A task's share of the weights: long enough to stream, short enough to balance.
-const TASK_WEIGHT_BYTES: usize = 48 * 1024;
+/// The most weights in a task. Each of its streams must be long enough to get going.
+const TASK_WEIGHT_BYTES: usize = 320 * 1024;
+/// The fewest; less is done sooner than it is handed out.
+const LEAST_TASK_WEIGHT_BYTES: usize = 32 * 1024;
 /// A task's share of the activations, which must stay in the second cache.
-const TASK_INPUT_BYTES: usize = 192 * 1024;
-/// Float panels that one or two tokens take at once, to keep enough sums in flight.
-const FLOAT_PANELS: usize = 4;
+const TASK_INPUT_BYTES: usize = 128 * 1024;
+/// Panels read side by side while memory is the limit. Four distant streams deliver about 40%
+/// more than one.
+const STREAMS: usize = 4;
+/// With more tokens arithmetic is the limit, and a single panel stays in the first cache.
+const STREAMED_TOKENS: usize = 8;
 
 /// Borrowed weights in a [`Format`]; `rows` are outputs and `cols` inputs.
 #[derive(Clone, Copy)]
@@ -94,13 +99,16 @@ impl<'a> Matrix<'a> {
         Matrix::new(Format::F32, self.cols, self.rows, bytes).convert_into(format, out);
     }
 
-    /// The tokens and rows that one task should take.
-    pub fn task_shape(&self, input: &Activations) -> (usize, usize) {
+    /// The tokens and rows that one task should take, when the team shares `matrices` like this.
+    pub fn task_shape(&self, team: &Team, matrices: usize, input: &Activations) -> (usize, usize) {
         // Twelve is a whole number of every kernel's token tiles.
         let tokens = (TASK_INPUT_BYTES / input.row_bytes()).max(1).next_multiple_of(12);
-        let least = if self.format.element().is_some() { FLOAT_PANELS } else { 1 };
-        let panels = (TASK_WEIGHT_BYTES / self.format.panel_bytes(self.cols)).max(1);
-        (tokens, panels.next_multiple_of(least) * PANEL)
+        let tasks_per_thread = if input.rows() > STREAMED_TOKENS { 8 } else { 2 };
+        let even_share = self.bytes.len() * matrices / (team.threads() * tasks_per_thread);
+        let bytes = even_share.clamp(LEAST_TASK_WEIGHT_BYTES, TASK_WEIGHT_BYTES);
+        // Parts of equal size, or the last task would be short and the threads uneven.
+        let parts = self.bytes.len().div_ceil(bytes).max(1);
+        (tokens, self.rows.div_ceil(parts).next_multiple_of(STREAMS * PANEL))
     }
 
     /// Multiplies several matrices, each by its input, in one parallel region.
@@ -108,7 +116,7 @@ impl<'a> Matrix<'a> {
         let mut outputs: Vec<_> =
             products.iter().map(|(matrix, input)| Rows::zeros(input.rows(), matrix.rows)).collect();
         let tasks = products.iter().zip(&mut outputs).flat_map(|(product, output)| {
-            let (tokens, rows) = product.0.task_shape(product.1);
+            let (tokens, rows) = product.0.task_shape(team, products.len(), product.1);
             output.tile().split(tokens, rows).into_iter().map(move |part| (product, part))
         });
         team.for_each(tasks, |((matrix, input), (token, row, mut out))| {
@@ -135,16 +143,32 @@ impl<'a> Matrix<'a> {
         let Format::Integer(format) = self.format else {
             panic!("{} weights take no integer activations", self.format);
         };
-        let mut sums = vec![[0.0; PANEL]; inputs.len()];
-        for (index, panel) in self.panels().enumerate() {
-            kernel.integer_panel((format, panel, self.cols), block.into(), &inputs, &mut sums);
-            store(sums.as_flattened(), PANEL, index * PANEL, out);
+        let streams = if inputs.len() > STREAMED_TOKENS { 1 } else { STREAMS };
+        let (count, size) = (self.rows.div_ceil(PANEL), format.panel_bytes(self.cols));
+        let run = count.div_ceil(streams);
+        let mut sums = vec![[0.0; PANEL]; inputs.len() * streams];
+        let mut panels = Vec::with_capacity(streams);
+        for first in 0..run {
+            let indices = (first..count).step_by(run);
+            panels.clear();
+            panels.extend(indices.clone().map(|index| &self.bytes[index * size..][..size]));
+            let sums = &mut sums[..inputs.len() * panels.len()];
+            sums.fill([0.0; PANEL]);
+            let weights =
+                IntegerPanels { format, cols: self.cols, block: block.into(), panels: &panels };
+            kernel.multiply_integers(&weights, &inputs, sums);
+            for (token, sums) in sums.chunks_exact(panels.len()).enumerate() {
+                indices
+                    .clone()
+                    .zip(sums)
+                    .for_each(|(index, sums)| store(sums, index * PANEL, out.row(token)));
+            }
         }
     }
 
     fn multiply_floats(&self, kernel: Kernel, inputs: &[&[f32]], out: &mut Tile<f32>) {
         let panel_bytes = self.format.panel_bytes(self.cols);
-        let panels = if inputs.len() <= 2 { FLOAT_PANELS } else { 1 };
+        let panels = if inputs.len() <= 2 { STREAMS } else { 1 };
         let lanes = |element: Element, bytes, depth, groups| Lanes {
             element,
             bytes,
@@ -152,7 +176,7 @@ impl<'a> Matrix<'a> {
             groups,
             depth_stride: PANEL * element.bytes(),
             group_stride: panel_bytes,
-            prefetch: PREFETCH_BYTES / panels,
+            prefetch: PREFETCH_BYTES,
         };
         let Some(element) = self.format.element() else {
             let mut sums = vec![0.0; inputs.len() * PANEL];
@@ -163,7 +187,7 @@ impl<'a> Matrix<'a> {
                     ..lanes(Element::F32, &[], self.cols, 1)
                 };
                 kernel.accumulate(&decoded, inputs, 0, &mut Tile::new(&mut sums, PANEL));
-                store(&sums, PANEL, index * PANEL, out);
+                store_all(&sums, PANEL, index * PANEL, out);
             });
         };
         let width = panels * PANEL;
@@ -191,26 +215,30 @@ impl<'a> Matrix<'a> {
                     );
                     partial.fill(0.0);
                     kernel.accumulate(&codes, inputs, start, &mut Tile::new(&mut partial, width));
-                    let mut scales = [0.0; FLOAT_PANELS * PANEL];
+                    let mut scales = [0.0; STREAMS * PANEL];
                     for (scales, panel) in scales.chunks_mut(PANEL).zip(group.chunks(panel_bytes)) {
                         bytemuck::cast_slice_mut(scales).copy_from_slice(&panel[..FP8_SCALE_BYTES]);
                     }
                     vector::add_products(&mut sums, &partial, &scales[..width]);
                 }
             }
-            store(&sums, width, index * width, out);
+            store_all(&sums, width, index * width, out);
         }
     }
 }
 
-/// Copies each token's `width` sums to column `first` of its row, but for padding.
+/// Copies sums to column `first` of a row, but for those of a last panel's padding.
 #[inline(always)]
-fn store(sums: &[f32], width: usize, first: usize, out: &mut Tile<f32>) {
-    for (token, sums) in sums.chunks_exact(width).enumerate() {
-        let row = &mut out.row(token)[first..];
-        match row.get_mut(..width) {
-            Some(whole) => whole.copy_from_slice(sums),
-            None => row.copy_from_slice(&sums[..row.len()]),
-        }
+fn store(sums: &[f32], first: usize, row: &mut [f32]) {
+    let row = &mut row[first..];
+    match row.get_mut(..sums.len()) {
+        Some(whole) => whole.copy_from_slice(sums),
+        None => row.copy_from_slice(&sums[..row.len()]),
     }
+}
+
+fn store_all(sums: &[f32], width: usize, first: usize, out: &mut Tile<f32>) {
+    sums.chunks_exact(width)
+        .enumerate()
+        .for_each(|(token, sums)| store(sums, first, out.row(token)));
 }

@@ -44,7 +44,7 @@ pub fn compute(team: &Team, input: &Activations, jobs: &[Job], outputs: &mut Exp
 fn activate(team: &Team, input: &Activations, jobs: &[Job]) -> Rows {
     let pairs = jobs.iter().map(|job| job.rows.len()).sum();
     let mut inner = Rows::zeros(pairs, jobs[0].expert.gate.rows());
-    let (tokens, rows) = jobs[0].expert.gate.task_shape(input);
+    let (tokens, rows) = jobs[0].expert.gate.task_shape(team, jobs.len(), input);
     let mut rest = inner.tile();
     let tasks = jobs.iter().flat_map(|job| {
         rest.take_rows(job.rows.len()).split(tokens, rows).into_iter().map(move |part| (job, part))
@@ -70,7 +70,7 @@ fn project<T: Send>(
     mut rest: Tile<T>,
     store: impl Fn(&[f32], &mut [T]) + Sync,
 ) {
-    let (tokens, rows) = jobs[0].expert.down.task_shape(inner);
+    let (tokens, rows) = jobs[0].expert.down.task_shape(team, jobs.len(), inner);
     let (mut next_output, mut next_inner) = (0, 0);
     let tasks = jobs.iter().flat_map(|job| {
         rest.take_rows(job.first_output - next_output);

@@ -7,22 +7,24 @@ use anyhow::Result;
 use coli_common::expert::{Activation, ExpertLayer, ExpertNames};
 use coli_common::format::{BlockScale, Element, Encoding, Format, PANEL};
 use coli_common::kernels::{Kernel, Lanes, Tile};
-use coli_common::{Activations, Buffer, Rows, Team, host, vector};
+use coli_common::{Activations, Buffer, Rows, Team, host};
 use serde::Serialize;
 
 use crate::{ExpertOutputs, Job, compute};
 
-const REPEATS: usize = 5;
+const REPEATS: usize = 7;
+/// Kernels take the same time on any numbers but the subnormal, which these bytes avoid.
+const ORDINARY: u8 = 0x3c;
+const ORDINARY_EXPONENT: u8 = 0x78;
 
 /// Far more than any CPU's cache, where the machine can spare it.
 fn working_set() -> usize {
     (host::available_memory() / 4).clamp(64 << 20, 512 << 20) as usize
 }
 
-/// Every kernel does the same work on any normal numbers, and this byte is one in every format.
-fn filled(bytes: usize) -> Result<Buffer> {
+fn filled(bytes: usize, byte: u8) -> Result<Buffer> {
     let mut buffer = Buffer::zeroed(bytes)?;
-    buffer.fill(0x3c);
+    buffer.fill(byte);
     Ok(buffer)
 }
 
@@ -36,15 +38,30 @@ fn seconds(mut work: impl FnMut()) -> f64 {
     (0..REPEATS).map(run).fold(f64::INFINITY, f64::min)
 }
 
-/// Bytes a second that the team reads from RAM.
+/// Bytes a second that the team reads from RAM, each thread in four streams.
 pub fn memory_bandwidth(team: &Team) -> Result<f64> {
-    let buffer = filled(working_set())?;
-    let read = || {
-        team.for_each(buffer.chunks(1 << 20), |chunk| {
-            _ = black_box(vector::sum(bytemuck::cast_slice(chunk)))
-        })
+    const STREAM_BYTES: usize = 1 << 18;
+    let buffer = filled(working_set().next_multiple_of(4 * STREAM_BYTES), ORDINARY)?;
+    let read = |bytes| {
+        let (depth, depth_stride) = (STREAM_BYTES / (PANEL * 4), PANEL * 4);
+        let lanes = Lanes {
+            element: Element::F32,
+            bytes,
+            depth,
+            groups: 4,
+            depth_stride,
+            group_stride: STREAM_BYTES,
+            prefetch: 1024,
+        };
+        let input = &bytemuck::cast_slice(&buffer)[..depth];
+        Kernel::selected().accumulate(
+            &lanes,
+            &[input],
+            0,
+            &mut Tile::new(black_box(&mut [0.0; 4 * PANEL]), 4 * PANEL),
+        );
     };
-    Ok(buffer.len() as f64 / seconds(read))
+    Ok(buffer.len() as f64 / seconds(|| team.for_each(buffer.chunks(4 * STREAM_BYTES), read)))
 }
 
 /// f32 multiply-adds a second, on operands in the first cache.
@@ -52,7 +69,7 @@ pub fn multiply_adds(team: &Team) -> Result<f64> {
     const DEPTH: usize = 256;
     const TOKENS: usize = 12;
     const ROUNDS: usize = 2000;
-    let (weights, input) = (filled(DEPTH * PANEL * 4)?, [1.0; DEPTH]);
+    let (weights, input) = (filled(DEPTH * PANEL * 4, ORDINARY)?, [1.0; DEPTH]);
     let lanes = Lanes {
         element: Element::F32,
         bytes: &weights,
@@ -116,7 +133,8 @@ pub fn experts(team: &Team, encoding: Encoding) -> Result<ExpertSpeed> {
         encodings: [encoding; 3],
     };
     let size = layer.resident_bytes();
-    let records = filled(working_set().div_ceil(size) * size)?;
+    let byte = if encoding == Encoding::Mxfp4 { ORDINARY_EXPONENT } else { ORDINARY };
+    let records = filled(working_set().div_ceil(size) * size, byte)?;
     let time = |rows: usize, experts: usize| {
         let input = Rows::from_values(
             width,

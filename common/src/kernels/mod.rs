@@ -22,7 +22,7 @@ use crate::activations::BLOCK_HEADER;
 use crate::format::{Column, Element, Integer, PANEL};
 
 /// Far enough ahead to hide the latency of memory, near enough to stay in the first cache.
-pub(crate) const PREFETCH_BYTES: usize = 2048;
+pub(crate) const PREFETCH_BYTES: usize = 1024;
 
 /// A kernel set. Holding one proves that this CPU can run it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,21 +52,40 @@ pub struct Lanes<'a> {
     pub prefetch: usize,
 }
 
-/// One integer panel, checked against the activations that it will meet.
-struct IntegerPanel<'a> {
-    format: Integer,
-    bytes: &'a [u8],
-    cols: usize,
-    block: usize,
+/// Integer panels that are read side by side, since memory serves several streams faster than one.
+pub(crate) struct IntegerPanels<'a> {
+    pub format: Integer,
+    pub cols: usize,
+    /// The block in which the activations were rounded.
+    pub block: usize,
+    pub panels: &'a [&'a [u8]],
 }
 
-impl IntegerPanel<'_> {
+impl IntegerPanels<'_> {
     fn blocks(&self) -> usize {
         self.cols.div_ceil(self.block)
     }
 
     fn block_words(&self) -> usize {
         BLOCK_HEADER + self.block / 4
+    }
+
+    /// For each block in turn, where its scales and its codes lie in a panel.
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    #[inline(always)]
+    fn block_offsets(&self) -> impl Iterator<Item = (usize, usize)> {
+        let Integer { codes, scale, .. } = self.format;
+        let per_group = self.format.group_cols(self.cols) / self.block;
+        let block_bytes = self.block / crate::format::UNIT * codes.unit_bytes();
+        let (mut scales, mut next, mut left_in_group) = (0, scale.header_bytes(), 0);
+        (0..self.blocks()).map(move |_| {
+            if left_in_group == 0 {
+                (scales, next, left_in_group) = (next, next + scale.group_bytes(), per_group);
+            }
+            left_in_group -= 1;
+            next += block_bytes;
+            (scales, next - block_bytes)
+        })
     }
 }
 
@@ -132,30 +151,28 @@ impl Kernel {
         }
     }
 
-    /// Multiplies one panel by rows of activations that were rounded in blocks of `block`.
-    pub(crate) fn integer_panel(
+    /// Adds to `out[token * panels + panel]` the product of each panel and row of activations.
+    pub(crate) fn multiply_integers(
         self,
-        (format, bytes, cols): (Integer, &[u8], usize),
-        block: usize,
+        weights: &IntegerPanels,
         inputs: &[&[u32]],
         out: &mut [Column],
     ) {
-        let panel = IntegerPanel { format, bytes, cols, block };
+        let IntegerPanels { format, cols, block, panels } = *weights;
         assert!(matches!(block, 16 | 32 | 64) && block <= format.block());
-        assert!(
-            format.group_cols(cols).is_multiple_of(block)
-                && bytes.len() == format.panel_bytes(cols)
-        );
-        let words = panel.blocks() * panel.block_words();
-        assert!(inputs.len() == out.len() && inputs.iter().all(|input| input.len() == words));
+        assert!(format.group_cols(cols).is_multiple_of(block));
+        let (bytes, words) = (format.panel_bytes(cols), weights.blocks() * weights.block_words());
+        assert!(!panels.is_empty() && panels.iter().all(|panel| panel.len() == bytes));
+        assert!(inputs.iter().all(|input| input.len() == words));
+        assert_eq!(out.len(), inputs.len() * panels.len());
         match self.0 {
-            Isa::Scalar => scalar::integer_panel(&panel, inputs, out),
+            Isa::Scalar => scalar::multiply_integers(weights, inputs, out),
             #[cfg(target_arch = "x86_64")]
             // SAFETY: `self` proves the CPU's features, and the lengths were asserted above.
-            Isa::Avx2 => unsafe { avx2::integer_panel(&panel, inputs, out) },
+            Isa::Avx2 => unsafe { avx2::multiply_integers(weights, inputs, out) },
             #[cfg(target_arch = "aarch64")]
             // SAFETY: as for AVX2.
-            Isa::Neon => unsafe { neon::integer_panel(&panel, inputs, out) },
+            Isa::Neon => unsafe { neon::multiply_integers(weights, inputs, out) },
         }
     }
 }

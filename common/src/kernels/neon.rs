@@ -4,7 +4,7 @@ use std::arch::aarch64::*;
 use std::arch::asm;
 use std::array::from_fn;
 
-use super::{IntegerPanel, Lanes, Tile};
+use super::{IntegerPanels, Lanes, Tile};
 use crate::activations::BLOCK_HEADER;
 use crate::format::{Codes, Column, Element, PANEL, Scale, UNIT};
 
@@ -123,18 +123,24 @@ unsafe fn float_tile<const T: usize>(
 }
 
 /// # Safety
-/// The arguments must pass the checks of `Kernel::integer_panel`.
+/// The arguments must pass the checks of `Kernel::multiply_integers`.
 #[target_feature(enable = "neon,dotprod")]
-pub(super) unsafe fn integer_panel(panel: &IntegerPanel, inputs: &[&[u32]], out: &mut [Column]) {
-    for (inputs, out) in inputs.chunks(MAX_TOKENS).zip(out.chunks_mut(MAX_TOKENS)) {
-        let tiles = match panel.format.codes {
+pub(super) unsafe fn multiply_integers(
+    weights: &IntegerPanels,
+    inputs: &[&[u32]],
+    out: &mut [Column],
+) {
+    for (inputs, out) in
+        inputs.chunks(MAX_TOKENS).zip(out.chunks_mut(MAX_TOKENS * weights.panels.len()))
+    {
+        let tiles = match weights.format.codes {
             Codes::Int8 => {
                 [tile::<true, 1>, tile::<true, 2>, tile::<true, 3>, tile::<true, MAX_TOKENS>]
             }
             _ => [tile::<false, 1>, tile::<false, 2>, tile::<false, 3>, tile::<false, MAX_TOKENS>],
         };
         // SAFETY: the caller's promise is passed on.
-        unsafe { tiles[inputs.len() - 1](panel, inputs, out) };
+        unsafe { tiles[inputs.len() - 1](weights, inputs, out) };
     }
 }
 
@@ -164,27 +170,20 @@ unsafe fn load_scales(kind: Scale, header: *const u8, at: *const u8) -> Floats {
 
 #[target_feature(enable = "neon,dotprod")]
 unsafe fn tile<const BYTES: bool, const T: usize>(
-    panel: &IntegerPanel,
+    weights: &IntegerPanels,
     inputs: &[&[u32]],
     out: &mut [Column],
 ) {
-    let format = panel.format;
-    let blocks_per_group = format.group_cols(panel.cols) / panel.block;
-    let inputs: [*const u32; T] = from_fn(|t| inputs[t].as_ptr());
-    let mut sums = [[vdupq_n_f32(0.0); 4]; T];
-    let header = panel.bytes.as_ptr();
-    // SAFETY: the caller checked that the panel and each input hold `blocks()` blocks, and `at`
-    // advances by exactly one unit, or one group's scales, at a time.
+    let IntegerPanels { format, block, panels, .. } = *weights;
+    let mut inputs: [*const u32; T] = from_fn(|t| inputs[t].as_ptr());
+    // SAFETY: the caller checked that every panel and input holds `blocks()` blocks.
     unsafe {
         let table = vld1q_s8(format.codes.values().as_ptr());
-        let mut at = header.add(format.scale.header_bytes());
-        for first in (0..panel.blocks()).step_by(blocks_per_group) {
-            let scales = load_scales(format.scale, header, at);
-            at = at.add(format.scale.group_bytes());
-            for block in first..panel.blocks().min(first + blocks_per_group) {
-                let inputs = inputs.map(|input| input.add(block * panel.block_words()));
+        for (scales_at, codes_at) in weights.block_offsets() {
+            for (index, panel) in panels.iter().enumerate() {
                 let mut dots = [[vdupq_n_s32(0); 4]; T];
-                for unit in 0..panel.block / UNIT {
+                for unit in 0..block / UNIT {
+                    let at = panel.as_ptr().add(codes_at + unit * if BYTES { 128 } else { 64 });
                     let values =
                         inputs.map(|input| vld1_s8(input.add(BLOCK_HEADER + 2 * unit).cast()));
                     for quarter in 0..4 {
@@ -202,19 +201,26 @@ unsafe fn tile<const BYTES: bool, const T: usize>(
                                 dot::<1>(dot::<0>(dots[quarter], even, values), odd, values);
                         }
                     }
-                    at = at.add(if BYTES { 128 } else { 64 });
                 }
+                let scales =
+                    load_scales(format.scale, panel.as_ptr(), panel.as_ptr().add(scales_at));
                 for t in 0..T {
-                    for quarter in 0..4 {
+                    for (quarter, sum) in
+                        out[t * panels.len() + index].chunks_exact_mut(4).enumerate()
+                    {
                         let scale = vmulq_n_f32(scales[quarter], f32::from_bits(*inputs[t]));
-                        sums[t][quarter] =
-                            vfmaq_f32(sums[t][quarter], vcvtq_f32_s32(dots[t][quarter]), scale);
+                        vst1q_f32(
+                            sum.as_mut_ptr(),
+                            vfmaq_f32(
+                                vld1q_f32(sum.as_ptr()),
+                                vcvtq_f32_s32(dots[t][quarter]),
+                                scale,
+                            ),
+                        );
                     }
                 }
             }
-        }
-        for (out, sums) in out.iter_mut().zip(sums) {
-            out.as_mut_ptr().cast::<Floats>().write_unaligned(sums);
+            inputs = inputs.map(|input| input.add(weights.block_words()));
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The definition of each product.
 
-use super::{IntegerPanel, Lanes, Tile};
+use super::{IntegerPanels, Lanes, Tile};
 use crate::activations::BLOCK_HEADER;
 use crate::format::{Column, PANEL, UNIT};
 
@@ -21,32 +21,31 @@ pub(super) fn accumulate(lanes: &Lanes, inputs: &[&[f32]], start: usize, out: &m
 
 /// A block's integer dot product is exact. Blocks join the sum in column order, each by one
 /// fused multiply-add with the product of the two scales.
-pub(super) fn integer_panel(panel: &IntegerPanel, inputs: &[&[u32]], out: &mut [Column]) {
-    let (codes, words) = (panel.format.codes, panel.block_words());
-    let blocks = panel.format.groups(panel.bytes, panel.cols).flat_map(|(scales, units)| {
-        units
-            .chunks_exact(panel.block / UNIT * codes.unit_bytes())
-            .map(move |units| (scales, units))
-    });
-    out.fill([0.0; PANEL]);
-    let mut weights = [[0; 64]; PANEL];
-    for (index, (scales, units)) in blocks.take(panel.blocks()).enumerate() {
-        for (unit, bytes) in units.chunks_exact(codes.unit_bytes()).enumerate() {
-            for (row, decoded) in weights.iter_mut().zip(codes.decode_unit(bytes)) {
-                row[unit * UNIT..][..UNIT].copy_from_slice(&decoded);
+pub(super) fn multiply_integers(weights: &IntegerPanels, inputs: &[&[u32]], out: &mut [Column]) {
+    let IntegerPanels { format, cols, block, panels } = *weights;
+    let (unit_bytes, words) = (format.codes.unit_bytes(), weights.block_words());
+    let mut codes = [[0; 64]; PANEL];
+    for (panel, bytes) in panels.iter().enumerate() {
+        let blocks = format.groups(bytes, cols).flat_map(|(scales, units)| {
+            units.chunks_exact(block / UNIT * unit_bytes).map(move |units| (scales, units))
+        });
+        for (index, (scales, units)) in blocks.take(weights.blocks()).enumerate() {
+            for (unit, bytes) in units.chunks_exact(unit_bytes).enumerate() {
+                for (row, decoded) in codes.iter_mut().zip(format.codes.decode_unit(bytes)) {
+                    row[unit * UNIT..][..UNIT].copy_from_slice(&decoded);
+                }
             }
-        }
-        for (input, sums) in inputs.iter().zip(&mut *out) {
-            let (header, values) = input[index * words..][..words].split_at(BLOCK_HEADER);
-            let values: &[i8] = bytemuck::cast_slice(values);
-            for row in 0..PANEL {
-                let dot: i32 = weights[row]
-                    .iter()
-                    .zip(values)
-                    .map(|(&w, &x)| i32::from(w) * i32::from(x))
-                    .sum();
-                sums[row] =
-                    (dot as f32).mul_add(scales[row] * f32::from_bits(header[0]), sums[row]);
+            for (input, sums) in inputs.iter().zip(out.chunks_mut(panels.len())) {
+                let (header, values) = input[index * words..][..words].split_at(BLOCK_HEADER);
+                let values: &[i8] = bytemuck::cast_slice(values);
+                for (row, sum) in sums[panel].iter_mut().enumerate() {
+                    let dot: i32 = codes[row]
+                        .iter()
+                        .zip(values)
+                        .map(|(&w, &x)| i32::from(w) * i32::from(x))
+                        .sum();
+                    *sum = (dot as f32).mul_add(scales[row] * f32::from_bits(header[0]), *sum);
+                }
             }
         }
     }

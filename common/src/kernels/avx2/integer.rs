@@ -10,7 +10,7 @@ use std::arch::x86_64::*;
 use super::widen_fp8;
 use crate::activations::BLOCK_HEADER;
 use crate::format::{Codes, Column, Scale};
-use crate::kernels::{IntegerPanel, PREFETCH_BYTES};
+use crate::kernels::{IntegerPanels, PREFETCH_BYTES};
 
 /// How codes become numbers.
 const BYTES: u8 = 0;
@@ -23,14 +23,14 @@ const MAX_TOKENS: usize = 4;
 type Pair = [__m256i; 2];
 
 /// # Safety
-/// The arguments must pass the checks of `Kernel::integer_panel`.
+/// The arguments must pass the checks of `Kernel::multiply_integers`.
 #[target_feature(enable = "avx2,fma,f16c")]
-pub(in crate::kernels) unsafe fn integer_panel(
-    panel: &IntegerPanel,
+pub(in crate::kernels) unsafe fn multiply_integers(
+    weights: &IntegerPanels,
     inputs: &[&[u32]],
     out: &mut [Column],
 ) {
-    let run = match (panel.format.codes, panel.block) {
+    let run = match (weights.format.codes, weights.block) {
         (Codes::Int8, 64) => all_tokens::<BYTES, 8>,
         (Codes::Int8, 32) => all_tokens::<BYTES, 4>,
         (Codes::Int8, _) => all_tokens::<BYTES, 2>,
@@ -39,23 +39,25 @@ pub(in crate::kernels) unsafe fn integer_panel(
         _ => all_tokens::<TABLE, 2>,
     };
     // SAFETY: the caller's promise is passed on, and `UNITS` matches the block.
-    unsafe { run(panel, inputs, out) }
+    unsafe { run(weights, inputs, out) }
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
 unsafe fn all_tokens<const C: u8, const UNITS: usize>(
-    panel: &IntegerPanel,
+    weights: &IntegerPanels,
     inputs: &[&[u32]],
     out: &mut [Column],
 ) {
-    for (inputs, out) in inputs.chunks(MAX_TOKENS).zip(out.chunks_mut(MAX_TOKENS)) {
+    for (inputs, out) in
+        inputs.chunks(MAX_TOKENS).zip(out.chunks_mut(MAX_TOKENS * weights.panels.len()))
+    {
         // SAFETY: the caller's promise is passed on.
         unsafe {
             match inputs.len() {
-                1 => tile::<C, UNITS, 1>(panel, inputs, out),
-                2 => tile::<C, UNITS, 2>(panel, inputs, out),
-                3 => tile::<C, UNITS, 3>(panel, inputs, out),
-                _ => tile::<C, UNITS, MAX_TOKENS>(panel, inputs, out),
+                1 => tile::<C, UNITS, 1>(weights, inputs, out),
+                2 => tile::<C, UNITS, 2>(weights, inputs, out),
+                3 => tile::<C, UNITS, 3>(weights, inputs, out),
+                _ => tile::<C, UNITS, MAX_TOKENS>(weights, inputs, out),
             }
         }
     }
@@ -183,52 +185,39 @@ unsafe fn byte_dots<const UNITS: usize, const T: usize>(
 
 #[target_feature(enable = "avx2,fma,f16c")]
 unsafe fn tile<const C: u8, const UNITS: usize, const T: usize>(
-    panel: &IntegerPanel,
+    weights: &IntegerPanels,
     inputs: &[&[u32]],
     out: &mut [Column],
 ) {
-    let format = panel.format;
-    let (table, offset) = format.codes.offset_values();
-    let blocks_per_group = format.group_cols(panel.cols) / (8 * UNITS);
+    let (table, offset) = weights.format.codes.offset_values();
     let mut inputs: [*const i32; T] = std::array::from_fn(|t| inputs[t].as_ptr().cast());
-    let out = &mut out[..T];
-    out.fill(Column::default());
-    let header = panel.bytes.as_ptr();
-    // SAFETY: the caller checked that the panel and each input hold `blocks()` blocks, and the
-    // pointers advance by exactly one block, or one group's scales, at a time.
+    let (kind, panels, out) = (weights.format.scale, weights.panels, out.as_mut_ptr());
+    // SAFETY: the caller checked that every panel and input holds `blocks()` blocks, and that
+    // `out` has a column for each token and panel.
     unsafe {
         let table = _mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast()));
         let minus_offset = _mm256_set1_epi16(-i16::from(*offset));
-        let mut at = header.add(format.scale.header_bytes());
-        let mut blocks_left = panel.blocks();
-        while blocks_left > 0 {
-            let scales = load_scales(format.scale, header, at);
-            at = at.add(format.scale.group_bytes());
-            let blocks = blocks_per_group.min(blocks_left);
-            for _ in 0..blocks {
+        for (scales_at, codes_at) in weights.block_offsets() {
+            for (index, panel) in panels.iter().enumerate() {
+                let codes = panel.as_ptr().add(codes_at);
                 let dots = match C {
-                    BYTES => byte_dots::<UNITS, T>(at, inputs),
-                    _ => nibble_dots::<C, UNITS, T>(at, inputs, table, minus_offset),
+                    BYTES => byte_dots::<UNITS, T>(codes, inputs),
+                    _ => nibble_dots::<C, UNITS, T>(codes, inputs, table, minus_offset),
                 };
+                let scales = load_scales(kind, panel.as_ptr(), panel.as_ptr().add(scales_at));
                 for t in 0..T {
                     let input_scale = _mm256_set1_ps(*inputs[t].cast());
                     for half in 0..2 {
-                        let sum = out[t].as_mut_ptr().add(8 * half);
-                        let scale = _mm256_mul_ps(scales[half], input_scale);
-                        _mm256_storeu_ps(
-                            sum,
-                            _mm256_fmadd_ps(
-                                _mm256_cvtepi32_ps(dots[t][half]),
-                                scale,
-                                _mm256_loadu_ps(sum),
-                            ),
+                        let sum = out.add(t * panels.len() + index).cast::<f32>().add(8 * half);
+                        let (dot, scale) = (
+                            _mm256_cvtepi32_ps(dots[t][half]),
+                            _mm256_mul_ps(scales[half], input_scale),
                         );
+                        _mm256_storeu_ps(sum, _mm256_fmadd_ps(dot, scale, _mm256_loadu_ps(sum)));
                     }
-                    inputs[t] = inputs[t].add(BLOCK_HEADER + 2 * UNITS);
                 }
-                at = at.add(UNITS * if C == BYTES { 128 } else { 64 });
             }
-            blocks_left -= blocks;
+            inputs = inputs.map(|input| input.add(BLOCK_HEADER + 2 * UNITS));
         }
     }
 }

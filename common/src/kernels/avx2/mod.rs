@@ -6,7 +6,7 @@ mod integer;
 use std::arch::x86_64::*;
 
 pub(super) use float::accumulate;
-pub(super) use integer::integer_panel;
+pub(super) use integer::multiply_integers;
 
 #[inline]
 pub(super) fn detected() -> bool {
