@@ -19,7 +19,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn start(&self) -> Result<()> {
+    pub fn start(&self) -> Result<impl Sized> {
         let filter = EnvFilter::builder().parse_lossy(&self.log);
         let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
         logs.without_time().with_target(false).with_ansi(false).log_internal_errors(false).init();

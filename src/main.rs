@@ -25,7 +25,7 @@ struct Cli {
 fn run() -> anyhow::Result<()> {
     let (arguments, notes) = colibri::adapt(std::env::args_os().collect(), &Cli::command());
     let cli = Cli::parse_from(arguments);
-    cli.logging.start()?;
+    let _flushed_on_exit = cli.logging.start()?;
     notes.iter().for_each(|note| tracing::info!("{note}"));
     cli.command.run()
 }

@@ -9,6 +9,7 @@ pub mod engine;
 mod families;
 mod layers;
 pub mod model;
+pub mod observe;
 pub mod plan;
 pub mod sampling;
 pub mod scheduler;

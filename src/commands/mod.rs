@@ -3,6 +3,7 @@
 mod bench;
 mod chat;
 mod cluster;
+mod completions;
 mod convert;
 mod doctor;
 mod info;
@@ -12,6 +13,7 @@ mod pull;
 mod run;
 mod score;
 mod serve;
+mod web;
 mod worker;
 
 use anyhow::Result;
@@ -25,6 +27,8 @@ pub enum Command {
     Chat(chat::Args),
     /// Serve the OpenAI and Anthropic APIs
     Serve(serve::Args),
+    /// Serve, and open the dashboard in a browser
+    Web(web::Args),
     /// Lend this machine's RAM, disk and cores to a coordinator
     Worker(worker::Args),
     /// Make a cluster token, or see how a cluster is doing
@@ -45,6 +49,8 @@ pub enum Command {
     Score(score::Args),
     /// Measure speed
     Bench(bench::Args),
+    /// Print a completion script for a shell
+    Completions(completions::Args),
 }
 
 impl Command {
@@ -53,6 +59,7 @@ impl Command {
             Self::Run(args) => run::run(args),
             Self::Chat(args) => chat::run(args),
             Self::Serve(args) => serve::run(args),
+            Self::Web(args) => web::run(args),
             Self::Worker(args) => worker::run(args),
             Self::Cluster(args) => cluster::run(args),
             Self::Pull(args) => pull::run(args),
@@ -63,6 +70,7 @@ impl Command {
             Self::Mirror(args) => mirror::run(args),
             Self::Score(args) => score::run(args),
             Self::Bench(args) => bench::run(args),
+            Self::Completions(args) => completions::run(args),
         }
     }
 }

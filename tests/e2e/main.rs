@@ -4,6 +4,7 @@ mod bad_input;
 mod cluster;
 mod convert;
 mod families;
+mod observe;
 mod plan;
 mod score;
 mod server;

@@ -1,0 +1,8 @@
+//! `coli completions`
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_args: Args) -> anyhow::Result<()> {
+    anyhow::bail!("this command is not available yet")
+}
