@@ -1,7 +1,7 @@
 //! One whole file: resumed, checksummed, and given its name only when it is right.
 
 use std::fs::{self, File};
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -13,6 +13,7 @@ use ring::digest;
 
 use crate::cache::create_parent;
 use crate::http::{Failure, Http, TRANSFER_RETRIES, body_offset};
+use crate::id::is_hex;
 use crate::listing::Entry;
 
 const BUFFER_BYTES: usize = 1 << 20;
@@ -27,6 +28,32 @@ pub fn ensure_space(folder: &Path, needed: u64, remedy: &str) -> Result<()> {
         DecimalBytes(needed),
         DecimalBytes(free)
     );
+    Ok(())
+}
+
+/// Whether a file of the cache still has the SHA-256 that names it; `None` for any other file.
+pub fn matches_cached_hash(path: &Path, progress: &Progress) -> Result<Option<bool>> {
+    let check = || {
+        let blob = fs::canonicalize(path)?;
+        let name = blob.file_name().and_then(|name| name.to_str()).filter(|name| is_hex(name, 64));
+        let Some(name) = name else { return Ok(None) };
+        let mut hash = digest::Context::new(&digest::SHA256);
+        hash_rest(&mut File::open(&blob)?, &mut hash, |read| progress.add(read))?;
+        io::Result::Ok(Some(hex(hash.finish()) == name))
+    };
+    check().with_context(|| format!("cannot read {}", path.display()))
+}
+
+fn hash_rest(
+    file: &mut File,
+    hash: &mut digest::Context,
+    mut advance: impl FnMut(u64),
+) -> io::Result<()> {
+    let mut buffer = vec![0; BUFFER_BYTES];
+    while let read @ 1.. = file.read(&mut buffer)? {
+        hash.update(&buffer[..read]);
+        advance(read as u64);
+    }
     Ok(())
 }
 
@@ -83,11 +110,7 @@ impl<'a> Partial<'a> {
         let file = File::options().read(true).append(true).create(true).open(&path);
         let mut file = file.with_context(|| cannot_write(&path))?;
         let (mut hash, mut len) = (empty_hash(entry), 0);
-        let mut buffer = vec![0; BUFFER_BYTES];
-        while let read @ 1.. = file.read(&mut buffer)? {
-            hash.update(&buffer[..read]);
-            len += read as u64;
-        }
+        hash_rest(&mut file, &mut hash, |read| len += read)?;
         let furthest = len.min(entry.size);
         progress.skip(furthest);
         Ok(Self { path, file, entry, len, furthest, hash, progress })

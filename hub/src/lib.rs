@@ -21,7 +21,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
-pub use crate::download::ensure_space;
+pub use crate::download::{ensure_space, matches_cached_hash};
 pub use crate::id::ModelId;
 pub use crate::repo::Repo;
 pub use crate::settings::Settings;

@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
+use coli_common::progress::Progress;
 use tempfile::TempDir;
 
 use crate::mock::{Fault, MODEL, MockHub};
-use crate::{Hub, ModelId, Settings};
+use crate::{Hub, ModelId, Settings, matches_cached_hash};
 
 const WEIGHTS: &str = "model.safetensors";
 const SIZE: usize = 100_000;
@@ -142,6 +143,17 @@ fn truncated_weights_in_the_cache_are_replaced() {
     let setup = Setup::new([]);
     fs::write(setup.pull().unwrap().join(WEIGHTS), "cut").unwrap();
     setup.pull().unwrap();
+}
+
+#[test]
+#[cfg(unix)]
+fn cached_weights_can_be_checked_against_their_name() {
+    let setup = Setup::new([]);
+    let folder = setup.pull().unwrap();
+    let check = |name| matches_cached_hash(&folder.join(name), &Progress::bytes("", 0)).unwrap();
+    assert_eq!((check(WEIGHTS), check("config.json")), (Some(true), None));
+    fs::write(folder.join(WEIGHTS), vec![0; SIZE]).unwrap();
+    assert_eq!(check(WEIGHTS), Some(false));
 }
 
 #[test]

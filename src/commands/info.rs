@@ -201,7 +201,7 @@ fn exact_bytes(bytes: u64) -> String {
     format!("{} ({} bytes)", DecimalBytes(bytes), HumanCount(bytes))
 }
 
-fn short_count(count: u64) -> String {
+pub fn short_count(count: u64) -> String {
     let units = [(1e12, "T"), (1e9, "B"), (1e6, "M")];
     match units.into_iter().find(|(unit, _)| count as f64 >= *unit) {
         Some((unit, name)) => format!("{:.2} {name}", count as f64 / unit),

@@ -10,8 +10,8 @@ mod work;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
-use coli_common::checkpoint::{CONFIG_FILE, Checkpoint, MANIFEST_FILE};
+use anyhow::{Context, Result, ensure};
+use coli_common::checkpoint::{CONFIG_FILE, Checkpoint};
 use coli_common::progress::Progress;
 use coli_hub::{Hub, ensure_space};
 use indicatif::DecimalBytes;
@@ -51,7 +51,12 @@ pub fn convert(model: &str, folder: &Path, quant: Quant) -> Result<Summary> {
         }
     };
     let source = Arc::new(source);
-    let recipe = Recipe::new(&Blueprint::new(&source)?, quant, true)?;
+    let blueprint = Blueprint::new(&source)?;
+    ensure!(
+        holds_experts(&source, &blueprint)?,
+        "{model} is a dense-only download; give --repo the hub id, which is converted shard by shard"
+    );
+    let recipe = Recipe::new(&blueprint, quant, true)?;
     let identity = Identity::new(quant.to_string(), with_connections(|| source.fingerprint())?);
     let conversion = Conversion { source: &source, staged: staged.as_ref(), folder, identity };
     conversion.run(&recipe, "make room, or give --model a folder on a larger disk")
@@ -67,8 +72,7 @@ pub fn quantised(
     quant: Quant,
     state_dir: &Path,
 ) -> Result<PathBuf> {
-    let absent = !holds_experts(source, blueprint)?;
-    let whole = rewrites_experts(blueprint, quant) && !absent;
+    let (whole, identity, folder) = destination(source, blueprint, quant, state_dir)?;
     let recipe = Recipe::new(blueprint, quant, whole)?;
     if recipe.changes_nothing() {
         tracing::info!("--quant {quant} would shrink nothing, so the model runs as it is stored");
@@ -79,19 +83,46 @@ pub fn quantised(
             "--quant {quant} applies to the dense weights; the experts run as they are stored"
         );
     }
-    let identity = Identity::new(quant.to_string(), source.fingerprint()?);
-    let part = if whole { "" } else { "-dense" };
-    let folder = state_dir
-        .join("converted")
-        .join(format!("{}-{}-{quant}{part}", blueprint.family, identity.source));
-    if ensure_finished(&folder).is_err()
-        || !folder.join(MANIFEST_FILE).exists()
-        || Checkpoint::open(&folder).is_err()
-    {
+    if !is_complete(&folder) {
         let conversion = Conversion { source, staged: None, folder: &folder, identity };
         conversion.run(&recipe, "make room, or point --state-dir at a larger disk")?;
     }
     Ok(folder)
+}
+
+/// The container that [`quantised`] has written already, if it has.
+pub fn existing(
+    source: &Checkpoint,
+    blueprint: &Blueprint,
+    quant: Quant,
+    state_dir: &Path,
+) -> Result<Option<PathBuf>> {
+    let (.., folder) = destination(source, blueprint, quant, state_dir)?;
+    Ok(is_complete(&folder).then_some(folder))
+}
+
+/// Whether `--quant` takes in the experts, and what it writes where.
+fn destination(
+    source: &Checkpoint,
+    blueprint: &Blueprint,
+    quant: Quant,
+    state_dir: &Path,
+) -> Result<(bool, Identity, PathBuf)> {
+    let whole = rewrites_experts(blueprint, quant) && holds_experts(source, blueprint)?;
+    let identity = Identity::new(quant.to_string(), source.fingerprint()?);
+    let part = if whole { "" } else { "-dense" };
+    let name = format!("{}-{}-{quant}{part}", blueprint.family, identity.source);
+    Ok((whole, identity, state_dir.join("converted").join(name)))
+}
+
+fn is_complete(folder: &Path) -> bool {
+    source::open(folder).is_ok_and(|container| {
+        let lacks = |name: &str| container.tensor(name).is_none();
+        container.manifest().is_some_and(|manifest| {
+            !manifest.matrices.keys().any(|key| lacks(key))
+                && !manifest.experts.values().any(|layer| lacks(&layer.tensor))
+        })
+    })
 }
 
 /// False for a dense-only download.

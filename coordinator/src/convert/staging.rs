@@ -59,7 +59,15 @@ impl<'a> Staging<'a> {
                 shard.len,
             ))
         });
-        Self { staged, shards: shards.collect(), arrived: 0, download: None, progress: None }
+        let shards: Vec<_> = shards.collect();
+        for entry in staged.folder.read_dir().into_iter().flatten().flatten() {
+            // An earlier run may have left shards that it had finished with.
+            let name = entry.file_name();
+            if !shards.iter().any(|shard| name.to_string_lossy().starts_with(shard.1)) {
+                let _ = std::fs::remove_file(entry.path());
+            }
+        }
+        Self { staged, shards, arrived: 0, download: None, progress: None }
     }
 
     /// The most disk that shards will take beyond what they take now.
