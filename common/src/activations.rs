@@ -153,9 +153,8 @@ impl Activations {
                     .zip(wire.chunks_exact(4 + block))
                 {
                     let (header, codes) = words.split_at_mut(BLOCK_HEADER);
-                    let codes: &mut [i8] = bytemuck::cast_slice_mut(codes);
-                    codes.copy_from_slice(bytemuck::cast_slice(&wire[4..]));
-                    ensure!(!codes.contains(&i8::MIN), "an activation outside -127 to 127");
+                    bytemuck::cast_slice_mut(codes).copy_from_slice(&wire[4..]);
+                    ensure!(!wire[4..].contains(&0x80), "an activation outside -127 to 127");
                     header.copy_from_slice(&[
                         u32::from_le_bytes(wire.as_chunks().0[0]),
                         half_sums(codes),
@@ -204,24 +203,23 @@ fn round_blocks<const BLOCK: usize>(values: &[f32], words: &mut [u32]) {
                 *code = (value * inverse + 12_582_912.0).to_bits() as i8;
             }
         }
-        let codes: [i8; BLOCK] =
-            std::array::from_fn(|at| in_order[at / UNIT * UNIT + UNIT_ORDER[at % UNIT]]);
-        words[0] = (largest / 127.0).to_bits();
-        words[1] = half_sums(&codes);
-        bytemuck::cast_slice_mut(&mut words[BLOCK_HEADER..]).copy_from_slice(&codes);
+        let (header, codes) = words.split_at_mut(BLOCK_HEADER);
+        let units: &mut [[u8; UNIT]] = bytemuck::cast_slice_mut(&mut codes[..BLOCK / 4]);
+        for (unit, in_order) in units.iter_mut().zip(in_order.as_chunks::<UNIT>().0) {
+            for (code, column) in unit.iter_mut().zip(UNIT_ORDER) {
+                *code = in_order[column] as u8;
+            }
+        }
+        header.copy_from_slice(&[(largest / 127.0).to_bits(), half_sums(&codes[..BLOCK / 4])]);
     }
 }
 
 #[inline(always)]
-fn half_sums(codes: &[i8]) -> u32 {
-    let mut sums = [0_i16; 16];
-    for sixteen in codes.as_chunks::<16>().0 {
-        sums = std::array::from_fn(|at| sums[at] + i16::from(sixteen[at]));
-    }
-    let half = |start: usize| {
-        (0..4).map(|four| sums[4 * four + start] + sums[4 * four + start + 1]).sum::<i16>()
-    };
-    u32::from(half(0) as u16) | u32::from(half(2) as u16) << 16
+fn half_sums(codes: &[u32]) -> u32 {
+    let code = |word: u32, at: u32| (word << (24 - 8 * at)) as i32 >> 24;
+    let sum =
+        |at| codes.iter().map(|&word| code(word, at) + code(word, at + 1)).sum::<i32>() as u32;
+    sum(0) & 0xffff | sum(2) << 16
 }
 
 #[cfg(test)]

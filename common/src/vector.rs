@@ -17,12 +17,12 @@ pub fn exp(x: f32) -> f32 {
     const LN_2_HIGH: f32 = 355.0 / 512.0;
     const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
     let capped = if x > 88.0 { 88.0 } else { x };
-    let shifted = capped * std::f32::consts::LOG2_E + ROUNDER;
+    let shifted = capped.mul_add(std::f32::consts::LOG2_E, ROUNDER);
     let power = shifted - ROUNDER;
-    let rest = capped - power * LN_2_HIGH - power * LN_2_LOW;
+    let rest = power.mul_add(-LN_2_LOW, power.mul_add(-LN_2_HIGH, capped));
     let mut series = 1.0 / 5040.0;
     for coefficient in [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
-        series = series * rest + coefficient;
+        series = rest.mul_add(series, coefficient);
     }
     let scale = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
     if x < -87.0 { 0.0 } else { series * scale }
@@ -106,13 +106,12 @@ pub fn dot(a: &[f32], b: &[f32]) -> f32 {
 /// `values[i] = op(values[i])`.
 #[inline]
 pub fn map(values: &mut [f32], op: impl Fn(f32) -> f32) {
-    vectorised(
+    // Units take no memory, and only say how many values there are.
+    combine(
+        values,
+        &vec![(); values.len()],
         #[inline(always)]
-        || {
-            for value in values {
-                *value = op(*value);
-            }
-        },
+        move |value, ()| op(value),
     );
 }
 
@@ -122,8 +121,18 @@ pub fn combine<T: Copy>(values: &mut [f32], other: &[T], op: impl Fn(f32, T) -> 
     assert_eq!(values.len(), other.len());
     vectorised(
         #[inline(always)]
-        || {
-            for (value, &other) in values.iter_mut().zip(other) {
+        move || {
+            let ((chunks, tail), (others, other_tail)) =
+                (values.as_chunks_mut::<LANES>(), other.as_chunks::<LANES>());
+            for (chunk, other) in chunks.iter_mut().zip(others) {
+                // On a copy, no store can change what `op` has borrowed, so the loop vectorises.
+                let mut copy = *chunk;
+                for lane in 0..LANES {
+                    copy[lane] = op(copy[lane], other[lane]);
+                }
+                *chunk = copy;
+            }
+            for (value, &other) in tail.iter_mut().zip(other_tail) {
                 *value = op(*value, other);
             }
         },
@@ -131,7 +140,7 @@ pub fn combine<T: Copy>(values: &mut [f32], other: &[T], op: impl Fn(f32, T) -> 
 }
 
 pub fn scale(values: &mut [f32], factor: f32) {
-    map(values, |value| value * factor);
+    map(values, move |value| value * factor);
 }
 
 pub fn multiply(values: &mut [f32], other: &[f32]) {
@@ -139,11 +148,11 @@ pub fn multiply(values: &mut [f32], other: &[f32]) {
 }
 
 pub fn add_scaled(values: &mut [f32], scale: f32, other: &[f32]) {
-    combine(values, other, |value, other| other.mul_add(scale, value));
+    combine(values, other, move |value, other| other.mul_add(scale, value));
 }
 
 pub fn add_scaled_bf16(values: &mut [f32], scale: f32, other: &[bf16]) {
-    combine(values, other, |value, other| widen_bf16(other.to_bits()).mul_add(scale, value));
+    combine(values, other, move |value, other| widen_bf16(other.to_bits()).mul_add(scale, value));
 }
 
 /// Adds `terms` to `sums`, each row of them times `factors`.
@@ -192,7 +201,7 @@ pub fn exponentiate(values: &mut [f32], shift: f32) -> f32 {
     map(
         values,
         #[inline(always)]
-        |value| exp(value - shift),
+        move |value| exp(value - shift),
     );
     sum(values)
 }

@@ -28,40 +28,50 @@ fn filled(bytes: usize, byte: u8) -> Result<Buffer> {
     Ok(buffer)
 }
 
-/// The best of several runs, since everything else on the machine only slows one down.
-fn seconds(mut work: impl FnMut()) -> f64 {
-    let run = |_| {
-        let start = Instant::now();
-        work();
-        start.elapsed().as_secs_f64()
-    };
-    (0..REPEATS).map(run).fold(f64::INFINITY, f64::min)
+fn seconds(work: impl FnOnce()) -> f64 {
+    let start = Instant::now();
+    work();
+    start.elapsed().as_secs_f64()
 }
 
-/// Bytes a second that the team reads from RAM, each thread in four streams.
-pub fn memory_bandwidth(team: &Team) -> Result<f64> {
+/// The median of each figure. They are taken in turn, so that a noisy spell hits all alike.
+fn medians<const N: usize>(mut measure: impl FnMut() -> [f64; N]) -> [f64; N] {
+    let mut runs: Vec<_> = (0..REPEATS).map(|_| measure()).collect();
+    std::array::from_fn(|figure| {
+        runs.sort_by(|a, b| a[figure].total_cmp(&b[figure]));
+        runs[REPEATS / 2][figure]
+    })
+}
+
+/// Bytes a second, with each thread reading four streams and doing next to nothing with them.
+fn read_speed(team: &Team, bytes: &[u8]) -> f64 {
     const STREAM_BYTES: usize = 1 << 18;
-    let buffer = filled(working_set().next_multiple_of(4 * STREAM_BYTES), ORDINARY)?;
+    const DEPTH: usize = STREAM_BYTES / (PANEL * 4);
     let read = |bytes| {
-        let (depth, depth_stride) = (STREAM_BYTES / (PANEL * 4), PANEL * 4);
         let lanes = Lanes {
             element: Element::F32,
             bytes,
-            depth,
+            depth: DEPTH,
             groups: 4,
-            depth_stride,
+            depth_stride: PANEL * 4,
             group_stride: STREAM_BYTES,
             prefetch: 1024,
         };
-        let input = &bytemuck::cast_slice(&buffer)[..depth];
         Kernel::selected().accumulate(
             &lanes,
-            &[input],
+            &[&[0.0; DEPTH]],
             0,
             &mut Tile::new(black_box(&mut [0.0; 4 * PANEL]), 4 * PANEL),
         );
     };
-    Ok(buffer.len() as f64 / seconds(|| team.for_each(buffer.chunks(4 * STREAM_BYTES), read)))
+    let tasks = bytes.chunks_exact(4 * STREAM_BYTES);
+    (tasks.len() * 4 * STREAM_BYTES) as f64 / seconds(|| team.for_each(tasks, read))
+}
+
+/// Bytes a second that the team reads from RAM.
+pub fn memory_bandwidth(team: &Team) -> Result<f64> {
+    let buffer = filled(working_set(), ORDINARY)?;
+    Ok(medians(|| [read_speed(team, &buffer)])[0])
 }
 
 /// f32 multiply-adds a second, on operands in the first cache.
@@ -91,7 +101,8 @@ pub fn multiply_adds(team: &Team) -> Result<f64> {
         }
     };
     let tasks = 4 * team.threads();
-    Ok((tasks * ROUNDS * TOKENS * DEPTH * PANEL) as f64 / seconds(|| team.run(tasks, spin)))
+    Ok((tasks * ROUNDS * TOKENS * DEPTH * PANEL) as f64
+        / medians(|| [seconds(|| team.run(tasks, spin))])[0])
 }
 
 #[derive(Serialize)]
@@ -99,6 +110,8 @@ pub struct ExpertSpeed {
     pub format: String,
     /// Weights read with one row to an expert, as in decode.
     pub bytes_s: f64,
+    /// That, over the memory bandwidth as measured in alternation with it.
+    pub bandwidth_share: f64,
     /// The time of four rows over that of one.
     pub four_rows_cost: f64,
     /// With 96 rows to an expert, as in prefill.
@@ -153,15 +166,15 @@ pub fn experts(team: &Team, encoding: Encoding) -> Result<ExpertSpeed> {
         let mut outputs = ExpertOutputs::zeros(input.form(), jobs.len() * rows, width);
         seconds(|| compute(team, &input, &jobs, &mut outputs))
     };
-    let one_row = time(1, usize::MAX);
+    let [bytes_s, bandwidth_share, four_rows_cost, multiply_adds_s] = medians(|| {
+        let (bandwidth, one_row) = (read_speed(team, &records), time(1, usize::MAX));
+        let bytes_s = records.len() as f64 / one_row;
+        let prefill = (96 * 3 * width * inner) as f64 / time(96, 1);
+        [bytes_s, bytes_s / bandwidth, time(4, usize::MAX) / one_row, prefill]
+    });
     let format = match encoding {
         Encoding::Colibri { .. } => format!("{encoding} (colibri)"),
         _ => encoding.to_string(),
     };
-    Ok(ExpertSpeed {
-        format,
-        bytes_s: records.len() as f64 / one_row,
-        four_rows_cost: time(4, usize::MAX) / one_row,
-        multiply_adds_s: (96 * 3 * width * inner) as f64 / time(96, 1),
-    })
+    Ok(ExpertSpeed { format, bytes_s, bandwidth_share, four_rows_cost, multiply_adds_s })
 }

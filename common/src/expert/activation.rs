@@ -29,7 +29,7 @@ impl Activation {
                 gate,
                 up,
                 #[inline(always)]
-                |g, u| {
+                move |g, u| {
                     // Unlike `min`, this lets a NaN through to be noticed.
                     let below = |x: f32| if x > limit { limit } else { x };
                     silu(below(g)) * -below(-below(u))
@@ -39,7 +39,9 @@ impl Activation {
                 gate,
                 up,
                 #[inline(always)]
-                |g, u| gate_cap * tanh(g / gate_cap) * sigmoid(g) * (up_cap * tanh(u / up_cap)),
+                move |g, u| {
+                    gate_cap * tanh(g / gate_cap) * sigmoid(g) * (up_cap * tanh(u / up_cap))
+                },
             ),
         }
     }

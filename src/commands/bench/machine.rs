@@ -42,9 +42,10 @@ pub fn run(args: Args) -> Result<()> {
         peak / 1e9
     ))?;
     output::line("\nSynthetic experts     one row  of memory  four rows cost  96 rows")?;
-    for ExpertSpeed { format, bytes_s, four_rows_cost, multiply_adds_s } in experts {
+    for ExpertSpeed { format, bytes_s, bandwidth_share, four_rows_cost, multiply_adds_s } in experts
+    {
         let (gigabytes, share, giga) =
-            (bytes_s / 1e9, bytes_s / bandwidth * 100.0, multiply_adds_s / 1e9);
+            (bytes_s / 1e9, bandwidth_share * 100.0, multiply_adds_s / 1e9);
         output::line(format_args!(
             "{format:<19}{gigabytes:>5.1} GB/s{share:>10.0}%{four_rows_cost:>15.2}×{giga:>6.0} G multiply-adds/s"
         ))?;
