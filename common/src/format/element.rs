@@ -21,7 +21,7 @@ pub enum Element {
 }
 
 /// What a value decoded as [`Element::Fp8`] must be multiplied by.
-pub(crate) const FP8_FACTOR: f32 = 256.0;
+pub const FP8_FACTOR: f32 = 256.0;
 
 #[inline(always)]
 pub(crate) fn widen_fp8(byte: u8) -> f32 {

@@ -15,7 +15,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-pub use element::Element;
+pub use element::{Element, FP8_FACTOR};
 pub use encoding::{BlockScale, Encoding};
 pub(crate) use fp8::{FP8_GROUP, FP8_GROUP_BYTES, FP8_SCALE_BYTES};
 pub use integer::{Codes, Integer, Scale};

@@ -77,6 +77,11 @@ impl Scope<'_> {
         self.sources.map(|sources| sources.dense.has(&name) || sources.experts.has(&name))
     }
 
+    /// A tensor's shape in its file, for the few that publishers pad.
+    pub fn shape(&self, name: &str) -> Option<&[usize]> {
+        Some(&self.sources?.dense.tensor(&self.name(name))?.shape)
+    }
+
     /// Declares layers `0..count`, each in the scope of its number.
     pub fn layers<T>(
         &self,
@@ -225,6 +230,10 @@ impl Scope<'_> {
     }
 
     pub fn log(&self, mut shape: LogShape) -> LogId {
+        if self.draft {
+            // A layer that is not loaded takes no room in a sequence.
+            return Layout::default().add_log(shape);
+        }
         if self.exact {
             shape.element = coli_common::format::Element::F32;
         }
