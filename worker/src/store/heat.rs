@@ -17,7 +17,8 @@ const VERSION: u32 = 1;
 /// Past this many uses of the average expert, old uses fade to make room for new ones.
 const MOST_MEAN_USES: f32 = 4096.0;
 
-/// One model's heat: a count for every expert, in order of layer and then expert.
+/// One model's heat: a count for every expert, in order of layer and then expert. Draft layers
+/// come last and not every run has them, so the file may be longer or shorter than a run's table.
 pub struct HeatFile {
     path: PathBuf,
     experts: usize,
@@ -34,15 +35,18 @@ impl HeatFile {
         Self { path: state_dir.join("heat").join(format!("{fingerprint}.heat")), experts }
     }
 
-    /// The saved counts, if there are any. A damaged file is set aside.
+    /// The saved counts, padded to at least this run's experts. A damaged file is set aside.
     pub fn load(&self) -> Result<Option<Vec<f32>>> {
         let shown = self.path.display();
         let bytes = match fs::read(&self.path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             other => other.with_context(|| format!("cannot read {shown}"))?,
         };
-        match decode(&bytes, self.experts) {
-            Contents::Counts(counts) => Ok(Some(counts)),
+        match decode(&bytes) {
+            Contents::Counts(mut counts) => {
+                counts.resize(counts.len().max(self.experts), 0.0);
+                Ok(Some(counts))
+            }
             Contents::Newer(version) => bail!("{shown} has version {version}; upgrade coli"),
             Contents::Damaged => {
                 let aside = self.path.with_extension("damaged");
@@ -90,7 +94,7 @@ fn encode(counts: &[f32]) -> Vec<u8> {
     bytes
 }
 
-fn decode(bytes: &[u8], experts: usize) -> Contents {
+fn decode(bytes: &[u8]) -> Contents {
     let words = bytes
         .split_last_chunk()
         .filter(|(body, checksum)| xxh3_64(body) == u64::from_le_bytes(**checksum))
@@ -99,8 +103,7 @@ fn decode(bytes: &[u8], experts: usize) -> Contents {
         return Contents::Damaged;
     };
     let counts: Vec<f32> = counts.iter().copied().map(f32::from_le_bytes).collect();
-    let sound = u32::from_le_bytes(*count) as usize == experts
-        && counts.len() == experts
+    let sound = u32::from_le_bytes(*count) as usize == counts.len()
         && counts.iter().all(|count| (0.0..1e20).contains(count));
     match u32::from_le_bytes(*version) {
         VERSION if sound => Contents::Counts(counts),
@@ -114,7 +117,8 @@ pub fn initial(file: Option<&HeatFile>, checkpoint: &Checkpoint, keys: &Keys) ->
     let load = |file: &HeatFile| {
         file.load().inspect_err(|error| tracing::warn!("{error:#}; ignoring it")).ok()?
     };
-    file.and_then(load).unwrap_or_else(|| {
+    let saved = file.and_then(load).map(|counts| counts[..keys.count()].to_vec());
+    saved.unwrap_or_else(|| {
         let mut counts = vec![0.0; keys.count()];
         for [layer, expert, count] in colibri_usage(checkpoint, keys).unwrap_or_default() {
             if let Ok(key) = keys.key(ExpertId { layer, expert }) {
@@ -172,7 +176,7 @@ mod tests {
 
     #[test]
     fn the_committed_version_1_sample_opens() {
-        let sample = decode(include_bytes!("samples/heat-v1.bin"), 3);
+        let sample = decode(include_bytes!("samples/heat-v1.bin"));
         assert!(matches!(sample, Contents::Counts(counts) if counts == [1.0, 0.0, 2.5]));
     }
 
@@ -186,6 +190,16 @@ mod tests {
             }
         });
         assert_eq!(heat_file(folder.path()).load().unwrap().unwrap(), [13.0, 16.0, 16.0]);
+    }
+
+    #[test]
+    fn runs_with_and_without_draft_layers_share_a_file() {
+        let folder = tempfile::tempdir().unwrap();
+        let (plain, drafting) = (heat_file(folder.path()), HeatFile::new(folder.path(), "model", 4));
+        plain.add(&[1.0; 3], &[0.0; 3]).unwrap();
+        drafting.add(&[1.0; 4], &[0.0; 4]).unwrap();
+        plain.add(&[1.0; 3], &[0.0; 3]).unwrap();
+        assert_eq!(drafting.load().unwrap().unwrap(), [3.0, 3.0, 3.0, 1.0]);
     }
 
     #[test]
@@ -204,8 +218,8 @@ mod tests {
         for position in 0..good.len() {
             let mut flipped = good.clone();
             flipped[position] ^= 1;
-            assert!(matches!(decode(&flipped, 3), Contents::Damaged));
-            assert!(matches!(decode(&good[..position], 3), Contents::Damaged));
+            assert!(matches!(decode(&flipped), Contents::Damaged));
+            assert!(matches!(decode(&good[..position]), Contents::Damaged));
         }
         host::write_atomic(&file.path, &encode(&[1.0, f32::NAN, 3.0])).unwrap();
         assert!(file.load().unwrap().is_none());

@@ -63,7 +63,7 @@ impl Shelf {
         remove_file(&self.path(id, checksum))
     }
 
-    /// Deletes what interrupted writes left, and records found damaged. Only the one process that
+    /// Deletes what interrupted writes left, and records of the wrong size. Only the one process that
     /// writes to the shelf may call this.
     pub fn remove_leftovers(&self) -> Result<()> {
         let is_held = |(id, checksum)| self.checksums.read().get(&id) == Some(&checksum);
@@ -110,7 +110,7 @@ impl Source for Shelf {
         self.checksums.read().contains_key(&id)
     }
 
-    /// A record that is damaged or gone is no longer held, so that it is copied again.
+    /// A record that is damaged or unreadable is deleted, so that it is copied again.
     fn read(&self, id: ExpertId, record: &mut [u8], reader: &mut Reader) -> Result<()> {
         let Some(expected) = self.checksums.read().get(&id).copied() else {
             bail!("{} lacks it", self.folder.display());
@@ -123,7 +123,8 @@ impl Source for Shelf {
             Ok(())
         });
         if result.is_err() && !reader.gave_up {
-            self.checksums.write().remove(&id);
+            // It is forgotten even if a read-only or failing drive keeps the file.
+            let _ = self.remove(id);
         }
         result
     }
