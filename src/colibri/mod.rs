@@ -1,0 +1,246 @@
+//! Flags and variables that people bring from colibri, rewritten into ours before parsing.
+
+mod table;
+
+use std::ffi::{OsStr, OsString};
+
+use clap::{Arg, Command};
+
+use table::{CPU_ONLY, Meaning, TABLE, truth};
+
+/// The command line as clap should see it, and notes to log.
+pub fn adapt(arguments: Vec<OsString>, cli: &Command) -> (Vec<OsString>, Vec<String>) {
+    let text =
+        |(name, value): (OsString, OsString)| name.into_string().ok().zip(value.into_string().ok());
+    let mut variables: Vec<_> = std::env::vars_os().filter_map(text).collect();
+    variables.sort();
+    rewrite(arguments, &variables, cli)
+}
+
+fn rewrite(
+    arguments: Vec<OsString>,
+    variables: &[(String, String)],
+    cli: &Command,
+) -> (Vec<OsString>, Vec<String>) {
+    let Some((command, path, rest)) = split_command(&arguments, cli) else {
+        return (arguments, Vec::new());
+    };
+    let mut line = Line { cli, command, kept: Vec::new(), added: Vec::new(), notes: Vec::new() };
+    let foreign = line.take_foreign_flags(rest);
+    for (name, value) in &foreign {
+        line.apply(name, value);
+    }
+    // Variables were exported for running models, and would be noise beside anything else.
+    if line.flag("ram").is_some() {
+        let ours =
+            |name: &str| command.get_arguments().any(|flag| flag.get_env() == Some(name.as_ref()));
+        for (name, value) in
+            variables.iter().filter(|(name, value)| !value.is_empty() && !ours(name))
+        {
+            line.apply(name, value.trim());
+        }
+    }
+    ([path, line.added, line.kept].concat(), line.notes)
+}
+
+/// The command that will run, the words that name it, and all other words. Unlike clap, colibri
+/// also takes flags before the command.
+fn split_command<'a>(
+    arguments: &[OsString],
+    cli: &'a Command,
+) -> Option<(&'a Command, Vec<OsString>, Vec<OsString>)> {
+    let mut words = arguments.iter().cloned();
+    let (mut command, mut path, mut rest) = (cli, vec![words.next()?], Vec::new());
+    while command.has_subcommands() {
+        let word = words.next()?;
+        if let Some(inner) = command.find_subcommand(&word) {
+            command = inner;
+            path.push(word);
+            continue;
+        }
+        let (name, inline) = long_flag(&word)?;
+        let takes_value = match find_anywhere(cli, name) {
+            Some(flag) => flag.get_action().takes_values(),
+            None => lookup(&format!("--{name}"))?.0.ends_with('='),
+        };
+        let value = if takes_value && inline.is_none() { Some(words.next()?) } else { None };
+        rest.extend([word].into_iter().chain(value));
+    }
+    rest.extend(words);
+    Some((command, path, rest))
+}
+
+/// The name in `--name` or `--name=value`, and the value.
+fn long_flag(word: &OsStr) -> Option<(&str, Option<&str>)> {
+    let flag = word.to_str()?.strip_prefix("--")?;
+    Some(flag.split_once('=').map_or((flag, None), |(name, value)| (name, Some(value))))
+}
+
+fn find<'a>(command: &'a Command, name: &str) -> Option<&'a Arg> {
+    command.get_arguments().find(|flag| {
+        flag.get_long() == Some(name)
+            || flag.get_all_aliases().is_some_and(|all| all.contains(&name))
+    })
+}
+
+fn find_anywhere<'a>(command: &'a Command, name: &str) -> Option<&'a Arg> {
+    find(command, name)
+        .or_else(|| command.get_subcommands().find_map(|inner| find_anywhere(inner, name)))
+}
+
+/// The table's spelling of a variable or `--flag`, and its meaning.
+fn lookup(name: &str) -> Option<(&'static str, Meaning)> {
+    let matches = |pattern: &&str| match pattern.strip_suffix('*') {
+        Some(prefix) => name.starts_with(prefix),
+        None => name == pattern.trim_end_matches('='),
+    };
+    TABLE.iter().find_map(|(names, meaning)| Some((names.split(' ').find(matches)?, *meaning)))
+}
+
+struct Line<'a> {
+    cli: &'a Command,
+    command: &'a Command,
+    kept: Vec<OsString>,
+    added: Vec<OsString>,
+    notes: Vec<String>,
+}
+
+impl<'a> Line<'a> {
+    fn flag(&self, name: &str) -> Option<&'a Arg> {
+        find(self.command, name).or_else(|| find(self.cli, name))
+    }
+
+    /// Keeps every word but the flags that only the table knows, which it returns with their values.
+    fn take_foreign_flags(&mut self, words: Vec<OsString>) -> Vec<(String, String)> {
+        let (mut words, mut foreign) = (words.into_iter().peekable(), Vec::new());
+        while let Some(word) = words.next_if(|word| word != "--") {
+            let known = long_flag(&word).filter(|(name, _)| self.flag(name).is_none()).and_then(
+                |(name, inline)| {
+                    Some((format!("--{name}"), inline, lookup(&format!("--{name}"))?.0))
+                },
+            );
+            let Some((name, inline, pattern)) = known else {
+                self.kept.push(word);
+                continue;
+            };
+            let follows = pattern.ends_with('=') && inline.is_none();
+            let next = words.next_if(|word| follows && long_flag(word).is_none());
+            let value = next.as_deref().map(OsStr::to_string_lossy);
+            foreign.push((name, inline.or(value.as_deref()).unwrap_or_default().to_owned()));
+        }
+        self.kept.extend(words);
+        foreign
+    }
+
+    fn apply(&mut self, name: &str, value: &str) {
+        let Some((_, meaning)) = lookup(name) else { return };
+        let is_flag = name.starts_with("--");
+        let given = format!("{name}{}{value}", if is_flag { " " } else { "=" });
+        let given = given.trim_end();
+        let note = match meaning {
+            Meaning::Sets(flag, _) if self.flag(flag).is_none() => {
+                format!("{given} has no effect on this command")
+            }
+            Meaning::Sets(flag, _) if self.is_given(flag) => return,
+            Meaning::Sets(flag, translate) => match translate(value) {
+                Some(value) => {
+                    self.added.push(format!("--{flag}={value}").into());
+                    format!("{given} is taken as --{flag} {value}")
+                }
+                None => format!("{given} is not supported: it is no value for --{flag}"),
+            },
+            Meaning::Switches(on, off) => {
+                let switch = truth(value).and_then(|value| if value { on } else { off });
+                match switch.filter(|switch| self.flag(switch).is_some()) {
+                    _ if [on, off].into_iter().flatten().any(|switch| self.is_given(switch)) => {
+                        return;
+                    }
+                    Some(switch) => {
+                        self.added.push(format!("--{switch}").into());
+                        format!("{given} is taken as --{switch}")
+                    }
+                    None => format!("{given} is not needed"),
+                }
+            }
+            // Asking for no GPU is honoured.
+            Meaning::NotSupported(CPU_ONLY) if truth(value) == Some(false) => return,
+            Meaning::NotNeeded(reason) => format!("{given} is not needed: {reason}"),
+            Meaning::NotSupported(reason) => format!("{given} is not supported: {reason}"),
+        };
+        self.notes.push(note);
+    }
+
+    fn is_given(&self, flag: &str) -> bool {
+        let words = self.added.iter().chain(&self.kept).take_while(|word| *word != "--");
+        words.filter_map(|word| long_flag(word)).any(|(name, _)| name == flag)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    /// The rewritten line, which must parse, and the notes.
+    fn adapted(variables: &str, line: &str) -> (String, Vec<String>) {
+        let pairs = variables.split_whitespace().filter_map(|pair| pair.split_once('='));
+        let variables: Vec<_> = pairs.map(|(name, value)| (name.into(), value.into())).collect();
+        let cli = crate::Cli::command();
+        let (words, notes) = rewrite(line.split(' ').map(Into::into).collect(), &variables, &cli);
+        cli.try_get_matches_from(&words).unwrap();
+        (words.join(" ".as_ref()).into_string().unwrap(), notes)
+    }
+
+    #[test]
+    fn variables_become_flags_unless_the_flag_is_given() {
+        let variables = "CAP=9 DIRECT=1 HOME=/ OMP_NUM_THREADS=6,2 PILOT=0 PREFETCH=0 RAM_GB=24";
+        let (line, notes) = adapted(variables, "coli bench speed --cap=3");
+        assert_eq!(
+            line,
+            "coli bench speed --direct=on --threads=6 --no-lookahead --ram=24 --cap=3"
+        );
+        assert_eq!(notes[3], "RAM_GB=24 is taken as --ram 24");
+    }
+
+    #[test]
+    fn flags_may_come_before_the_command() {
+        let (line, notes) =
+            adapted("", "coli --model bench --gpu none --auto-tier --exact bench speed --vram=0");
+        assert_eq!((line.as_str(), notes.len()), ("coli bench speed --model bench --exact", 1));
+    }
+
+    #[test]
+    fn what_has_no_counterpart_gets_one_line() {
+        let variables =
+            "COLI_CUDA=0 COLI_CUDA_PIPE=2 CTX=lots K3_EXPERT_GB=8 NUCLEUS=0.9 PIN_GB= TOPP=0.7";
+        let (line, notes) = adapted(variables, "coli bench speed --gpu 0,1 --topk 4 --json");
+        assert_eq!(line, "coli bench speed --json");
+        let verdicts: Vec<_> = notes.iter().filter_map(|note| note.split(':').next()).collect();
+        let expected = [
+            "--gpu 0,1 is not supported",
+            "--topk 4 is not supported",
+            "COLI_CUDA_PIPE=2 is not supported",
+            "CTX=lots is not supported",
+            "K3_EXPERT_GB=8 is not needed",
+            "NUCLEUS=0.9 has no effect on this command",
+            "TOPP=0.7 is not supported",
+        ];
+        assert_eq!(verdicts, expected);
+    }
+
+    #[test]
+    fn lines_that_are_not_colibris_are_left_to_clap() {
+        let cli = crate::Cli::command();
+        for line in [
+            "coli",
+            "coli --version",
+            "coli help score",
+            "coli --nonsense score",
+            "coli score -- --gpu 1",
+        ] {
+            let words: Vec<OsString> = line.split(' ').map(Into::into).collect();
+            assert_eq!(rewrite(words.clone(), &[], &cli), (words, Vec::new()));
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! What each of colibri's flags and variables means here.
+
+/// Turns colibri's value into ours; `None` if it has no counterpart.
+pub type Translation = fn(&str) -> Option<&str>;
+
+#[derive(Clone, Copy)]
+pub enum Meaning {
+    /// Sets our flag of this name.
+    Sets(&'static str, Translation),
+    /// The first of our switches if the value is true, and the second if it is false.
+    Switches(Option<&'static str>, Option<&'static str>),
+    NotNeeded(&'static str),
+    NotSupported(&'static str),
+}
+
+use Meaning::{NotNeeded, NotSupported, Sets, Switches};
+
+/// Names are separated by spaces. `--flag=` takes a value, `--flag` does not, the rest are
+/// variables, and `*` ends a prefix. The first match counts, and coli's own names come before all.
+#[rustfmt::skip]
+pub const TABLE: &[(&str, Meaning)] = &[
+    ("RAM_GB --ram=", Sets("ram", number)),
+    ("OMP_NUM_THREADS", Sets("threads", outermost)),
+    ("CAP --cap=", Sets("cap", whole)),
+    ("CTX --ctx=", Sets("ctx", whole)),
+    ("COLI_PREFILL_CHUNK", Sets("chunk", whole)),
+    ("NGEN --ngen=", Sets("ngen", whole)),
+    ("--temp=", Sets("temp", number)),
+    ("NUCLEUS", Sets("top-p", number)),
+    ("SEED", Sets("seed", whole)),
+    ("DRAFT", Sets("draft", whole)),
+    ("MTP", Sets("draft", |on| truth(on).map(|on| if on { "auto" } else { "0" }))),
+    ("DIRECT", Sets("direct", |on| truth(on).map(|on| if on { "on" } else { "off" }))),
+    ("K3_BITS --ebits=", Sets("quant", bits)),
+    ("THINK COLI_THINK", Switches(Some("think"), Some("no-think"))),
+    ("PROF", Switches(Some("profile"), None)),
+    ("PREFETCH PILOT PILOT_REAL", Switches(None, Some("no-lookahead"))),
+    ("PIN PIN_GB AUTOPIN REPIN CAP_RAISE K3_EXPERT_GB --repin=",
+        NotNeeded("the cache takes all the RAM that --ram leaves, and keeps the most used experts")),
+    ("COLI_USAGE* USAGE_SAVE --usage=",
+        NotNeeded("expert heat is kept in the state folder, starting from the model's .coli_usage")),
+    ("MLOCK RSS_GUARD_GB COLI_RAM_OVERCOMMIT", NotNeeded("--ram is a ceiling on the whole process")),
+    ("PIPE PIPE_WORKERS COLI_PIPE_BLOCK URING COLI_MMAP", NotNeeded("reads always overlap arithmetic")),
+    ("OMP_PROC_BIND OMP_PLACES COLI_NO_OMP_TUNE", NotNeeded("coli does not use OpenMP")),
+    ("COLI_NUMA", NotNeeded("weights are always interleaved over memory nodes")),
+    ("COLI_DISK_WEIGHTS", NotNeeded("mirrors share the reads by measured speed")),
+    ("COLI_POLICY --policy= --auto-tier --no-tune-profile",
+        NotNeeded("placement is automatic and never changes the answer")),
+    ("KVSAVE COLI_KV_SHARE", NotNeeded("prompts' shared beginnings are always reused")),
+    ("--io-bits= --xbits= --dbits= --group-size= --no-mtp",
+        NotSupported("--quant chooses each tensor's format by its role")),
+    ("COLI_MODEL_DIRS --source-dir=",
+        NotSupported("keep or link all shards in one folder, and add drives with --mirror")),
+    ("TOPP TOPK CACHE_ROUTE ROUTE_J ROUTE_M EXPERT_BUDGET --topp= --topk=",
+        NotSupported("every routed expert runs; for sampling use --top-p and --top-k")),
+    ("KV8 KV_TQ", NotSupported("the KV cache holds 16-bit values")),
+    ("GRAMMAR SCHEMA", NotSupported("use response_format with `coli serve`")),
+    ("CHAT_TEMPLATE", NotSupported("the model's own format is used; --raw turns it off")),
+    ("CLUSTER_WORKERS CLUSTER_COORDINATOR --cluster-workers= --cluster-coordinator=",
+        NotSupported("workers dial the coordinator; see --cluster-listen and `coli worker`")),
+    ("COLI_DEBUG", NotSupported("use --log debug")),
+    ("COLI_CUDA* COLI_GPU* CUDA_DENSE CUDA_EXPERT_GB COLI_METAL* COLI_VULKAN COLI_VK_* --gpu= --vram=",
+        NotSupported(CPU_ONLY)),
+    ("K3_* GLM53_* V4_* INK_*", NotNeeded("all families take the same flags")),
+];
+
+pub const CPU_ONLY: &str = "coli runs on the CPU";
+
+pub fn truth(value: &str) -> Option<bool> {
+    match value.to_ascii_lowercase().as_str() {
+        "1" | "on" | "yes" | "true" => Some(true),
+        "0" | "off" | "no" | "false" | "none" => Some(false),
+        _ => None,
+    }
+}
+
+fn number(value: &str) -> Option<&str> {
+    crate::options::amount(value).ok().map(|_| value)
+}
+
+fn whole(value: &str) -> Option<&str> {
+    value.parse::<u64>().ok().map(|_| value)
+}
+
+/// OpenMP takes a list, with one count for each level of nesting.
+fn outermost(value: &str) -> Option<&str> {
+    whole(value.split(',').next()?)
+}
+
+fn bits(value: &str) -> Option<&str> {
+    match value {
+        "4" => Some("int4"),
+        "8" => Some("int8"),
+        _ => None,
+    }
+}
