@@ -1,0 +1,77 @@
+//! The checks that need no model.
+
+use coli_common::host;
+use coli_common::kernels::Kernel;
+use coli_coordinator::budget;
+use indicatif::DecimalBytes;
+
+use super::{Args, Findings};
+
+/// Room for heat and a few saved prompts.
+const LEAST_STATE_SPACE: u64 = 1_000_000_000;
+
+/// Returns the RAM ceiling that a run would have.
+pub fn check(args: &Args, findings: &mut Findings) -> u64 {
+    cpu(args, findings);
+    let ceiling = memory(args, findings);
+    state(args, findings);
+    ceiling
+}
+
+fn cpu(args: &Args, findings: &mut Findings) {
+    let Some(kernel) = findings.unless_failed("cpu", Kernel::from_env()) else { return };
+    let (name, cores) = (kernel.name(), host::default_threads());
+    let threads = args.resources.threads().unwrap_or(cores);
+    let kernels = Kernel::supported();
+    let fastest = kernels.last().map_or(name, |kernel| kernel.name());
+    let summary = format!("{threads} threads, {name} kernels");
+    if kernels.len() == 1 {
+        let advice = "without AVX2 or NEON dot products it is several times slower; in a virtual \
+                      machine, pass the host's CPU through";
+        findings.warning("cpu", format!("{summary}: {advice}"));
+    } else if name != fastest {
+        findings.warning("cpu", format!("{summary}; unset COLI_KERNEL to use {fastest}"));
+    } else if threads > cores {
+        findings.warning("cpu", format!("{summary}, on {cores} usable cores; drop --threads"));
+    } else {
+        findings.ok("cpu", summary);
+    }
+}
+
+fn memory(args: &Args, findings: &mut Findings) -> u64 {
+    let (total, available) = (host::total_memory(), host::available_memory());
+    let ceiling = args.resources.ram_bytes().unwrap_or(budget::default_ceiling(available));
+    let mut summary = format!(
+        "{} of {} available, ceiling {}",
+        DecimalBytes(available),
+        DecimalBytes(total),
+        DecimalBytes(ceiling)
+    );
+    if let nodes @ 2.. = host::numa_nodes().len() {
+        summary += &format!(", interleaved over {nodes} nodes");
+    }
+    if ceiling > available {
+        let advice = "the system may swap or kill coli; lower --ram or close other programs";
+        findings.warning("memory", format!("{summary}: {advice}"));
+    } else {
+        findings.ok("memory", summary);
+    }
+    ceiling
+}
+
+fn state(args: &Args, findings: &mut Findings) {
+    let folder = args.model.state_dir();
+    let (shown, remedy) = (folder.display(), "choose another --state-dir");
+    let writable = std::fs::create_dir_all(&folder).and_then(|()| tempfile::tempfile_in(&folder));
+    match writable.map_err(Into::into).and_then(|_| host::free_space(&folder)) {
+        Err(error) => findings.warning(
+            "state",
+            format!("cannot write in {shown} ({error:#}), so nothing is remembered; {remedy}"),
+        ),
+        Ok(free) if free < LEAST_STATE_SPACE => findings.warning(
+            "state",
+            format!("{shown} has only {} free; make room or {remedy}", DecimalBytes(free)),
+        ),
+        Ok(free) => findings.ok("state", format!("{shown}, {} free", DecimalBytes(free))),
+    }
+}
