@@ -7,7 +7,8 @@ use anyhow::Result;
 use clap::builder::RangedU64ValueParser;
 use coli_common::host;
 use coli_common::kernels::Kernel;
-use coli_coordinator::engine::{Engine, Local, Options, Weights};
+use coli_coordinator::draft::Draft;
+use coli_coordinator::engine::{CacheRoute, Engine, Local, Options, Shortcuts, Weights};
 use coli_coordinator::model::{Blueprint, Quant};
 use coli_coordinator::{convert, source};
 use coli_worker::store::StoreOptions;
@@ -72,10 +73,56 @@ pub struct EngineArgs {
     /// Tokens in one prefill step; 0 is automatic
     #[arg(long, value_name = "N")]
     pub chunk: Option<usize>,
+    /// Tokens to guess and verify in each step, or auto; the text is the same [default: auto, but
+    /// 0 for benchmarks]
+    #[arg(long, value_name = "N|auto")]
+    pub draft: Option<Draft>,
+    #[command(flatten)]
+    shortcuts: ShortcutArgs,
     #[command(flatten)]
     pub resources: ResourceArgs,
     #[command(flatten)]
     pub cluster: cluster_options::Args,
+}
+
+#[derive(Clone, clap::Args)]
+#[command(next_help_heading = "Lossy shortcuts")]
+struct ShortcutArgs {
+    /// In decode, prefer cached experts to slightly better ones on disk
+    #[arg(long)]
+    cache_route: bool,
+    /// With --cache-route, always keep each token's J best experts
+    #[arg(long, value_name = "J", default_value_t = 2)]
+    route_j: usize,
+    /// With --cache-route, take substitutes only from its M best [default: 1.5 times its experts]
+    #[arg(long, value_name = "M")]
+    route_m: Option<usize>,
+    /// Keep only the heaviest experts that carry this share of a token's weight
+    #[arg(long, value_name = "P", value_parser = share)]
+    expert_top_p: Option<f32>,
+    /// Keep only each token's K heaviest experts
+    #[arg(long, value_name = "K")]
+    expert_top_k: Option<usize>,
+    /// In decode, drop a token's lightest uncached experts until it has N
+    #[arg(long, value_name = "N")]
+    expert_budget: Option<usize>,
+}
+
+impl ShortcutArgs {
+    fn shortcuts(&self) -> Shortcuts {
+        Shortcuts {
+            cache_route: self
+                .cache_route
+                .then_some(CacheRoute { keep: self.route_j, within: self.route_m }),
+            top_p: unless_zero(self.expert_top_p).filter(|share| *share < 1.0),
+            top_k: unless_zero(self.expert_top_k),
+            budget: unless_zero(self.expert_budget),
+        }
+    }
+}
+
+fn share(text: &str) -> Result<f32, &'static str> {
+    text.parse().ok().filter(|value| (0.0..=1.0).contains(value)).ok_or("use a number from 0 to 1")
 }
 
 /// An engine that is ready for work.
@@ -165,6 +212,8 @@ impl EngineArgs {
             context: unless_zero(self.ctx),
             chunk: unless_zero(self.chunk),
             all_logits: false,
+            draft: self.draft.unwrap_or(Draft::Auto),
+            shortcuts: self.shortcuts.shortcuts(),
             store: StoreOptions {
                 state_dir: Some(self.model.state_dir()),
                 ..self.resources.store_options()
@@ -185,9 +234,12 @@ fn log_settings(model: &str, local: &Local) {
         blueprint.family,
         if blueprint.exact { ", exact" } else { "" }
     );
+    if local.shortcuts != Shortcuts::default() {
+        tracing::warn!("routing shortcuts are on, so the answers are not the model's own");
+    }
     let experts = catalog.resident_bytes();
     tracing::info!(
-        "{} threads ({}), RAM ceiling {}, dense weights {}, cache for {} of {} of experts, context {}, chunk {}",
+        "{} threads ({}), RAM ceiling {}, dense weights {}, cache for {} of {} of experts, context {}, chunk {}, draft {}",
         local.team.threads(),
         Kernel::selected().name(),
         DecimalBytes(local.ceiling),
@@ -196,5 +248,6 @@ fn log_settings(model: &str, local: &Local) {
         DecimalBytes(experts),
         budget.context,
         budget.chunk,
+        local.draft,
     );
 }

@@ -45,6 +45,8 @@ pub struct Report {
     pub bytes_read: u64,
     pub remote_share: Option<f64>,
     pub peak_rss_bytes: u64,
+    /// The share of routed experts that a shortcut replaced or dropped.
+    pub experts_changed: Option<f64>,
     /// The engine's time by phase.
     pub seconds: Map<String, Value>,
     #[serde(skip)]
@@ -65,6 +67,7 @@ impl Report {
             bytes_read: stats.experts.bytes_read,
             remote_share: stats.experts.remote_share(),
             peak_rss_bytes: host::peak_rss_bytes(),
+            experts_changed: stats.routes.share_changed(),
             seconds: seconds.into_iter().collect(),
             stats,
         }
@@ -86,6 +89,8 @@ impl Report {
             self.remote_share
                 .filter(|share| *share > 0.0)
                 .map(|share| format!("remote {:.0}%", share * 100.0)),
+            self.experts_changed
+                .map(|share| format!("LOSSY: {:.1}% of experts changed", share * 100.0)),
             Some(format!("RSS {}", DecimalBytes(self.peak_rss_bytes))),
         ];
         parts.into_iter().flatten().collect::<Vec<_>>().join(" · ")

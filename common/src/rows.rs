@@ -70,12 +70,13 @@ impl Rows {
         Self { count: self.count, width: columns.len(), values: rows.concat() }
     }
 
+    /// Empty rows take on the other's width.
     pub fn append(&mut self, mut other: Self) {
-        assert_eq!(self.width, other.width);
-        self.count += other.count;
-        if self.values.is_empty() {
-            self.values = other.values;
-        } else {
+        if self.is_empty() {
+            *self = other;
+        } else if !other.is_empty() {
+            assert_eq!(self.width, other.width);
+            self.count += other.count;
             self.values.append(&mut other.values);
         }
     }

@@ -5,6 +5,7 @@
 pub mod budget;
 pub mod cluster;
 pub mod convert;
+pub mod draft;
 pub mod engine;
 mod families;
 mod layers;

@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use coli_common::{Rows, host, json};
+use coli_coordinator::draft::Draft;
 use coli_coordinator::engine::{Engine, Options, Weights};
 use coli_coordinator::score::{self, Score, Windows};
 use coli_coordinator::text::TextModel;
@@ -102,6 +103,7 @@ pub fn run(args: Args) -> Result<()> {
     let available = budget::default_ceiling(host::available_memory());
     let adjust = |options: &mut Options| {
         options.all_logits = true;
+        options.draft = Draft::OFF;
         options.chunk = options.chunk.map(|chunk| chunk.min(tokens.len()));
         if args.against.is_some() {
             options.ram = Some(options.ram.unwrap_or(available) / 2);
@@ -112,6 +114,7 @@ pub fn run(args: Args) -> Result<()> {
         let mut options = args.engine.options();
         adjust(&mut options);
         options.store.mirrors.clear();
+        options.shortcuts = Default::default();
         Engine::open(Weights::open(&source::resolve(model)?)?, options)
     };
     let reference = args.against.as_deref().map(open_reference).transpose()?;

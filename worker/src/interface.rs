@@ -22,6 +22,11 @@ pub trait Experts: Send + Sync {
     /// Whether guessing the next layer's experts can save a wait for a disk.
     fn wants_hints(&self) -> bool;
 
+    /// Whether an expert is in some machine's RAM, as far as is known here.
+    fn is_cached(&self, _id: ExpertId) -> bool {
+        false
+    }
+
     /// Whether the engine should keep two halves of a batch in flight, because other machines
     /// compute from RAM while this one is idle.
     fn wants_micro_batches(&self) -> bool {

@@ -10,7 +10,9 @@ use coli_common::kernels::Kernel;
 use coli_common::{Team, host};
 use coli_worker::store::{Store, StoreOptions};
 
+use super::Shortcuts;
 use crate::budget::{self, Budget, Limits};
+use crate::draft::Draft;
 use crate::model::Blueprint;
 use crate::source;
 
@@ -48,6 +50,8 @@ pub struct Options {
     pub chunk: Option<usize>,
     /// Leaves room for the logits of every token of a step.
     pub all_logits: bool,
+    pub draft: Draft,
+    pub shortcuts: Shortcuts,
     /// The budget sets the cache's size and the reads in flight.
     pub store: StoreOptions,
 }
@@ -62,12 +66,17 @@ pub struct Local {
     pub budget: Budget,
     pub team: Arc<Team>,
     pub store: Arc<Store>,
+    pub draft: Draft,
+    pub shortcuts: Shortcuts,
 }
 
 impl Local {
     pub fn open(weights: Weights, options: Options) -> Result<Self> {
         Kernel::from_env()?;
-        let blueprint = Blueprint::with_experts(&weights.dense, &weights.experts, options.exact)?;
+        let Options { draft, shortcuts, .. } = options;
+        let mut blueprint =
+            Blueprint::with_experts(&weights.dense, &weights.experts, options.exact)?;
+        blueprint.set_drafting(options.draft != Draft::OFF);
         let mut needs = blueprint.needs();
         if options.all_logits {
             needs.scratch_per_token += 4 * needs.vocab as u64;
@@ -96,6 +105,6 @@ impl Local {
             Arc::clone(&team),
             store,
         )?;
-        Ok(Self { weights, blueprint, catalog, ceiling, budget, team, store })
+        Ok(Self { weights, blueprint, catalog, ceiling, budget, team, store, draft, shortcuts })
     }
 }

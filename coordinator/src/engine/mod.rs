@@ -1,6 +1,7 @@
 //! The engine: a loaded model, and steps over batches of sequences.
 
 mod local;
+mod shortcuts;
 mod stats;
 mod step;
 mod union;
@@ -9,16 +10,18 @@ use std::io::Read;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
-use anyhow::{Result, bail, ensure};
-use coli_common::{NUMERICS_VERSION, Team, host};
+use anyhow::{Context, Result, bail, ensure};
+use coli_common::{NUMERICS_VERSION, Rows, Team, host};
 use coli_worker::Experts;
 use coli_worker::store::Store;
 
 pub use local::{Local, Options, Weights};
-pub use stats::Stats;
+pub use shortcuts::{CacheRoute, Shortcuts};
+pub use stats::{RouteCounts, Stats};
 pub use step::{Entry, Logits, Output, Step};
 
 use crate::budget::Budget;
+use crate::draft::Draft;
 use crate::model::{Blueprint, Compute};
 use crate::state;
 pub use crate::state::Sequence;
@@ -31,6 +34,8 @@ pub struct Engine {
     store: Arc<Store>,
     experts: Arc<dyn Experts>,
     state_key: String,
+    draft: Draft,
+    shortcuts: Shortcuts,
     clocks: Clocks,
     running_tokens: AtomicUsize,
 }
@@ -45,14 +50,29 @@ impl Engine {
 
     /// Reads the dense weights. `experts` is the local store, or something around it.
     pub fn load(local: Local, experts: Arc<dyn Experts>) -> Result<Self> {
-        let Local { weights, blueprint, budget, team, store, .. } = local;
+        let Local { weights, blueprint, budget, team, store, draft, shortcuts, .. } = local;
         blueprint.load(&weights.dense)?;
         let mode = if blueprint.exact { "exact" } else { "rounded" };
         // A container's manifest names its source, so the dense fingerprint covers the experts.
-        let state_key = format!("{}-{mode}-{NUMERICS_VERSION}", weights.dense.fingerprint()?);
+        let state_key = format!(
+            "{}-{mode}-{NUMERICS_VERSION}{}",
+            weights.dense.fingerprint()?,
+            shortcuts.key()
+        );
         host::release_free_memory();
         let (clocks, running_tokens) = Default::default();
-        Ok(Self { blueprint, budget, team, store, experts, state_key, clocks, running_tokens })
+        Ok(Self {
+            blueprint,
+            budget,
+            team,
+            store,
+            experts,
+            state_key,
+            draft,
+            shortcuts,
+            clocks,
+            running_tokens,
+        })
     }
 
     pub fn blueprint(&self) -> &Blueprint {
@@ -100,6 +120,11 @@ impl Engine {
         self.clocks.stats(self.experts.stats())
     }
 
+    /// The part of [`Self::stats`] that asks no worker.
+    pub fn route_counts(&self) -> RouteCounts {
+        self.clocks.routes()
+    }
+
     pub fn new_sequence(&self) -> Sequence {
         Sequence::new(Arc::clone(&self.blueprint.state))
     }
@@ -110,7 +135,7 @@ impl Engine {
     }
 
     pub fn start(&self, entries: Vec<Entry>) -> Result<Step<'_>> {
-        Step::start(self, entries)
+        Step::start(self, &self.blueprint.model, entries, Rows::default())
     }
 
     pub fn forward(&self, entries: Vec<Entry>) -> Result<Vec<Output>> {
@@ -120,6 +145,23 @@ impl Engine {
     /// One step of one sequence.
     pub fn extend(&self, sequence: Sequence, tokens: &[u32], logits: Logits) -> Result<Output> {
         Ok(self.forward(vec![Entry { sequence, tokens: tokens.to_vec(), logits }])?.remove(0))
+    }
+
+    pub fn draft(&self) -> Draft {
+        self.draft
+    }
+
+    /// An empty sequence for the model's own drafter, if one is loaded.
+    pub fn new_draft_sequence(&self) -> Option<Sequence> {
+        self.blueprint.drafter().map(|drafter| Sequence::new(Arc::clone(&drafter.state)))
+    }
+
+    /// One step of the drafter. `states` has the final state at the token before each of the
+    /// entry's, and its logits are for the token after each.
+    pub fn run_drafter(&self, entry: Entry, states: Rows) -> Result<Output> {
+        let drafter = self.blueprint.drafter().context("no drafter is loaded")?;
+        ensure!(states.len() == entry.tokens.len(), "a drafter needs a state for each token");
+        Ok(Step::start(self, drafter, vec![entry], states)?.finish()?.remove(0))
     }
 
     /// Whether a sequence can take these tokens, which bring it to `length`.
@@ -146,7 +188,7 @@ impl Engine {
     }
 
     fn compute(&self) -> Compute<'_> {
-        Compute { team: &self.team, exact: self.blueprint.exact }
+        Compute { team: &self.team, exact: self.blueprint.exact, chooser: None }
     }
 
     fn timed<T>(&self, phase: Phase, work: impl FnOnce() -> T) -> T {

@@ -12,23 +12,40 @@ pub(super) enum Phase {
     Head,
 }
 
-/// Nanoseconds spent in each [`Phase`].
 #[derive(Default)]
-pub(super) struct Clocks([AtomicU64; 3]);
+pub(super) struct Clocks {
+    /// Nanoseconds spent in each [`Phase`].
+    phases: [AtomicU64; 3],
+    routes: AtomicU64,
+    routes_changed: AtomicU64,
+}
 
 impl Clocks {
     pub fn time<T>(&self, phase: Phase, work: impl FnOnce() -> T) -> T {
         let start = Instant::now();
         let result = work();
-        self.0[phase as usize].fetch_add(start.elapsed().as_nanos() as u64, Ordering::Relaxed);
+        self.phases[phase as usize].fetch_add(start.elapsed().as_nanos() as u64, Ordering::Relaxed);
         result
+    }
+
+    pub fn count_routes(&self, (routes, changed): (usize, usize)) {
+        self.routes.fetch_add(routes as u64, Ordering::Relaxed);
+        self.routes_changed.fetch_add(changed as u64, Ordering::Relaxed);
+    }
+
+    /// All routes that shortcuts have looked at, and those that they changed.
+    pub fn routes(&self) -> RouteCounts {
+        RouteCounts {
+            seen: self.routes.load(Ordering::Relaxed),
+            changed: self.routes_changed.load(Ordering::Relaxed),
+        }
     }
 
     pub fn stats(&self, experts: ExpertStats) -> Stats {
         let [attention, in_experts, head] =
-            self.0.each_ref().map(|nanos| Duration::from_nanos(nanos.load(Ordering::Relaxed)));
+            self.phases.each_ref().map(|nanos| Duration::from_nanos(nanos.load(Ordering::Relaxed)));
         let expert_compute = in_experts.saturating_sub(experts.disk_wait + experts.network_wait);
-        Stats { experts, attention, expert_compute, head }
+        Stats { experts, attention, expert_compute, head, routes: self.routes() }
     }
 }
 
@@ -40,6 +57,28 @@ pub struct Stats {
     pub attention: Duration,
     pub expert_compute: Duration,
     pub head: Duration,
+    pub routes: RouteCounts,
+}
+
+/// Pairs of a token and an expert that routing shortcuts saw, and that they replaced or dropped.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct RouteCounts {
+    seen: u64,
+    changed: u64,
+}
+
+impl RouteCounts {
+    pub fn since(self, earlier: Self) -> Self {
+        Self {
+            seen: self.seen - earlier.seen,
+            changed: self.changed.saturating_sub(earlier.changed),
+        }
+    }
+
+    /// `None` without shortcuts.
+    pub fn share_changed(self) -> Option<f64> {
+        (self.seen > 0).then(|| self.changed as f64 / self.seen as f64)
+    }
 }
 
 impl Stats {
@@ -50,6 +89,7 @@ impl Stats {
             attention: self.attention.saturating_sub(earlier.attention),
             expert_compute: self.expert_compute.saturating_sub(earlier.expert_compute),
             head: self.head.saturating_sub(earlier.head),
+            routes: self.routes.since(earlier.routes),
         }
     }
 

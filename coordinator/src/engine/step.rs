@@ -11,7 +11,7 @@ use coli_worker::{ExpertCall, Pending};
 use super::Engine;
 use super::stats::Phase;
 use super::union::{self, Recipe};
-use crate::model::{Batch, Part, Pass, Routed};
+use crate::model::{Batch, Compute, Part, Pass, Routed, Routes, Stage};
 use crate::state::Sequence;
 
 /// Splitting fewer rows would read the dense weights twice for no gain.
@@ -29,6 +29,8 @@ pub struct Entry {
 pub enum Logits {
     None,
     Last,
+    /// This many at the end.
+    Tail(usize),
     All,
 }
 
@@ -36,11 +38,14 @@ pub struct Output {
     pub sequence: Sequence,
     /// A row for each token that asked.
     pub logits: Rows,
+    /// Every token's final state, while a drafter is loaded that needs them.
+    pub states: Rows,
 }
 
 /// A step in progress. Dropping it cancels its calls and discards its sequences.
 pub struct Step<'e> {
     engine: &'e Engine,
+    stage: &'e Stage,
     rows: StepRows,
     /// Each entry's rows that need logits.
     wanted: Vec<Range<usize>>,
@@ -53,6 +58,7 @@ struct StepRows {
     tokens: Vec<u32>,
     positions: Vec<usize>,
     sequences: Vec<(Range<usize>, Sequence)>,
+    states: Rows,
 }
 
 /// Consecutive rows that go through the layers together. With two, this machine works on one
@@ -89,14 +95,20 @@ impl StepRows {
             tokens: &self.tokens[rows.clone()],
             positions: &self.positions[rows.clone()],
             parts: parts.collect(),
+            states: &self.states,
         }
     }
 }
 
 impl<'e> Step<'e> {
-    pub(super) fn start(engine: &'e Engine, entries: Vec<Entry>) -> Result<Self> {
+    pub(super) fn start(
+        engine: &'e Engine,
+        stage: &'e Stage,
+        entries: Vec<Entry>,
+        states: Rows,
+    ) -> Result<Self> {
         let mut rows =
-            StepRows { tokens: Vec::new(), positions: Vec::new(), sequences: Vec::new() };
+            StepRows { tokens: Vec::new(), positions: Vec::new(), sequences: Vec::new(), states };
         let (mut wanted, mut growth) = (Vec::new(), 0);
         ensure!(!entries.is_empty(), "a step needs at least one sequence");
         for Entry { mut sequence, tokens, logits } in entries {
@@ -106,9 +118,10 @@ impl<'e> Step<'e> {
             wanted.push(match logits {
                 Logits::None => own.end..own.end,
                 Logits::Last => own.end - 1..own.end,
+                Logits::Tail(count) => own.end - count.min(own.len())..own.end,
                 Logits::All => own.clone(),
             });
-            growth += engine.sequence_bytes(positions.end).saturating_sub(sequence.bytes());
+            growth += stage.state.bytes(positions.end).saturating_sub(sequence.bytes());
             sequence.begin_step(&tokens);
             rows.tokens.extend(tokens);
             rows.positions.extend(positions);
@@ -118,14 +131,17 @@ impl<'e> Step<'e> {
         engine.make_room(growth, engine.running_tokens.fetch_add(count, Ordering::Relaxed) + count);
         let scratch = Scratch(engine, count);
 
-        let split = if count >= LEAST_ROWS_TO_SPLIT && engine.experts.wants_micro_batches() {
+        let split = if count >= LEAST_ROWS_TO_SPLIT
+            && rows.states.is_empty()
+            && engine.experts.wants_micro_batches()
+        {
             count / 2
         } else {
             count
         };
         let embed = |range: Range<usize>| {
             let pass = engine.timed(Phase::Dense, || {
-                engine.blueprint.program.embed(engine.compute(), &mut rows.batch(&range))
+                stage.program.embed(engine.compute(), &mut rows.batch(&range))
             })?;
             Ok(MicroBatch { rows: range, pass, waiting: None })
         };
@@ -134,43 +150,47 @@ impl<'e> Step<'e> {
             .filter(|range| !range.is_empty())
             .map(embed)
             .collect::<Result<_>>()?;
-        Ok(Self { engine, rows, wanted, micro_batches, next_layer: 0, _scratch: scratch })
+        Ok(Self { engine, stage, rows, wanted, micro_batches, next_layer: 0, _scratch: scratch })
     }
 
     /// Runs the next layer, and tells whether any is left. After an error the step is useless.
     pub fn advance(&mut self) -> Result<bool> {
         let (engine, layer, alone) = (self.engine, self.next_layer, self.micro_batches.len() == 1);
-        if layer < engine.layers() {
+        let (stage, layers) = (self.stage, self.stage.program.dimensions().layers);
+        if layer < layers {
             for micro_batch in &mut self.micro_batches {
                 let mut batch = self.rows.batch(&micro_batch.rows);
-                micro_batch.collect(engine, &mut batch)?;
-                micro_batch.submit(engine, layer, &mut batch)?;
+                micro_batch.collect(engine, stage, &mut batch)?;
+                micro_batch.submit(engine, stage, layer, &mut batch)?;
                 if alone {
-                    micro_batch.collect(engine, &mut batch)?;
+                    micro_batch.collect(engine, stage, &mut batch)?;
                 }
             }
             self.next_layer += 1;
         }
-        Ok(self.next_layer < engine.layers())
+        Ok(self.next_layer < layers)
     }
 
     /// Runs what is left, and returns the entries in their order.
     pub fn finish(mut self) -> Result<Vec<Output>> {
         while self.advance()? {}
-        let engine = self.engine;
-        let mut logits = Rows::zeros(0, engine.vocab());
+        let (engine, stage) = (self.engine, self.stage);
+        let (mut logits, mut states) = (Rows::default(), Rows::default());
         for mut micro_batch in self.micro_batches {
             let own = micro_batch.rows.clone();
-            micro_batch.collect(engine, &mut self.rows.batch(&own))?;
+            micro_batch.collect(engine, stage, &mut self.rows.batch(&own))?;
             let rows: Vec<_> = self
                 .wanted
                 .iter()
                 .flat_map(|wanted| overlap(wanted, &own))
                 .map(|row| row - own.start)
                 .collect();
+            if engine.blueprint.drafter().is_some() {
+                states.append(stage.program.final_states(engine.compute(), &micro_batch.pass));
+            }
             if !rows.is_empty() {
                 logits.append(engine.timed(Phase::Head, || {
-                    engine.blueprint.program.logits(engine.compute(), &micro_batch.pass, &rows)
+                    stage.program.logits(engine.compute(), &micro_batch.pass, &rows)
                 }));
             }
         }
@@ -179,9 +199,10 @@ impl<'e> Step<'e> {
             "the model gave NaN or infinite logits, so some weights are damaged; download or convert it again"
         );
         let outputs = self.rows.sequences.into_iter().zip(self.wanted).rev().map(
-            |((_, mut sequence), wanted)| {
+            |((own, mut sequence), wanted)| {
                 sequence.end_step();
-                Output { sequence, logits: logits.take_last(wanted.len()) }
+                let states = states.take_last(own.len().min(states.len()));
+                Output { sequence, logits: logits.take_last(wanted.len()), states }
             },
         );
         let mut outputs: Vec<_> = outputs.collect();
@@ -191,39 +212,69 @@ impl<'e> Step<'e> {
 }
 
 impl MicroBatch {
-    fn submit(&mut self, engine: &Engine, layer: usize, batch: &mut Batch) -> Result<()> {
-        let (family, compute) = (&engine.blueprint.program, engine.compute());
-        let routed =
-            engine.timed(Phase::Dense, || family.route(compute, layer, &mut self.pass, batch))?;
-        let Some(Routed { input, routes }) = routed else { return Ok(()) };
+    fn submit(
+        &mut self,
+        engine: &Engine,
+        stage: &Stage,
+        layer: usize,
+        batch: &mut Batch,
+    ) -> Result<()> {
+        let (family, compute, number) =
+            (&stage.program, engine.compute(), (stage.first_layer + layer) as u32);
+        let detour = engine.shortcuts.at(engine, number, batch.tokens.len());
+        let routed = engine.timed(Phase::Dense, || {
+            let choose = |merits: &[f32], count| detour.choose(merits, count);
+            family.route(
+                Compute { chooser: Some(&choose), ..compute },
+                layer,
+                &mut self.pass,
+                batch,
+            )
+        })?;
+        let Some(Routed { input, mut routes }) = routed else { return Ok(()) };
         engine.timed(Phase::Experts, || {
+            engine.clocks.count_routes(detour.prune(&mut routes));
             let experts = engine
                 .blueprint
                 .catalog
-                .layer(layer as u32)
+                .layer(number)
                 .expect("a family declares the experts that it routes to");
-            let looks_ahead = layer + 1 < engine.layers() && engine.experts.wants_hints();
-            let guess =
-                looks_ahead.then(|| family.guess(compute, layer + 1, &self.pass, batch)).flatten();
-            let hints =
-                guess.map(|guess| union::hints(layer as u32 + 1, &guess)).unwrap_or_default();
+            let looks_ahead =
+                layer + 1 < family.dimensions().layers && engine.experts.wants_hints();
+            let guess = looks_ahead.then(|| self.guess(engine, stage, layer + 1, batch)).flatten();
+            let hints = guess.map(|guess| union::hints(number + 1, &guess)).unwrap_or_default();
             let (groups, recipe) = union::unite(routes, experts.count);
             let rounded =
                 Arc::new(Activations::new(compute.team, &input, experts.input_form(compute.exact)));
-            let call = ExpertCall { layer: layer as u32, input: rounded, groups, hints };
+            let call = ExpertCall { layer: number, input: rounded, groups, hints };
             self.waiting = Some((layer, Arc::clone(&engine.experts).submit(call), recipe));
         });
         engine.timed(Phase::Dense, || family.overlap(compute, layer, &mut self.pass, &input));
         Ok(())
     }
 
-    fn collect(&mut self, engine: &Engine, batch: &mut Batch) -> Result<()> {
+    /// The guess takes the same shortcuts, or it would fetch the experts that they avoid.
+    fn guess(&self, engine: &Engine, stage: &Stage, layer: usize, batch: &Batch) -> Option<Routes> {
+        let detour =
+            engine.shortcuts.at(engine, (stage.first_layer + layer) as u32, batch.tokens.len());
+        let choose = |merits: &[f32], count| detour.choose(merits, count);
+        let mut routes = stage.program.guess(
+            Compute { chooser: Some(&choose), ..engine.compute() },
+            layer,
+            &self.pass,
+            batch,
+        )?;
+        detour.prune(&mut routes);
+        Some(routes)
+    }
+
+    fn collect(&mut self, engine: &Engine, stage: &Stage, batch: &mut Batch) -> Result<()> {
         let Some((layer, pending, recipe)) = self.waiting.take() else { return Ok(()) };
         let routed = engine.timed(Phase::Experts, || {
             pending.collect().map(|outputs| recipe.weigh(&engine.team, &outputs))
         })?;
         engine.timed(Phase::Dense, || {
-            engine.blueprint.program.merge(engine.compute(), layer, &mut self.pass, batch, routed)
+            stage.program.merge(engine.compute(), layer, &mut self.pass, batch, routed)
         });
         Ok(())
     }

@@ -1,20 +1,18 @@
-//! A model described without reading a weight, and the loading of its dense part.
+//! A model described without reading a weight.
 
 use std::cell::RefCell;
 use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
-use coli_common::checkpoint::{CONFIG_FILE, Checkpoint, Dtype, Slice, Stored};
+use coli_common::checkpoint::{CONFIG_FILE, Checkpoint, Slice, Stored};
 use coli_common::expert::{Catalog, ExpertLayer};
-use coli_common::format::Encoding;
-use coli_common::progress::Progress;
-use coli_common::{Buffer, Matrix};
+use coli_common::format::{Encoding, Format};
 use rayon::prelude::*;
 use serde_json::Value;
 
 use super::family::Boxed;
-use super::scope::{Declared, Sources};
+use super::scope::{Claims, Declared, Sources};
 use super::weights::Memory;
 use super::{Family, Program, Quant, Role, Scope};
 use crate::budget::Needs;
@@ -89,9 +87,25 @@ pub struct Blueprint {
     pub catalog: Catalog,
     pub state: Arc<Layout>,
     pub exact: bool,
-    pub(crate) program: Program,
-    memory: Memory,
-    bytes: usize,
+    pub(crate) model: Stage,
+    drafter: Option<Stage>,
+    drafting: bool,
+}
+
+/// Something that the engine can step through: the model proper, or its drafter.
+pub(crate) struct Stage {
+    pub program: Program,
+    /// The number of its first layer in the catalog.
+    pub first_layer: usize,
+    pub state: Arc<Layout>,
+    pub(super) memory: Memory,
+    pub(super) bytes: usize,
+}
+
+impl Stage {
+    fn new(program: Program, first_layer: usize, Claims { memory, bytes, state }: Claims) -> Self {
+        Self { program, first_layer, state: Arc::new(state), memory, bytes }
+    }
 }
 
 impl Blueprint {
@@ -147,28 +161,36 @@ impl Blueprint {
             Scope { declared: &declared, sources, exact, prefix: String::new(), draft: false };
         let family = config["model_type"].as_str().unwrap_or_default().to_owned();
         let program = families::declare(&family, config, &root)?;
-        let Declared { memory, bytes, matrices, tensors, mut experts, state, skipped, problems } =
+        let Declared { main, draft, drafter, matrices, tensors, mut experts, skipped, problems } =
             declared.into_inner();
         experts.sort_by_key(|layer| layer.layer);
-        let (dimensions, catalog, state) =
-            (program.dimensions(), Catalog { layers: experts }, Arc::new(state));
+        let (dimensions, catalog) = (program.dimensions(), Catalog { layers: experts });
         super::positive(&[("max_position_embeddings", dimensions.max_context)])?;
-        Ok((
-            Self {
-                family,
-                dimensions,
-                matrices,
-                tensors,
-                catalog,
-                state,
-                exact,
-                program,
-                memory,
-                bytes,
-            },
-            skipped,
-            problems,
-        ))
+        let model = Stage::new(program, 0, main);
+        let drafter = drafter.map(|drafter| Stage::new(drafter, dimensions.layers, draft));
+        let state = Arc::clone(&model.state);
+        let blueprint = Self {
+            family,
+            dimensions,
+            matrices,
+            tensors,
+            catalog,
+            state,
+            exact,
+            model,
+            drafter,
+            drafting: false,
+        };
+        Ok((blueprint, skipped, problems))
+    }
+
+    /// Counts and loads the drafter too, if the checkpoint has one.
+    pub fn set_drafting(&mut self, drafting: bool) {
+        self.drafting = drafting && self.drafter.is_some();
+    }
+
+    pub(crate) fn drafter(&self) -> Option<&Stage> {
+        self.drafter.as_ref().filter(|_| self.drafting)
     }
 
     pub(crate) fn program(family: impl Family) -> Program {
@@ -229,9 +251,10 @@ impl Blueprint {
         problems
     }
 
-    /// The experts that run without drafting.
+    /// The experts that will run.
     pub fn running_catalog(&self) -> Catalog {
-        let runs = |layer: &&ExpertLayer| (layer.layer as usize) < self.dimensions.layers;
+        let runs =
+            |layer: &&ExpertLayer| self.drafting || (layer.layer as usize) < self.dimensions.layers;
         Catalog { layers: self.catalog.layers.iter().filter(runs).cloned().collect() }
     }
 
@@ -240,9 +263,10 @@ impl Blueprint {
         let matrices = self
             .matrices
             .iter()
-            .filter(|plan| !plan.draft)
+            .filter(|plan| self.drafting || !plan.draft)
             .map(|plan| plan.resident_bytes(quant, self.exact));
-        matrices.chain(self.tensors.iter().map(|plan| plan.range.len() as u64)).sum()
+        let tensors = self.tensors.iter().filter(|plan| self.drafting || !plan.draft);
+        matrices.chain(tensors.map(|plan| plan.range.len() as u64)).sum()
     }
 
     /// The figures that the RAM budget starts from.
@@ -255,13 +279,15 @@ impl Blueprint {
             layer.width * 4 + experts_per_token * (layer.inner * 8 + layer.width * 4)
         };
         let scratch = scratch_values * 4 + catalog.layers.iter().map(routed).max().unwrap_or(0);
+        let layouts =
+            || [Some(&self.model), self.drafter()].into_iter().flatten().map(|stage| &*stage.state);
         Needs {
             dense: self.dense_bytes(None),
             dense_by_quant: Quant::ALL
                 .map(|quant| (quant.name(), self.dense_bytes(Some(quant))))
                 .to_vec(),
-            state_fixed: self.state.fixed_bytes(),
-            state_per_token: self.state.bytes_per_token(),
+            state_fixed: layouts().map(Layout::fixed_bytes).sum(),
+            state_per_token: layouts().map(Layout::bytes_per_token).sum(),
             scratch_per_token: scratch as u64 + self.state.window_bytes_per_token(),
             largest_expert: catalog
                 .layers
@@ -274,77 +300,27 @@ impl Blueprint {
             model_context: max_context,
         }
     }
-
-    /// Reads the dense weights on every core, from the checkpoint that was described.
-    pub(crate) fn load(&self, checkpoint: &Checkpoint) -> Result<()> {
-        enum Item<'a> {
-            Matrix(&'a MatrixPlan),
-            Tensor(&'a TensorPlan),
-        }
-        let matrices = self.matrices.iter().map(|plan| (plan.range.clone(), Item::Matrix(plan)));
-        let tensors = self.tensors.iter().map(|plan| (plan.range.clone(), Item::Tensor(plan)));
-        let mut items: Vec<_> =
-            matrices.chain(tensors).filter(|(range, _)| !range.is_empty()).collect();
-        items.sort_by_key(|(range, _)| range.start);
-
-        let mut buffer = Buffer::zeroed(self.bytes)?;
-        let (mut rest, mut end) = (&mut buffer[..], 0);
-        let mut tasks = Vec::new();
-        for (range, item) in items {
-            let (own, tail) = rest[range.start - end..].split_at_mut(range.len());
-            tasks.push((item, own));
-            (rest, end) = (tail, range.end);
-        }
-        let progress = Progress::bytes("loading dense weights", self.bytes as u64);
-        tasks.into_par_iter().try_for_each(|(item, out)| {
-            match item {
-                Item::Matrix(plan) => plan.load(checkpoint, self.exact, out),
-                Item::Tensor(plan) => plan.load(checkpoint, out),
-            }
-            .inspect(|()| progress.add(out.len() as u64))
-        })?;
-        self.memory.get_or_init(|| buffer);
-        Ok(())
-    }
 }
 
 impl MatrixPlan {
+    pub fn resident_shape(&self) -> (usize, usize) {
+        let (rows, cols) = (self.slice.rows, self.slice.cols());
+        if self.transposed { (cols, rows) } else { (rows, cols) }
+    }
+
+    /// Its format in RAM when the file holds it as `stored`.
+    pub fn resident_format(&self, stored: Format, exact: bool) -> Format {
+        match stored {
+            Format::Fp8 | Format::Integer(_) if self.transposed && exact => Format::F32,
+            Format::Fp8 | Format::Integer(_) if self.transposed => Format::F16,
+            _ => stored,
+        }
+    }
+
     pub fn resident_bytes(&self, quant: Option<Quant>, exact: bool) -> u64 {
         let (stored, (rows, cols)) = (self.encoding.format(), self.resident_shape());
         let stored = quant.map_or(stored, |quant| quant.format(self.role, stored));
         self.resident_format(stored, exact).matrix_bytes(rows, cols) as u64
-    }
-
-    fn load(&self, checkpoint: &Checkpoint, exact: bool, out: &mut [u8]) -> Result<()> {
-        let stored = self.stored.as_ref().expect("a checked blueprint has located every matrix");
-        let format = stored.encoding.format();
-        if !self.transposed {
-            return stored.load(checkpoint, format, out);
-        }
-        let mut panels = vec![0; format.matrix_bytes(stored.rows, stored.cols)];
-        stored.load(checkpoint, format, &mut panels)?;
-        Matrix::new(format, stored.rows, stored.cols, &panels)
-            .transpose_into(self.resident_format(format, exact), out);
-        Ok(())
-    }
-}
-
-impl TensorPlan {
-    fn load(&self, checkpoint: &Checkpoint, out: &mut [u8]) -> Result<()> {
-        let tensor = checkpoint.require(&self.name)?;
-        let bytes = checkpoint.read(tensor.extent)?;
-        match (tensor.element(), tensor.dtype) {
-            (Some(element), _) => element.decode(&bytes, bytemuck::cast_slice_mut(out)),
-            (_, Dtype::I32) => {
-                for (wide, narrow) in
-                    bytemuck::cast_slice_mut::<_, i64>(out).iter_mut().zip(bytes.as_chunks().0)
-                {
-                    *wide = i32::from_le_bytes(*narrow).into();
-                }
-            }
-            _ => out.copy_from_slice(&bytes),
-        }
-        Ok(())
     }
 }
 

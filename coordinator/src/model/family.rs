@@ -4,7 +4,7 @@ use std::any::Any;
 use std::ops::Range;
 
 use anyhow::Result;
-use coli_common::{Rows, Team};
+use coli_common::{Rows, Team, vector};
 
 use super::Dimensions;
 use crate::state::Sequence;
@@ -15,6 +15,17 @@ pub struct Compute<'a> {
     pub team: &'a Team,
     /// Activations stay in f32.
     pub exact: bool,
+    /// Replaces the plain choice of experts, when the user has asked for a routing shortcut.
+    pub chooser: Option<Chooser<'a>>,
+}
+
+pub type Chooser<'a> = &'a (dyn Fn(&[f32], usize) -> Vec<usize> + Sync);
+
+impl Compute<'_> {
+    /// The `count` experts for a token, in rising order: normally those of the highest merit.
+    pub fn choose_experts(&self, merits: &[f32], count: usize) -> Vec<usize> {
+        self.chooser.unwrap_or(&vector::top_indices)(merits, count)
+    }
 }
 
 /// The tokens of one step, one to a row. Several sequences may each bring any number.
@@ -22,6 +33,8 @@ pub struct Batch<'a> {
     pub tokens: &'a [u32],
     pub positions: &'a [usize],
     pub parts: Vec<Part<'a>>,
+    /// For a drafter: the final state at the token before each row's. Otherwise empty.
+    pub states: &'a Rows,
 }
 
 /// One sequence's consecutive rows in a batch.
@@ -83,6 +96,11 @@ pub trait Family: Send + Sync + 'static {
     );
 
     fn logits(&self, compute: Compute, pass: &Self::Pass, rows: &[usize]) -> Rows;
+
+    /// What the head reads, for every row. A family with a drafter gives it, as does the drafter.
+    fn final_states(&self, _compute: Compute, _pass: &Self::Pass) -> Rows {
+        Rows::default()
+    }
 }
 
 /// Some family's [`Family::Pass`].
@@ -137,5 +155,9 @@ impl<F: Family> Family for Boxed<F> {
 
     fn logits(&self, compute: Compute, pass: &Pass, rows: &[usize]) -> Rows {
         self.0.logits(compute, pass.downcast_ref().expect(OWN_PASS), rows)
+    }
+
+    fn final_states(&self, compute: Compute, pass: &Pass) -> Rows {
+        self.0.final_states(compute, pass.downcast_ref().expect(OWN_PASS))
     }
 }

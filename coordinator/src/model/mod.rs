@@ -3,13 +3,15 @@
 mod blueprint;
 mod config;
 mod family;
+mod load;
 mod role;
 mod scope;
 mod weights;
 
+pub(crate) use blueprint::Stage;
 pub use blueprint::{Blueprint, Dimensions, MatrixPlan, TensorKind, TensorPlan};
 pub use config::{parse, positive};
-pub use family::{Batch, Compute, Family, Part, Routed, Routes};
+pub use family::{Batch, Chooser, Compute, Family, Part, Routed, Routes};
 pub(crate) use family::{Pass, Program};
 pub use role::{Quant, Role};
 pub use scope::{ExpertShape, Scope};

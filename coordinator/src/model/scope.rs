@@ -1,17 +1,20 @@
 //! Where a family declares its tensors, experts and state. Problems are collected, not returned,
 //! so that the family reads like a list and the user hears of all of them at once.
 
-use std::cell::RefCell;
+use std::cell::{RefCell, RefMut};
 use std::fmt::Display;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use coli_common::checkpoint::{Checkpoint, Dtype, Slice, Tensor};
 use coli_common::expert::{Activation, ExpertLayer, ExpertNames};
-use coli_common::format::{Encoding, Format};
+use coli_common::format::Encoding;
 
 use super::weights::{Memory, Place};
-use super::{Integers, Linear, MatrixPlan, OnDisk, Role, TensorKind, TensorPlan, Vector};
+use super::{
+    Blueprint, Family, Integers, Linear, MatrixPlan, OnDisk, Program, Role, TensorKind, TensorPlan,
+    Vector,
+};
 use crate::state::{FixedId, Layout, LogId, LogShape};
 
 const MAX_LAYERS: usize = 1024;
@@ -25,14 +28,22 @@ pub(super) struct Sources<'a> {
     pub experts: &'a Arc<Checkpoint>,
 }
 
+/// What the model proper, or its drafter, has asked for.
 #[derive(Default)]
-pub(super) struct Declared {
+pub(super) struct Claims {
     pub memory: Memory,
     pub bytes: usize,
+    pub state: Layout,
+}
+
+#[derive(Default)]
+pub(super) struct Declared {
+    pub main: Claims,
+    pub draft: Claims,
+    pub drafter: Option<Program>,
     pub matrices: Vec<MatrixPlan>,
     pub tensors: Vec<TensorPlan>,
     pub experts: Vec<ExpertLayer>,
-    pub state: Layout,
     pub skipped: Vec<String>,
     pub problems: Vec<String>,
 }
@@ -62,9 +73,15 @@ impl Scope<'_> {
         Self { prefix: format!("{}{name}.", self.prefix), ..self.clone() }
     }
 
-    /// Tensors declared here serve drafting alone: they are converted, but not loaded.
+    /// Tensors declared here serve drafting alone: they are loaded only for that.
     pub fn draft(&self) -> Self {
         Self { draft: true, ..self.clone() }
+    }
+
+    /// Offers a small model that guesses the token after next from [`super::Batch::states`]. Its
+    /// layers count from 0, and its experts' layers go on from the model's.
+    pub fn drafter(&self, drafter: impl Family) {
+        self.declared.borrow_mut().drafter = Some(Blueprint::program(drafter));
     }
 
     pub fn name(&self, name: &str) -> String {
@@ -230,27 +247,28 @@ impl Scope<'_> {
     }
 
     pub fn log(&self, mut shape: LogShape) -> LogId {
-        if self.draft {
-            // A layer that is not loaded takes no room in a sequence.
-            return Layout::default().add_log(shape);
-        }
         if self.exact {
             shape.element = coli_common::format::Element::F32;
         }
-        self.declared.borrow_mut().state.add_log(shape)
+        self.claims().state.add_log(shape)
     }
 
     /// f32 state that a step overwrites.
     pub fn fixed(&self, values: usize) -> FixedId {
-        self.declared.borrow_mut().state.add_fixed(values)
+        self.claims().state.add_fixed(values)
+    }
+
+    fn claims(&self) -> RefMut<'_, Claims> {
+        RefMut::map(self.declared.borrow_mut(), |all| {
+            if self.draft { &mut all.draft } else { &mut all.main }
+        })
     }
 
     fn reserve(&self, bytes: usize) -> Place {
-        let mut declared = self.declared.borrow_mut();
-        let start = declared.bytes;
-        let end = if self.draft { start } else { start.saturating_add(bytes).min(1 << 60) };
-        declared.bytes = end.next_multiple_of(CACHE_LINE);
-        Place { memory: Arc::clone(&declared.memory), range: start..end }
+        let mut claims = self.claims();
+        let range = claims.bytes..claims.bytes.saturating_add(bytes).min(1 << 60);
+        claims.bytes = range.end.next_multiple_of(CACHE_LINE);
+        Place { memory: Arc::clone(&claims.memory), range }
     }
 
     fn note<T>(&self, result: Result<T>) -> Option<T> {
@@ -279,20 +297,4 @@ fn find_tensor<'a>(
     };
     ensure!(readable, "tensor {name} cannot be {}", tensor.dtype);
     Ok(tensor)
-}
-
-impl MatrixPlan {
-    pub fn resident_shape(&self) -> (usize, usize) {
-        let (rows, cols) = (self.slice.rows, self.slice.cols());
-        if self.transposed { (cols, rows) } else { (rows, cols) }
-    }
-
-    /// Its format in RAM when the file holds it as `stored`.
-    pub fn resident_format(&self, stored: Format, exact: bool) -> Format {
-        match stored {
-            Format::Fp8 | Format::Integer(_) if self.transposed && exact => Format::F32,
-            Format::Fp8 | Format::Integer(_) if self.transposed => Format::F16,
-            _ => stored,
-        }
-    }
 }

@@ -5,6 +5,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use clap::builder::RangedU64ValueParser;
 use coli_common::progress::Progress;
+use coli_coordinator::draft::Draft;
 use coli_coordinator::engine::{Engine, Entry, Logits, Sequence};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -110,7 +111,9 @@ fn measure(engine: &Engine, args: &Args) -> Result<Report> {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let loaded = args.engine.load(&args.engine.model.folder()?)?;
+    let draft = args.engine.draft.unwrap_or(Draft::OFF);
+    let loaded =
+        args.engine.load_with(&args.engine.model.folder()?, |options| options.draft = draft)?;
     let report = measure(&loaded.engine, &args)?;
     if args.profile {
         report.show(true);
