@@ -2,37 +2,42 @@
 //! experts' weights summing to less than 1.
 
 use anyhow::Result;
-use coli_common::expert::ExpertNames;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::layers::decoder::{Decoder, Multipliers, QueryKeyNorm, Variant};
+use crate::layers::decoder::{self, QueryKeyNorm, SoftmaxExperts, Variant};
+use crate::layers::mlp::MlpNames;
+use crate::layers::transformer::Transformer;
 use crate::model::{Scope, parse};
 
 #[derive(Deserialize)]
 struct Config {
+    hidden_size: usize,
     num_experts: usize,
+    num_experts_per_tok: usize,
     intermediate_size: usize,
     #[serde(default)]
     norm_topk_prob: bool,
     clip_qkv: Option<f32>,
 }
 
-pub fn declare(json: &Value, root: &Scope) -> Result<Decoder> {
+pub fn declare(json: &Value, root: &Scope) -> Result<Transformer> {
     let config: Config = parse(json)?;
-    let [gate, up, down] =
-        ["gate", "up", "down"].map(|name| format!("mlp.experts.{{e}}.{name}_proj.weight"));
     let variant = Variant {
         default_epsilon: 1e-5,
-        default_theta: 10_000.0,
-        experts: config.num_experts,
-        expert_inner: config.intermediate_size,
-        expert_names: ExpertNames::Separate { gate, up, down },
-        router: "mlp.gate",
-        renormalise: config.norm_topk_prob,
         query_key_norm: QueryKeyNorm::Whole,
         clip: config.clip_qkv,
-        multipliers: Multipliers::NONE,
+        ..Variant::PLAIN
     };
-    Decoder::new(&parse(json)?, &variant, root)
+    let experts = SoftmaxExperts {
+        count: config.num_experts,
+        top_k: config.num_experts_per_tok,
+        hidden: config.hidden_size,
+        inner: config.intermediate_size,
+        renormalise: config.norm_topk_prob,
+    };
+    decoder::declare(json, root, &variant, |layer, scope| {
+        let scope = scope.at("mlp");
+        experts.declare(&scope, layer, "gate", MlpNames::PROJECTIONS.experts(&scope))
+    })
 }

@@ -1,61 +1,108 @@
-//! The plain pre-norm decoder with rotary attention and routed experts in every layer. Several
-//! families are this, with their own names and constants.
+//! The plain pre-norm decoder with rotary attention and softmax routing. Several families are
+//! this, with their own names and constants.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use coli_common::expert::{Activation, ExpertNames};
 use coli_common::format::Element;
-use coli_common::{Rows, vector};
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::attention::{Attention, AttentionShape};
+use super::config::only;
+use super::moe::Moe;
 use super::norm::RmsNorm;
-use super::rope::{Angles, Rope, RopeConfig};
-use super::router::Router;
-use crate::model::{
-    Batch, Compute, Dimensions, ExpertShape, Family, Linear, Role, Routed, Routes, Scope, Vector,
-    positive,
-};
+use super::residual::{BLOCK_NORMS, PreNorm};
+use super::rope::RopeConfig;
+use super::router::{Choice, Router, Routing, Scoring};
+use super::self_attention::{Extras, SelfAttention};
+use super::transformer::{Block, Ends, FeedForward, Frame, Transformer};
+use crate::model::{ExpertShape, Scope, parse, positive};
 
-/// The config fields that these families spell alike.
+/// The fields of grouped-query attention.
 #[derive(Deserialize)]
-pub struct DecoderConfig {
-    pub vocab_size: usize,
-    pub hidden_size: usize,
-    pub num_hidden_layers: usize,
-    pub num_attention_heads: usize,
-    pub num_key_value_heads: Option<usize>,
-    pub head_dim: Option<usize>,
-    pub num_experts_per_tok: usize,
-    pub max_position_embeddings: usize,
-    pub rms_norm_eps: Option<f32>,
-    pub hidden_act: Option<String>,
+pub struct AttentionConfig {
+    hidden_size: usize,
+    num_attention_heads: usize,
+    num_key_value_heads: Option<usize>,
+    head_dim: Option<usize>,
     #[serde(default)]
     pub attention_bias: bool,
-    #[serde(default)]
-    pub tie_word_embeddings: bool,
-    #[serde(flatten)]
-    pub rope: RopeConfig,
+}
+
+impl AttentionConfig {
+    pub fn shape(&self) -> Result<AttentionShape> {
+        let heads = self.num_attention_heads;
+        positive(&[("num_attention_heads", heads)])?;
+        let head_dim = self.head_dim.unwrap_or(self.hidden_size / heads);
+        Ok(AttentionShape {
+            heads,
+            kv_heads: self.num_key_value_heads.unwrap_or(heads),
+            head_dim,
+            scale: 1.0 / (head_dim as f32).sqrt(),
+            window: None,
+            cache: Element::F16,
+        })
+    }
+}
+
+/// A layer's routed experts, chosen by a softmax.
+#[derive(Clone, Copy)]
+pub struct SoftmaxExperts {
+    pub count: usize,
+    pub top_k: usize,
+    pub hidden: usize,
+    pub inner: usize,
+    pub renormalise: bool,
+}
+
+impl SoftmaxExperts {
+    /// `router` and `names` are relative to `scope`.
+    pub fn declare(
+        self,
+        scope: &Scope,
+        layer: usize,
+        router: &str,
+        names: ExpertNames,
+    ) -> Result<Moe> {
+        let Self { count, top_k, hidden, inner, renormalise } = self;
+        let shape = ExpertShape { count, width: hidden, inner, activation: Activation::Silu };
+        scope.experts(layer, shape, names);
+        let routing = Routing::new(count, top_k, Scoring::Softmax, renormalise);
+        Ok(Moe::new(Router::new(&scope.at(router), hidden, routing, Choice::Scores)?, None))
+    }
 }
 
 /// What sets one such family apart.
 pub struct Variant {
     pub default_epsilon: f32,
     pub default_theta: f64,
-    pub experts: usize,
-    pub expert_inner: usize,
-    /// Under each layer's scope, as is `router`.
-    pub expert_names: ExpertNames,
-    pub router: &'static str,
-    pub renormalise: bool,
     pub query_key_norm: QueryKeyNorm,
     /// A bound on queries, keys and values.
     pub clip: Option<f32>,
+    pub window: Option<usize>,
     pub multipliers: Multipliers,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+impl Variant {
+    pub const PLAIN: Self = Self {
+        default_epsilon: 1e-6,
+        default_theta: 10_000.0,
+        query_key_norm: QueryKeyNorm::None,
+        clip: None,
+        window: None,
+        multipliers: Multipliers {
+            embedding: 1.0,
+            attention: None,
+            residual: 1.0,
+            logit_divisor: 1.0,
+        },
+    };
+}
+
+#[derive(Clone, Copy)]
 pub enum QueryKeyNorm {
     None,
+    PerHead,
     /// Over the whole projection, all heads at once.
     Whole,
 }
@@ -69,223 +116,56 @@ pub struct Multipliers {
     pub logit_divisor: f32,
 }
 
-impl Multipliers {
-    pub const NONE: Self =
-        Self { embedding: 1.0, attention: None, residual: 1.0, logit_divisor: 1.0 };
+#[derive(Deserialize)]
+struct Config {
+    rms_norm_eps: Option<f32>,
 }
 
-pub struct Decoder {
-    dimensions: Dimensions,
-    multipliers: Multipliers,
-    clip: Option<f32>,
-    head_dim: usize,
-    rope: Rope,
-    embedding: Linear,
-    layers: Vec<Layer>,
-    norm: RmsNorm,
-    head: Linear,
-}
+/// `feed_forward` declares that part of a layer, given the layer's number and scope.
+pub fn declare<F: Into<FeedForward>>(
+    json: &Value,
+    root: &Scope,
+    variant: &Variant,
+    feed_forward: impl Fn(usize, &Scope) -> Result<F>,
+) -> Result<Transformer> {
+    only(json, "hidden_act", "silu")?;
+    let (frame, attention): (Frame, AttentionConfig) = (parse(json)?, parse(json)?);
+    let epsilon = parse::<Config>(json)?.rms_norm_eps.unwrap_or(variant.default_epsilon);
+    let (hidden, multipliers) = (frame.hidden_size, variant.multipliers);
+    let mut shape = attention.shape()?;
+    shape.scale = multipliers.attention.unwrap_or(shape.scale);
+    // A window that no sequence can outgrow would only stop sequences from being cut.
+    shape.window = variant.window.filter(|&window| Some(window) < frame.max_position_embeddings);
+    let rope = parse::<RopeConfig>(json)?.plain(shape.head_dim, variant.default_theta)?;
+    let norm_heads = match variant.query_key_norm {
+        QueryKeyNorm::None => None,
+        QueryKeyNorm::PerHead => Some([("q_norm", 1), ("k_norm", 1)]),
+        QueryKeyNorm::Whole => Some([("q_norm", shape.heads), ("k_norm", shape.kv_heads)]),
+    };
 
-struct Layer {
-    attention_norm: RmsNorm,
-    /// Query, key, value and output.
-    projections: [Linear; 4],
-    biases: Option<[Vector; 4]>,
-    query_key_norms: Option<[RmsNorm; 2]>,
-    attention: Attention,
-    expert_norm: RmsNorm,
-    router: Router,
-}
-
-pub struct Pass {
-    hidden: Rows,
-    angles: Angles,
-}
-
-impl Decoder {
-    pub fn new(config: &DecoderConfig, variant: &Variant, root: &Scope) -> Result<Self> {
-        let (vocab, hidden, heads) =
-            (config.vocab_size, config.hidden_size, config.num_attention_heads);
-        positive(&[("num_attention_heads", heads)])?;
-        let activation = config.hidden_act.as_deref().unwrap_or("silu");
-        ensure!(
-            activation == "silu",
-            "config.json sets hidden_act to {activation:?}; this family supports only \"silu\""
-        );
-        let head_dim = config.head_dim.unwrap_or(hidden / heads);
-        let shape = AttentionShape {
-            heads,
-            kv_heads: config.num_key_value_heads.unwrap_or(heads),
-            head_dim,
-            scale: variant.multipliers.attention.unwrap_or(1.0 / (head_dim as f32).sqrt()),
-            window: None,
-            cache: Element::F16,
-        };
-        let epsilon = config.rms_norm_eps.unwrap_or(variant.default_epsilon);
-        let model = root.at("model");
-        let layer =
-            |index, scope: Scope| Layer::new(config, variant, shape, epsilon, index, &scope);
-        let layers = model.at("layers").layers(config.num_hidden_layers, layer)?;
-        let (embedding, head) = if config.tie_word_embeddings {
-            root.skip("lm_head.weight");
-            let both = model.linear("embed_tokens", vocab, hidden, Role::Sensitive);
-            (both.clone(), both)
-        } else {
-            (
-                model.linear("embed_tokens", vocab, hidden, Role::Embedding),
-                root.linear("lm_head", vocab, hidden, Role::Sensitive),
-            )
-        };
-        Ok(Self {
-            dimensions: Dimensions {
-                layers: layers.len(),
-                hidden,
-                vocab,
-                max_context: config.max_position_embeddings,
-                experts_per_token: config.num_experts_per_tok,
-                scratch_values: 4 * hidden + 4 * heads * head_dim,
-            },
-            multipliers: variant.multipliers,
+    let model = root.at("model");
+    let blocks = model.at("layers").layers(frame.num_hidden_layers, |layer, scope| {
+        let own = scope.at("self_attn");
+        let head_norm = |(name, heads)| RmsNorm::new(&own, name, heads * shape.head_dim, epsilon);
+        let extras = Extras {
+            biased: attention.attention_bias,
+            norms: norm_heads.map(|norms| norms.map(head_norm)),
             clip: variant.clip.map(f32::abs),
-            head_dim,
-            rope: Rope::new(head_dim, config.rope.theta(variant.default_theta)?)?,
-            embedding,
-            layers,
-            norm: RmsNorm::new(&model, "norm", hidden, epsilon),
-            head,
-        })
-    }
-
-    fn attend(&self, compute: Compute, layer: &Layer, pass: &Pass, batch: &mut Batch) -> Rows {
-        let [query, key, value, output] = &layer.projections;
-        let input = layer.attention_norm.forward(compute, &pass.hidden);
-        let mut projected = Linear::forward_all(compute, [query, key, value], &input);
-        for (which, rows) in projected.iter_mut().enumerate() {
-            rows.update(compute.team, |index, row| {
-                layer.add_bias(which, row);
-                if let Some(norm) =
-                    layer.query_key_norms.as_ref().and_then(|norms| norms.get(which))
-                {
-                    norm.apply(row);
-                }
-                if let Some(clip) = self.clip {
-                    vector::map(row, |value| value.clamp(-clip, clip));
-                }
-                if which < 2 {
-                    row.chunks_mut(self.head_dim)
-                        .for_each(|head| pass.angles.rotate_halves(index, head));
-                }
-            });
-        }
-        let mut attended = output
-            .forward(compute, &layer.attention.forward(compute, batch, projected.each_ref(), None));
-        attended.iter_mut().for_each(|row| layer.add_bias(3, row));
-        attended
-    }
-}
-
-impl Layer {
-    fn new(
-        config: &DecoderConfig,
-        variant: &Variant,
-        shape: AttentionShape,
-        epsilon: f32,
-        index: usize,
-        scope: &Scope,
-    ) -> Result<Self> {
-        let (hidden, attention) = (config.hidden_size, scope.at("self_attn"));
-        let (query_width, key_width) =
-            (shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim);
-        let projections = [
-            ("q_proj", query_width, hidden, Role::Bulk),
-            ("k_proj", key_width, hidden, Role::Sensitive),
-            ("v_proj", key_width, hidden, Role::Sensitive),
-            ("o_proj", hidden, query_width, Role::Bulk),
-        ];
-        let norm_widths = match variant.query_key_norm {
-            QueryKeyNorm::None => None,
-            QueryKeyNorm::Whole => Some([("q_norm", query_width), ("k_norm", key_width)]),
+            gated: false,
         };
-        let experts = ExpertShape {
-            count: variant.experts,
-            width: hidden,
-            inner: variant.expert_inner,
-            activation: Activation::Silu,
-        };
-        scope.experts(index, experts, variant.expert_names.clone());
-        Ok(Self {
-            attention_norm: RmsNorm::new(scope, "input_layernorm", hidden, epsilon),
-            projections: projections
-                .map(|(name, rows, cols, role)| attention.linear(name, rows, cols, role)),
-            biases: config.attention_bias.then(|| {
-                projections.map(|(name, rows, ..)| attention.at(name).vector("bias", &[rows]))
-            }),
-            query_key_norms: norm_widths.map(|norms| {
-                norms.map(|(name, width)| RmsNorm::new(&attention, name, width, epsilon))
-            }),
-            attention: Attention::new(scope, shape)?,
-            expert_norm: RmsNorm::new(scope, "post_attention_layernorm", hidden, epsilon),
-            router: Router::new(
-                scope,
-                variant.router,
-                (variant.experts, hidden),
-                config.num_experts_per_tok,
-                variant.renormalise,
-            )?,
-        })
-    }
-
-    fn add_bias(&self, projection: usize, row: &mut [f32]) {
-        if let Some(biases) = &self.biases {
-            vector::add_scaled(row, 1.0, &biases[projection]);
-        }
-    }
-
-    fn route(&self, compute: Compute, hidden: &Rows) -> Result<Routed> {
-        let input = self.expert_norm.forward(compute, hidden);
-        Ok(Routed { routes: self.router.route(compute, &input)?, input })
-    }
-}
-
-impl Family for Decoder {
-    type Pass = Pass;
-
-    fn dimensions(&self) -> Dimensions {
-        self.dimensions
-    }
-
-    fn embed(&self, compute: Compute, batch: &mut Batch) -> Result<Pass> {
-        let mut hidden = self.embedding.lookup(compute, batch.tokens);
-        vector::scale(hidden.values_mut(), self.multipliers.embedding);
-        Ok(Pass { hidden, angles: self.rope.angles(compute, batch.positions) })
-    }
-
-    fn route(
-        &self,
-        compute: Compute,
-        layer: usize,
-        pass: &mut Pass,
-        batch: &mut Batch,
-    ) -> Result<Option<Routed>> {
-        let attended = self.attend(compute, &self.layers[layer], pass, batch);
-        pass.hidden.add_scaled(compute.team, self.multipliers.residual, &attended);
-        self.layers[layer].route(compute, &pass.hidden).map(Some)
-    }
-
-    fn guess(&self, compute: Compute, layer: usize, pass: &Pass, _: &Batch) -> Option<Routes> {
-        Some(self.layers[layer].route(compute, &pass.hidden).ok()?.routes)
-    }
-
-    fn merge(&self, compute: Compute, _: usize, pass: &mut Pass, _: &mut Batch, routed: Rows) {
-        pass.hidden.add_scaled(compute.team, self.multipliers.residual, &routed);
-    }
-
-    fn logits(&self, compute: Compute, pass: &Pass, rows: &[usize]) -> Rows {
-        let hidden = self.norm.forward(compute, &pass.hidden.select(rows.iter().copied()));
-        let mut logits = self.head.forward(compute, &hidden);
-        logits.update(compute.team, |_, row| {
-            vector::scale(row, 1.0 / self.multipliers.logit_divisor)
+        let core = Attention::new(&own, shape)?;
+        let mixer = SelfAttention::new(&own, (hidden, shape), &rope, extras, core);
+        let connections = BLOCK_NORMS.map(|name| PreNorm {
+            norm: RmsNorm::new(&scope, name, hidden, epsilon),
+            output_scale: multipliers.residual,
         });
-        logits
-    }
+        Ok(Block::new(connections, Box::new(mixer), feed_forward(layer, &scope)?))
+    })?;
+    let exit = PreNorm::from(RmsNorm::new(&model, "norm", hidden, epsilon));
+    let ends = Ends {
+        embedding_scale: multipliers.embedding,
+        logit_divisor: multipliers.logit_divisor,
+        ..Ends::new(&frame, (&model, "embed_tokens"), (root, "lm_head"), exit)
+    };
+    Transformer::new(&frame, ends, blocks)
 }

@@ -1,0 +1,38 @@
+//! Mixtral: a plain decoder, perhaps with a sliding window.
+
+use anyhow::Result;
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::layers::decoder::{self, SoftmaxExperts, Variant};
+use crate::layers::mlp::MlpNames;
+use crate::layers::transformer::Transformer;
+use crate::model::{Scope, parse};
+
+#[derive(Deserialize)]
+struct Config {
+    hidden_size: usize,
+    intermediate_size: usize,
+    num_local_experts: usize,
+    num_experts_per_tok: usize,
+    sliding_window: Option<usize>,
+}
+
+pub fn declare(json: &Value, root: &Scope) -> Result<Transformer> {
+    let config: Config = parse(json)?;
+    let experts = SoftmaxExperts {
+        hidden: config.hidden_size,
+        inner: config.intermediate_size,
+        count: config.num_local_experts,
+        top_k: config.num_experts_per_tok,
+        renormalise: true,
+    };
+    let window = config.sliding_window;
+    let variant = Variant { default_epsilon: 1e-5, default_theta: 1e6, window, ..Variant::PLAIN };
+    decoder::declare(json, root, &variant, |layer, scope| {
+        // `transformers` has its own name for this part, which it keeps in some exports.
+        let renamed = scope.has("mlp.gate.weight") == Some(true);
+        let scope = scope.at(if renamed { "mlp" } else { "block_sparse_moe" });
+        experts.declare(&scope, layer, "gate", MlpNames::NUMBERED.experts(&scope))
+    })
+}
