@@ -1,36 +1,145 @@
-//! The flags that make a command coordinate a cluster.
+//! The flags that make a command coordinate a cluster, and those that its members share.
 
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use clap::builder::RangedU64ValueParser;
+use coli_common::json;
+use coli_coordinator::cluster::{Cluster, Config};
 use coli_coordinator::engine::Local;
+use coli_proto::{Credentials, Dialer, Token, Transport};
 use coli_worker::Experts;
 use coli_worker::store::StoreOptions;
 
+use crate::options::amount;
+
+/// There is no flag for the token itself, since command lines are visible to every user.
+const TOKEN_VARIABLE: &str = "COLI_CLUSTER_TOKEN";
+
 #[derive(Clone, clap::Args)]
 #[group(id = "cluster")]
-pub struct Args {}
+#[command(next_help_heading = "Cluster")]
+pub struct Args {
+    /// Accept workers on this address, over TCP and UDP; needs COLI_CLUSTER_TOKEN
+    #[arg(long, value_name = "HOST:PORT", value_parser = address)]
+    cluster_listen: Option<String>,
+    /// Start once this many workers hold their shares
+    #[arg(long, value_name = "N", default_value_t = 0, requires = "cluster_listen")]
+    min_workers: usize,
+    /// Copies of each expert among the workers
+    #[arg(
+        long,
+        value_name = "N",
+        default_value_t = 1,
+        requires = "cluster_listen",
+        value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024)
+    )]
+    replicas: usize,
+    /// Compute an expert here only if no worker can
+    #[arg(long, requires = "cluster_listen")]
+    no_local_experts: bool,
+    /// Give up when workers are still missing and none has made progress for this long
+    #[arg(long, value_name = "SECONDS", default_value_t = 300.0, value_parser = amount)]
+    join_timeout: f64,
+    #[command(flatten)]
+    token: TokenArgs,
+}
+
+#[derive(Clone, clap::Args)]
+struct TokenArgs {
+    /// Read the cluster token from this file, in place of COLI_CLUSTER_TOKEN
+    #[arg(long, env = "COLI_CLUSTER_TOKEN_FILE", value_name = "FILE")]
+    cluster_token_file: Option<PathBuf>,
+}
+
+/// How to reach a coordinator.
+#[derive(Clone, clap::Args)]
+pub struct DialArgs {
+    /// The coordinator's --cluster-listen address
+    #[arg(long, env = "COLI_COORDINATOR", value_name = "HOST:PORT", value_parser = address)]
+    coordinator: String,
+    /// grpc (TCP) or quic (UDP)
+    #[arg(long, value_name = "NAME", default_value_t = Transport::default())]
+    transport: Transport,
+    #[command(flatten)]
+    token: TokenArgs,
+}
 
 /// The experts that an engine will use.
 pub struct Link {
     pub experts: Arc<dyn Experts>,
+    pub cluster: Option<Arc<Cluster>>,
+    join_timeout: Duration,
+}
+
+fn address(text: &str) -> Result<String, &'static str> {
+    match text.rsplit_once(':') {
+        Some((host, port))
+            if !host.is_empty() && !host.contains('/') && port.parse::<u16>().is_ok() =>
+        {
+            Ok(text.into())
+        }
+        _ => Err("use a host and a port, such as box1:9100, 0.0.0.0:9100 or [::1]:9100"),
+    }
+}
+
+impl TokenArgs {
+    fn credentials(&self) -> Result<Credentials> {
+        let text = match &self.cluster_token_file {
+            Some(path) => json::read_text(path)?,
+            None => std::env::var(TOKEN_VARIABLE).ok().with_context(|| {
+                format!(
+                    "a cluster needs a token: make one with `coli cluster token`, and set \
+                     {TOKEN_VARIABLE} to it on every machine"
+                )
+            })?,
+        };
+        Credentials::new(&Token::new(&text)?)
+    }
+}
+
+impl DialArgs {
+    pub fn dialer(&self) -> Result<Dialer> {
+        let credentials = self.token.credentials()?;
+        Ok(Dialer { address: self.coordinator.clone(), transport: self.transport, credentials })
+    }
 }
 
 impl Args {
-    /// Adjusts the local store before it opens.
-    pub fn prepare(&self, _store: &mut StoreOptions) -> Result<()> {
+    /// Adjusts the local store before it opens, and checks the token before the model loads.
+    pub fn prepare(&self, store: &mut StoreOptions) -> Result<()> {
+        if self.cluster_listen.is_some() {
+            self.token.credentials()?;
+        }
+        if self.no_local_experts {
+            store.cache_only = Some(Vec::new());
+        }
         Ok(())
     }
 
-    /// Starts listening for workers, if asked to. `model` is what `--model` said.
+    /// Starts listening for workers, if asked to.
     pub fn listen(&self, _model: &str, local: &Local) -> Result<Link> {
-        Ok(Link { experts: local.store.clone() })
+        let join_timeout = Duration::try_from_secs_f64(self.join_timeout).unwrap_or(Duration::MAX);
+        let Some(listen) = self.cluster_listen.clone() else {
+            return Ok(Link { experts: local.store.clone(), cluster: None, join_timeout });
+        };
+        let config = Config {
+            listen,
+            credentials: self.token.credentials()?,
+            min_workers: self.min_workers,
+            replicas: self.replicas,
+            local_experts: !self.no_local_experts,
+        };
+        let cluster = Cluster::start(config, local)?;
+        Ok(Link { experts: cluster.clone(), cluster: Some(cluster), join_timeout })
     }
 }
 
 impl Link {
     /// Returns once work may start.
     pub fn wait_for_workers(&self) -> Result<()> {
-        Ok(())
+        self.cluster.iter().try_for_each(|cluster| cluster.wait_for_workers(self.join_timeout))
     }
 }

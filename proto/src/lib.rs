@@ -123,5 +123,11 @@ pub fn printable(text: &str, max_chars: usize) -> String {
     text.chars().take(max_chars).map(|c| if c.is_control() { ' ' } else { c }).collect()
 }
 
+/// The size of a message on a link, before TLS and packet headers.
+pub fn wire_bytes(message: &Message) -> u64 {
+    const FRAMING: u64 = 5;
+    message.encoded_len() as u64 + FRAMING
+}
+
 #[cfg(test)]
 mod tests;

@@ -62,9 +62,13 @@ impl Reactor {
         shared.runtime.block_on(future)
     }
 
-    /// Runs the tasks that are ready, which puts queued frames on the wire.
-    pub fn flush(&self) {
-        self.block_on(tokio::task::yield_now());
+    /// Runs `future`, and then the tasks that are ready, which puts queued frames on the wire.
+    pub fn flush_after<F: Future>(&self, future: F) -> F::Output {
+        self.block_on(async {
+            let output = future.await;
+            tokio::task::yield_now().await;
+            output
+        })
     }
 
     /// As [`Self::block_on`], for something that is expected within microseconds.
@@ -88,10 +92,11 @@ impl Reactor {
 }
 
 fn take_care(shared: Arc<Shared>) {
-    while !shared.stopped.load(SeqCst) {
+    // Outliving the owner means that the runtime is never dropped inside another.
+    while Arc::strong_count(&shared) > 1 {
         let visits = shared.visits.load(SeqCst);
         thread::sleep(ABSENCE);
-        if shared.visits.load(SeqCst) != visits {
+        if shared.visits.load(SeqCst) != visits || shared.stopped.load(SeqCst) {
             continue;
         }
         shared.caretaker_drives.store(true, SeqCst);

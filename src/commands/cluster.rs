@@ -1,8 +1,106 @@
-//! `coli cluster`
+//! `coli cluster`: tokens, status, and another name for `coli worker`.
+
+use anyhow::{Context, Result};
+use coli_coordinator::cluster::{self, Status, WorkerState, WorkerStatus};
+use coli_proto::Token;
+use indicatif::DecimalBytes;
+
+use super::worker;
+use crate::cluster_options::DialArgs;
+use crate::output;
+
+const HEADINGS: [&str; 9] = [
+    "WORKER",
+    "STATE",
+    "LINK",
+    "SHARE",
+    "RAM",
+    "HIT RATE",
+    "ROUND TRIP",
+    "WAITED FOR",
+    "FAILOVERS",
+];
 
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+}
 
-pub fn run(_args: Args) -> anyhow::Result<()> {
-    anyhow::bail!("this command is not available yet")
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Print a new secret for COLI_CLUSTER_TOKEN
+    Token,
+    /// Show each worker, and what limits the cluster's speed
+    #[command(mut_arg("coordinator", |arg| arg.required(false).default_value("127.0.0.1:9100")))]
+    Status {
+        #[command(flatten)]
+        dial: DialArgs,
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+    },
+    /// The same as `coli worker`
+    Worker(Box<worker::Args>),
+}
+
+pub fn run(args: Args) -> Result<()> {
+    match args.command {
+        Command::Token => output::line(Token::generate()?),
+        Command::Worker(args) => worker::run(*args),
+        Command::Status { dial, json } => {
+            let dialer = dial.dialer()?;
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            let status = runtime.block_on(cluster::query(&dialer)).with_context(|| {
+                format!(
+                    "no status from {}, which must be a coordinator's --cluster-listen address",
+                    dialer.address
+                )
+            })?;
+            if json { output::json(&status) } else { output::line(describe(&status)) }
+        }
+    }
+}
+
+fn describe(status: &Status) -> String {
+    let mut rows = vec![HEADINGS.map(String::from)];
+    rows.extend(status.workers.iter().map(cells));
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let line = |row: &[String; 9]| {
+        let padded =
+            row.iter().enumerate().map(|(column, cell)| format!("{cell:0$}  ", width(column)));
+        padded.collect::<String>().trim_end().to_owned()
+    };
+    let mut lines: Vec<String> = rows.iter().map(line).collect();
+    if status.workers.is_empty() {
+        lines = vec!["no worker has joined".into()];
+    }
+    for worker in &status.workers {
+        lines.extend(
+            worker.trouble.iter().map(|why| format!("{} cannot fetch: {why}", worker.name)),
+        );
+    }
+    lines.push(format!("bottleneck: {}", status.bottleneck));
+    lines.join("\n")
+}
+
+fn cells(worker: &WorkerStatus) -> [String; 9] {
+    let state = match worker.state {
+        WorkerState::Fetching => {
+            format!("fetching {:.0}%", 100.0 * worker.held_bytes as f64 / worker.share_bytes as f64)
+        }
+        state => state.to_string(),
+    };
+    [
+        worker.name.clone(),
+        state,
+        worker.transport.clone(),
+        format!("{} ({})", worker.share_experts, DecimalBytes(worker.share_bytes)),
+        format!("{} of {}", DecimalBytes(worker.resident_bytes), DecimalBytes(worker.cache_bytes)),
+        worker.hit_rate.map_or("-".into(), |rate| format!("{:.0}%", 100.0 * rate)),
+        format!("{:.2} ms", 1e3 * worker.round_trip_seconds),
+        format!("{:.1} s", worker.counters.waited_seconds),
+        worker.counters.failovers.to_string(),
+    ]
 }

@@ -1,8 +1,102 @@
-//! `coli worker`
+//! `coli worker`: lends this machine to a coordinator.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow, ensure};
+use coli_common::expert::Catalog;
+use coli_common::kernels::Kernel;
+use coli_common::{Team, host};
+use coli_coordinator::{budget, cluster, source};
+use coli_worker::service::{self, Config, Folder, ModelCopy};
+use coli_worker::store::StoreOptions;
+use indicatif::DecimalBytes;
+
+use super::serve::stop_signal;
+use crate::cluster_options::DialArgs;
+use crate::options::{ResourceArgs, amount};
 
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    #[command(flatten)]
+    dial: DialArgs,
+    /// Read experts from this whole or partial copy, or fetch them from this hub id
+    /// [default: fetch them from the coordinator]
+    #[arg(long, value_name = "DIR|ID")]
+    model: Option<String>,
+    /// Where fetched experts are kept [default: a folder of its own in the state folder]
+    #[arg(long, value_name = "DIR")]
+    store: Option<PathBuf>,
+    /// The most that fetched experts may take [default: 90% of the free space]
+    #[arg(long, value_name = "GB", value_parser = amount)]
+    store_gb: Option<f64>,
+    /// [default: the user's cache folder]
+    #[arg(long, env = "COLI_STATE_DIR", value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    /// What logs and `coli cluster status` call this worker [default: from the host's name]
+    #[arg(long)]
+    name: Option<String>,
+    #[command(flatten)]
+    resources: ResourceArgs,
+}
 
-pub fn run(_args: Args) -> anyhow::Result<()> {
-    anyhow::bail!("this command is not available yet")
+pub fn run(args: Args) -> Result<()> {
+    let dialer = args.dial.dialer()?;
+    Kernel::from_env()?;
+    let folder = match &args.store {
+        Some(path) => Folder::open(path)?,
+        None => Folder::first_free(
+            &args.state_dir.unwrap_or_else(host::default_state_dir).join("workers"),
+        )?,
+    };
+    let copy = args.model.as_deref().map(open_copy).transpose()?;
+    let resources = args.resources;
+    ensure!(
+        resources.mirror.is_empty() || matches!(copy, Some(ModelCopy::Local(_))),
+        "--mirror needs --model with the folder that it is a copy of"
+    );
+    let team = Arc::new(Team::new(resources.threads().unwrap_or_else(host::default_threads)));
+    let ceiling =
+        resources.ram_bytes().unwrap_or_else(|| budget::default_ceiling(host::available_memory()));
+    let name = args.name.unwrap_or_else(|| folder.default_name());
+    tracing::info!(
+        "worker {name}: {} threads ({}), RAM ceiling {}, store {}",
+        team.threads(),
+        Kernel::selected().name(),
+        DecimalBytes(ceiling),
+        folder.path().display()
+    );
+    let config = Config {
+        dialer,
+        name,
+        folder,
+        store_bytes: args.store_gb.map(|gigabytes| (gigabytes * 1e9) as u64),
+        copy,
+        team,
+        sizing: Box::new(move |catalog| size_store(catalog, ceiling, resources.store_options())),
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(async { service::run(config, stop_signal()?).await });
+    // A download in progress is not worth waiting for: records appear atomically.
+    runtime.shutdown_background();
+    outcome
+}
+
+fn open_copy(model: &str) -> Result<ModelCopy> {
+    let checkpoint = Arc::new(source::inspect(model)?);
+    let is_on_disk = (0..checkpoint.files().len()).all(|file| checkpoint.path(file).is_file());
+    Ok(if is_on_disk { ModelCopy::Local(checkpoint) } else { ModelCopy::Remote(checkpoint) })
+}
+
+/// Gives the cache what the ceiling leaves over.
+fn size_store(catalog: &Catalog, ceiling: u64, options: StoreOptions) -> Result<StoreOptions> {
+    let budget = cluster::worker_budget(catalog, ceiling).map_err(|refusal| {
+        let (needed, ceiling) = (DecimalBytes(refusal.needed), DecimalBytes(ceiling));
+        anyhow!("a worker for this model needs {needed} of RAM but has {ceiling}; raise its --ram")
+    })?;
+    Ok(StoreOptions {
+        cache_bytes: budget.cache_bytes(0, 0),
+        reads_in_flight: budget.reads_in_flight,
+        ..options
+    })
 }

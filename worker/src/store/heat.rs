@@ -195,7 +195,8 @@ mod tests {
     #[test]
     fn runs_with_and_without_draft_layers_share_a_file() {
         let folder = tempfile::tempdir().unwrap();
-        let (plain, drafting) = (heat_file(folder.path()), HeatFile::new(folder.path(), "model", 4));
+        let (plain, drafting) =
+            (heat_file(folder.path()), HeatFile::new(folder.path(), "model", 4));
         plain.add(&[1.0; 3], &[0.0; 3]).unwrap();
         drafting.add(&[1.0; 4], &[0.0; 4]).unwrap();
         plain.add(&[1.0; 3], &[0.0; 3]).unwrap();

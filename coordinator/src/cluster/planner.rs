@@ -1,0 +1,137 @@
+//! Runs placement when the members change, and tells each worker its share.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use coli_proto::wire;
+
+use super::Shared;
+use super::policy::member::{COORDINATOR, Member, Standing, grace_seconds};
+use super::policy::placement;
+use super::policy::shares::SAME_DISTANCE;
+use super::state::State;
+
+const TICK: Duration = Duration::from_millis(500);
+/// Workers that are started together are placed together, in seconds.
+const SETTLING: f64 = 0.4;
+/// Without `--min-workers`, the time for running workers to find a restarted coordinator, so that
+/// the first to arrive is not told to fetch what the others have.
+const REGROUPING: f64 = 3.0;
+/// How often, in seconds, caching follows heat.
+const RECACHING: f64 = 60.0;
+
+pub async fn run(shared: Arc<Shared>) {
+    let mut recached_at = 0.0;
+    loop {
+        tokio::time::timeout(TICK, shared.changed.notified()).await.ok();
+        let shared = shared.clone();
+        let review = move || review(&shared, recached_at);
+        match tokio::task::spawn_blocking(review).await {
+            Ok(at) => recached_at = at,
+            Err(_) => return,
+        }
+    }
+}
+
+/// Returns when caching was last dealt.
+fn review(shared: &Shared, recached_at: f64) -> f64 {
+    let now = shared.now();
+    let resident = shared.numbering.select(|id| shared.store.is_resident(id));
+    let mut state = shared.state.lock();
+    state.members[COORDINATOR].resident = resident;
+    state.members[COORDINATOR].cache_bytes = shared.store.cache_bytes();
+    state.members[COORDINATOR].speed.heard_heartbeat(0.0);
+    forget_the_departed(shared, &mut state, now);
+    // A worker may have seemed far away only because it was busy while it joined.
+    let is_nearer = |worker: usize| {
+        state.members[worker].speed.round_trip() + SAME_DISTANCE
+            < state.peers[worker].placed_round_trip / 2.0
+    };
+    if state.workers().any(is_nearer) {
+        state.unplanned_since.get_or_insert(now);
+    }
+    state.all_resident = (0..shared.numbering.count()).all(|expert| state.is_resident(expert));
+
+    let moves_storage = storage_is_due(shared, &state, now);
+    let is_untold = |worker: usize| {
+        state.peers[worker].outbox.as_ref().is_some_and(|outbox| outbox.share.borrow().is_none())
+    };
+    // A worker that cannot fetch may be waiting to hear what has become spare.
+    let needs_news = |worker: usize| is_untold(worker) || !state.peers[worker].trouble.is_empty();
+    let is_settled = state.has_plan && state.unplanned_since.is_none();
+    let recaches = is_settled && (now > recached_at + RECACHING || state.workers().any(needs_news));
+    if !moves_storage && !recaches {
+        return recached_at;
+    }
+    // Placing a large model takes a while, and calls must go on meanwhile.
+    let (mut members, heat, cause) =
+        (state.members.clone(), state.heat.clone(), state.unplanned_since);
+    drop(state);
+    let shares = place(shared, &mut members, &heat, moves_storage);
+
+    let mut state = shared.state.lock();
+    if state.unplanned_since == cause {
+        (state.unplanned_since, state.has_plan) = (None, true);
+        adopt(&mut state, members, shares, moves_storage);
+    }
+    now
+}
+
+fn forget_the_departed(shared: &Shared, state: &mut State, now: f64) {
+    for worker in state.workers().collect::<Vec<_>>() {
+        let (member, peer) = (&mut state.members[worker], &state.peers[worker]);
+        if member.standing != Standing::Absent {
+            continue;
+        }
+        let grace = grace_seconds(
+            shared
+                .numbering
+                .bytes(|expert| member.share.contains(expert) && member.held.contains(expert)),
+        );
+        let is_needed_now = !state.has_started && state.unplanned_since.is_some();
+        if is_needed_now || now > peer.absent_since + grace {
+            tracing::info!("worker {} has not returned; its share goes to the others", peer.name);
+            member.standing = Standing::Forgotten;
+            state.unplanned_since = Some(now);
+        }
+    }
+}
+
+fn storage_is_due(shared: &Shared, state: &State, now: f64) -> bool {
+    let Some(changed_at) = state.unplanned_since else { return false };
+    let connected = state.workers().filter(|&worker| state.members[worker].is_connected()).count();
+    match (state.has_plan, shared.config.min_workers) {
+        (true, _) => now >= changed_at + SETTLING,
+        (false, 0) => now >= REGROUPING.max(changed_at + SETTLING),
+        (false, least) => connected >= least,
+    }
+}
+
+/// Updates shares and homes in `members`, and returns what to tell each.
+fn place(shared: &Shared, members: &mut [Member], heat: &[u32], moves: bool) -> Vec<wire::Share> {
+    if moves {
+        let shares = placement::storage(members, &shared.layers, heat, shared.config.replicas);
+        members.iter_mut().zip(shares).for_each(|(member, share)| member.share = share);
+    }
+    let homes = placement::homes(members, &shared.layers, heat);
+    members.iter_mut().zip(homes).for_each(|(member, home)| member.home = home);
+    let share = |(index, member): (usize, &Member)| {
+        let experts = placement::cache_order(member, heat).into_iter().map(|expert| expert as u32);
+        let spare = placement::spare(members, index, heat.len());
+        wire::Share { experts: experts.collect(), spare: spare.to_wire() }
+    };
+    members.iter().enumerate().map(share).collect()
+}
+
+fn adopt(state: &mut State, planned: Vec<Member>, shares: Vec<wire::Share>, moved: bool) {
+    for (index, (planned, share)) in planned.into_iter().zip(shares).enumerate() {
+        if moved {
+            state.peers[index].placed_round_trip = planned.speed.round_trip();
+        }
+        let member = &mut state.members[index];
+        (member.share, member.home) = (planned.share, planned.home);
+        if let Some(outbox) = &state.peers[index].outbox {
+            outbox.share.send_if_modified(|told| told.replace(share) != *told);
+        }
+    }
+}

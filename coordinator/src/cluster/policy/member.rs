@@ -1,0 +1,111 @@
+//! What the coordinator believes about one machine.
+
+use coli_proto::Bitmap;
+
+use super::speed::Speed;
+
+/// The coordinator's own place among the members.
+pub const COORDINATOR: usize = 0;
+
+/// Seconds between heartbeats.
+pub const HEARTBEAT: f64 = 0.25;
+/// Heartbeats are counted, not timed, so a coordinator that was itself paused blames nobody.
+const MISSED_UNTIL_SILENT: u32 = 6;
+const MISSED_UNTIL_EVICTED: u32 = 40;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    Ready,
+    /// Used only when no worker can serve: the coordinator under `--no-local-experts`.
+    Reserve,
+    /// Connected, but not answering heartbeats.
+    Silent,
+    /// Finishing its calls before it stops.
+    Leaving,
+    /// Disconnected. Its share is kept for it, in case it is only restarting.
+    Absent,
+    /// Absent for so long that its share has gone to others.
+    Forgotten,
+}
+
+#[derive(Clone, Debug)]
+pub struct Member {
+    pub id: u64,
+    pub standing: Standing,
+    pub speed: Speed,
+    pub store_bytes: u64,
+    pub cache_bytes: u64,
+    /// Whether it can fetch experts that the coordinator lacks.
+    pub has_origin: bool,
+    /// What it can compute now.
+    pub held: Bitmap,
+    /// The part of `held` that takes no room in its store.
+    pub own: Bitmap,
+    pub resident: Bitmap,
+    /// What it was told to prefetch for the next call.
+    pub hinted: Vec<usize>,
+    /// What placement wants it to store.
+    pub share: Bitmap,
+    /// The part of `share` that it, of all the copies, should cache.
+    pub home: Bitmap,
+    /// Seconds of work sent and not yet answered.
+    pub backlog: f64,
+    /// How long it kept a call waiting, if it has not been heard from since.
+    pub overdue: f64,
+    missed_heartbeats: u32,
+}
+
+impl Member {
+    /// A ready member that holds none of the model's `experts`.
+    pub fn new(id: u64, speed: Speed, experts: usize) -> Self {
+        let none = || Bitmap::empty(experts);
+        Self {
+            id,
+            standing: Standing::Ready,
+            speed,
+            store_bytes: 0,
+            cache_bytes: 0,
+            has_origin: false,
+            held: none(),
+            own: none(),
+            resident: none(),
+            hinted: Vec::new(),
+            share: none(),
+            home: none(),
+            backlog: 0.0,
+            overdue: 0.0,
+            missed_heartbeats: 0,
+        }
+    }
+
+    pub fn is_connected(&self) -> bool {
+        !matches!(self.standing, Standing::Absent | Standing::Forgotten)
+    }
+
+    pub fn holds_its_share(&self) -> bool {
+        self.share.iter().all(|expert| self.held.contains(expert))
+    }
+
+    /// Any message proves that it lives.
+    pub fn heard(&mut self) {
+        self.missed_heartbeats = 0;
+        self.overdue = 0.0;
+        if self.standing == Standing::Silent {
+            self.standing = Standing::Ready;
+        }
+    }
+
+    /// Notes that a heartbeat was sent. False means that it is time to disconnect.
+    pub fn pinged(&mut self) -> bool {
+        self.missed_heartbeats += 1;
+        if self.missed_heartbeats > MISSED_UNTIL_SILENT && self.standing == Standing::Ready {
+            self.standing = Standing::Silent;
+        }
+        self.missed_heartbeats <= MISSED_UNTIL_EVICTED
+    }
+}
+
+/// How long an absent worker's share is kept for it: about as long as moving it over gigabit.
+pub fn grace_seconds(share_bytes: u64) -> f64 {
+    (share_bytes as f64 / 100e6).clamp(120.0, 1800.0)
+}
