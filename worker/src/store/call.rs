@@ -45,7 +45,8 @@ pub fn submit(store: Arc<Store>, call: ExpertCall) -> Box<dyn Pending> {
     let (mut state, now) = (shared.state.lock(), Instant::now());
     state.acquire(&uses, now);
     if store.lookahead {
-        state.hint(call.hints.iter().filter_map(|&id| shared.keys.key(id).ok()), now);
+        let hints: Vec<_> = call.hints.iter().filter_map(|&id| shared.keys.key(id).ok()).collect();
+        state.hint(&hints, now);
     }
     shared.wake_readers(&state);
     drop(state);

@@ -3,38 +3,60 @@
 use std::time::Duration;
 
 /// The weight of the newest sample in each running mean.
-const RECENT: f64 = 1.0 / 64.0;
+const RECENT: f64 = 1.0 / 32.0;
+/// Hints come likeliest first, and each eighth of the list is judged on its own record.
+const GRADES: usize = 8;
+
+/// How far down its list a hint came.
+#[derive(Clone, Copy, Default)]
+pub struct Grade(u8);
+
+impl Grade {
+    pub fn new(position: usize, hints: usize) -> Self {
+        Self((position * GRADES / hints) as u8)
+    }
+}
 
 pub struct Odds {
     /// The share of guesses at uncached experts that came true, whether or not they were read.
-    right: f64,
+    right: [f64; GRADES],
     /// Seconds of arithmetic between a guess and its outcome.
     lead: Option<f64>,
+    /// In one call.
+    misses: f64,
 }
 
 impl Default for Odds {
     fn default() -> Self {
-        Self { right: 0.7, lead: None }
+        Self { right: [0.7; GRADES], lead: None, misses: 1.0 }
     }
 }
 
 impl Odds {
-    pub fn note_outcome(&mut self, right: bool) {
-        self.right += (f64::from(right) - self.right) * RECENT;
+    pub fn note_outcome(&mut self, grade: Grade, came_true: bool) {
+        let right = &mut self.right[usize::from(grade.0)];
+        *right += (f64::from(came_true) - *right) * RECENT;
+    }
+
+    pub fn note_misses(&mut self, misses: usize) {
+        self.misses += (misses as f64 - self.misses) * RECENT;
     }
 
     pub fn note_lead(&mut self, lead: Duration) {
         // Quick to fall, since decoding follows a prefill whose layers took far longer.
-        let lead = lead.as_secs_f64();
+        let lead = lead.as_secs_f64().max(1e-5);
         let mean = self.lead.unwrap_or(lead).min(4.0 * lead);
-        self.lead = Some(mean + (lead.min(4.0 * mean) - mean) * 4.0 * RECENT);
+        self.lead = Some(mean + (lead.min(4.0 * mean) - mean) * 2.0 * RECENT);
     }
 
-    /// A right guess saves up to the lead. A wrong one delays the next read by the rest of
-    /// `committed`, the drive time that cannot be taken back once it has started.
-    pub fn favour(&self, committed: Duration) -> bool {
-        let risk = (1.0 - self.right) * committed.as_secs_f64();
-        self.right > 0.3 && self.lead.is_some_and(|lead| lead > risk)
+    /// A right guess saves the lead. A wrong one holds the drive for `committed`, and what is left
+    /// of that after the lead delays a needed read, if one comes; on average it comes halfway.
+    pub fn favour(&self, grade: Grade, committed: Duration) -> bool {
+        let (right, committed) = (self.right[usize::from(grade.0)], committed.as_secs_f64());
+        self.lead.is_some_and(|lead| {
+            let felt = (0.5 * self.misses * committed / lead).min(1.0);
+            right > 0.4 && right * lead > (1.0 - right) * (committed - lead) * felt
+        })
     }
 }
 
@@ -43,13 +65,24 @@ mod tests {
     use super::*;
 
     #[test]
-    fn guesses_stop_when_they_are_poor_or_reads_dwarf_the_lead() {
+    fn a_guess_is_read_if_its_grade_is_sure_enough_for_what_a_mistake_would_cost() {
         let (mut odds, millis) = (Odds::default(), Duration::from_millis);
+        let [sure, fair, poor] = [0, 5, 9].map(|position| Grade::new(position, 10));
         odds.note_lead(millis(500));
-        (0..100).for_each(|_| odds.note_lead(millis(1)));
-        (0..400).for_each(|guess| odds.note_outcome(guess % 4 > 0));
-        assert!(odds.favour(millis(3)) && !odds.favour(millis(6)));
-        (0..400).for_each(|guess| odds.note_outcome(guess % 10 == 0));
-        assert!(!odds.favour(Duration::ZERO));
+        for call in 0..400 {
+            odds.note_lead(millis(1));
+            odds.note_misses(2);
+            odds.note_outcome(sure, call % 50 > 0);
+            odds.note_outcome(fair, call % 4 > 0);
+            odds.note_outcome(poor, call % 10 == 0);
+        }
+        let verdicts =
+            |odds: &Odds, read| [sure, fair, poor].map(|grade| odds.favour(grade, millis(read)));
+        assert_eq!(verdicts(&odds, 1), [true, true, false]);
+        assert_eq!(verdicts(&odds, 8), [true, false, false]);
+        assert_eq!(verdicts(&odds, 500), [false; 3]);
+        // A drive that is seldom needed has time for mistakes.
+        (0..400).for_each(|_| odds.note_misses(0));
+        assert_eq!(verdicts(&odds, 8), [true, true, false]);
     }
 }

@@ -11,7 +11,7 @@ use coli_common::host::Pages;
 
 use super::drives::Drives;
 use super::keys::Keys;
-use super::odds::Odds;
+use super::odds::{Grade, Odds};
 use super::policy::Policy;
 use super::pool::{Pool, footprint};
 use super::source::{GUESS_PIECE, Interest};
@@ -60,6 +60,7 @@ struct Slot {
     /// Calls that have yet to compute with it.
     users: u32,
     guessed: bool,
+    grade: Grade,
     uncacheable: bool,
     /// A call can do nothing until it arrives, so it may exceed the pool's limit.
     starved_for: bool,
@@ -195,6 +196,7 @@ impl State {
         let (layer, experts) = (layer.layer, f64::from(layer.count));
         let tokens: usize = call.iter().map(|(_, tokens)| tokens).sum();
         let scale = (HEAVIEST_CALL * experts / tokens.max(1) as f64).min(1.0);
+        let hits_before = self.stats.hits;
         let mut weighted = Vec::with_capacity(call.len());
         for &(key, tokens) in call {
             let slot = &mut self.slots[key];
@@ -215,6 +217,7 @@ impl State {
         let mut evicted = Vec::new();
         self.policy.record(&weighted, &mut evicted);
         evicted.into_iter().for_each(|key| self.tidy(key));
+        self.odds.note_misses(call.len() - (self.stats.hits - hits_before) as usize);
         self.settle_guesses(layer, now);
     }
 
@@ -225,7 +228,7 @@ impl State {
         for _ in 0..self.guesses.len() {
             let Some(key) = self.guesses.pop_front() else { break };
             if self.keys.layer(key).layer == layer {
-                self.odds.note_outcome(self.slots[key].users > 0);
+                self.odds.note_outcome(self.slots[key].grade, self.slots[key].users > 0);
                 self.forget_guess(key);
             } else {
                 self.guesses.push_back(key);
@@ -233,13 +236,13 @@ impl State {
         }
     }
 
-    pub fn hint(&mut self, keys: impl Iterator<Item = usize>, now: Instant) {
+    pub fn hint(&mut self, keys: &[usize], now: Instant) {
         let mut taken = 0;
-        for key in keys {
+        for (position, &key) in keys.iter().enumerate() {
             let slot = &mut self.slots[key];
             let unknown = matches!(slot.stage, Stage::Absent) && slot.users == 0 && !slot.guessed;
             if unknown && taken < self.most_guesses {
-                slot.guessed = true;
+                (slot.guessed, slot.grade) = (true, Grade::new(position, keys.len()));
                 taken += 1;
                 self.guesses.push_back(key);
                 self.guessed_at = Some((now, self.stats.disk_wait));
@@ -349,10 +352,10 @@ impl State {
     }
 
     fn next_guess(&self) -> Option<usize> {
-        let unread = |key: &usize| matches!(self.slots[*key].stage, Stage::Absent);
-        self.guesses.iter().copied().find(unread).filter(|&key| {
-            let bytes = self.keys.record_bytes(key);
-            self.odds.favour(self.drives.commitment(bytes as u64, bytes.min(GUESS_PIECE) as u64))
+        self.guesses.iter().copied().find(|&key| {
+            let (slot, bytes) = (&self.slots[key], self.keys.record_bytes(key));
+            let committed = self.drives.commitment(bytes as u64, bytes.min(GUESS_PIECE) as u64);
+            matches!(slot.stage, Stage::Absent) && self.odds.favour(slot.grade, committed)
         })
     }
 
