@@ -193,12 +193,23 @@ impl EngineArgs {
 
     /// As [`Self::load`], with a command's own changes to the options.
     pub fn load_with(&self, folder: &Path, adjust: impl FnOnce(&mut Options)) -> Result<Loaded> {
+        self.load_watched(folder, adjust, |_| {})
+    }
+
+    /// As [`Self::load_with`], showing `watch` the link before the wait for workers.
+    pub fn load_watched(
+        &self,
+        folder: &Path,
+        adjust: impl FnOnce(&mut Options),
+        watch: impl FnOnce(&Link),
+    ) -> Result<Loaded> {
         let mut options = self.options();
         adjust(&mut options);
         self.cluster.prepare(&mut options.store)?;
         let local = Local::open(self.model.weights(folder)?, options)?;
         log_settings(&self.model.model, &local);
         let link = self.cluster.listen(&self.model.model, &local)?;
+        watch(&link);
         let engine = Arc::new(Engine::load(local, Arc::clone(&link.experts))?);
         link.wait_for_workers()?;
         Ok(Loaded { engine, link })

@@ -14,6 +14,7 @@ mod matrix;
 pub mod progress;
 mod rows;
 mod team;
+pub mod trace;
 pub mod vector;
 
 pub use activations::{Activations, Form, Precision};

@@ -1,6 +1,7 @@
 //! The engine: a loaded model, and steps over batches of sequences.
 
 mod local;
+mod routing;
 mod shortcuts;
 mod stats;
 mod step;
@@ -16,6 +17,7 @@ use coli_worker::Experts;
 use coli_worker::store::Store;
 
 pub use local::{Local, Options, Weights};
+pub use routing::Routing;
 pub use shortcuts::{CacheRoute, Shortcuts};
 pub use stats::{RouteCounts, Stats};
 pub use step::{Entry, Logits, Output, Step};
@@ -37,6 +39,7 @@ pub struct Engine {
     draft: Draft,
     shortcuts: Shortcuts,
     clocks: Clocks,
+    routing: Routing,
     running_tokens: AtomicUsize,
 }
 
@@ -50,7 +53,8 @@ impl Engine {
 
     /// Reads the dense weights. `experts` is the local store, or something around it.
     pub fn load(local: Local, experts: Arc<dyn Experts>) -> Result<Self> {
-        let Local { weights, blueprint, budget, team, store, draft, shortcuts, .. } = local;
+        let Local { weights, blueprint, catalog, budget, team, store, draft, shortcuts, .. } =
+            local;
         blueprint.load(&weights.dense)?;
         let mode = if blueprint.exact { "exact" } else { "rounded" };
         // A container's manifest names its source, so the dense fingerprint covers the experts.
@@ -71,6 +75,7 @@ impl Engine {
             draft,
             shortcuts,
             clocks,
+            routing: Routing::new(&catalog),
             running_tokens,
         })
     }
@@ -123,6 +128,10 @@ impl Engine {
     /// The part of [`Self::stats`] that asks no worker.
     pub fn route_counts(&self) -> RouteCounts {
         self.clocks.routes()
+    }
+
+    pub fn routing(&self) -> &Routing {
+        &self.routing
     }
 
     pub fn new_sequence(&self) -> Sequence {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use anyhow::{Result, ensure};
-use coli_common::{Activations, Rows, vector};
+use coli_common::{Activations, Rows, trace, vector};
 use coli_worker::{ExpertCall, Pending};
 
 use super::Engine;
@@ -16,6 +16,8 @@ use crate::state::Sequence;
 
 /// Splitting fewer rows would read the dense weights twice for no gain.
 const LEAST_ROWS_TO_SPLIT: usize = 8;
+/// Layers get spans once in this many tokens of a sequence.
+const TOKENS_PER_TRACED_STEP: usize = 32;
 
 /// One sequence's part of a step.
 pub struct Entry {
@@ -83,6 +85,12 @@ fn overlap(a: &Range<usize>, b: &Range<usize>) -> Range<usize> {
 }
 
 impl StepRows {
+    /// The first sequence decides, since a step is traced under its first request.
+    fn is_traced(&self) -> bool {
+        let own = &self.positions[self.sequences[0].0.clone()];
+        own.iter().any(|position| position.is_multiple_of(TOKENS_PER_TRACED_STEP))
+    }
+
     fn batch(&mut self, rows: &Range<usize>) -> Batch<'_> {
         let parts = self.sequences.iter_mut().filter_map(|(own, sequence)| {
             let shared = overlap(own, rows);
@@ -158,6 +166,8 @@ impl<'e> Step<'e> {
         let (engine, layer, alone) = (self.engine, self.next_layer, self.micro_batches.len() == 1);
         let (stage, layers) = (self.stage, self.stage.program.dimensions().layers);
         if layer < layers {
+            let (number, tokens) = (stage.first_layer + layer, self.rows.tokens.len());
+            let _span = self.rows.is_traced().then(|| trace::layer_span(number, tokens).entered());
             for micro_batch in &mut self.micro_batches {
                 let mut batch = self.rows.batch(&micro_batch.rows);
                 micro_batch.collect(engine, stage, &mut batch)?;
@@ -247,6 +257,7 @@ impl MicroBatch {
             let rounded =
                 Arc::new(Activations::new(compute.team, &input, experts.input_form(compute.exact)));
             let call = ExpertCall { layer: number, input: rounded, groups, hints };
+            engine.routing.record(&call);
             self.waiting = Some((layer, Arc::clone(&engine.experts).submit(call), recipe));
         });
         engine.timed(Phase::Dense, || family.overlap(compute, layer, &mut self.pass, &input));
