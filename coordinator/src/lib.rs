@@ -12,6 +12,7 @@ mod layers;
 pub mod model;
 pub mod observe;
 pub mod plan;
+pub mod quiz;
 pub mod sampling;
 pub mod scheduler;
 pub mod score;

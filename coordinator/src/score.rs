@@ -64,19 +64,20 @@ impl Score {
     }
 }
 
-struct Distribution<'a> {
+/// The softmax of one row of logits.
+pub(crate) struct Distribution<'a> {
     logits: &'a [f32],
     log_total: f64,
 }
 
 impl<'a> Distribution<'a> {
-    fn new(logits: &'a [f32]) -> Self {
+    pub fn new(logits: &'a [f32]) -> Self {
         let largest = vector::max(logits);
         let total = vector::exponentiate(&mut logits.to_vec(), largest);
         Self { logits, log_total: f64::from(largest) + f64::from(total).ln() }
     }
 
-    fn log_probability(&self, token: usize) -> f64 {
+    pub fn log_probability(&self, token: usize) -> f64 {
         f64::from(self.logits[token]) - self.log_total
     }
 

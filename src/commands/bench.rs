@@ -2,9 +2,11 @@
 
 mod disk;
 mod machine;
+mod quiz;
 mod speed;
 
 use anyhow::Result;
+use coli_coordinator::quiz::Task;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -20,6 +22,13 @@ enum Benchmark {
     Disk(disk::Args),
     /// Time memory, arithmetic and the expert kernels alone
     Machine(machine::Args),
+    /// Score sentence endings from HellaSwag
+    Hellaswag(Box<quiz::Args>),
+    /// Score science questions from ARC-Challenge
+    #[command(name = "arc_challenge", alias = "arc-challenge")]
+    ArcChallenge(Box<quiz::Args>),
+    /// Score exam questions from MMLU
+    Mmlu(Box<quiz::Args>),
 }
 
 pub fn run(args: Args) -> Result<()> {
@@ -27,5 +36,8 @@ pub fn run(args: Args) -> Result<()> {
         Benchmark::Speed(args) => speed::run(*args),
         Benchmark::Disk(args) => disk::run(args),
         Benchmark::Machine(args) => machine::run(args),
+        Benchmark::Hellaswag(args) => quiz::run(Task::Hellaswag, *args),
+        Benchmark::ArcChallenge(args) => quiz::run(Task::ArcChallenge, *args),
+        Benchmark::Mmlu(args) => quiz::run(Task::Mmlu, *args),
     }
 }

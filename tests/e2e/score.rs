@@ -92,3 +92,55 @@ fn bench_speed_counts_every_stream_and_leaves_out_its_warm_up() {
             .all(|key| stats[key].as_f64().unwrap() > 0.0)
     );
 }
+
+#[test]
+fn a_quiz_scores_each_choice_as_score_does_the_whole_text() {
+    let sandbox = Sandbox::new();
+    sandbox.copy(&["granitemoe", "tiny-chat"], "model");
+    let surprise = |text: &str| {
+        std::fs::write(sandbox.path("text"), text).unwrap();
+        let result = sandbox.coli(["score", "--json", "--model", "model", "--text", "text"]).json();
+        result["perplexity"].as_f64().unwrap().ln() * result["predictions"].as_f64().unwrap()
+    };
+    let prompt = "Question: Ice is?\nAnswer:";
+    let expected = [" a gas", " solid water"]
+        .map(|choice| surprise(prompt) - surprise(&format!("{prompt}{choice}")));
+    let likelier = if expected[0] > expected[1] { "A" } else { "B" };
+    let item = format!(
+        r#"{{"question": "Ice is?", "choices": {{"text": ["a gas", "solid water"], "label": ["A", "B"]}}, "answerKey": "{likelier}"}}"#
+    );
+    std::fs::write(sandbox.path("arc_challenge.jsonl"), format!("{item}\n").repeat(5)).unwrap();
+
+    let flags = [
+        "bench",
+        "arc_challenge",
+        "--json",
+        "--model",
+        "model",
+        "--data",
+        ".",
+        "--limit",
+        "3",
+        "--chunk",
+        "4",
+    ];
+    let result = sandbox.coli(flags).json();
+    assert_eq!((&result["questions"], &result["acc"]["value"]), (&3.into(), &1.0.into()));
+    for (choice, expected) in expected.into_iter().enumerate() {
+        assert!((result["log_likelihoods"][0][choice].as_f64().unwrap() - expected).abs() < 1e-6);
+    }
+    sandbox.coli(["bench", "mmlu"]).fails_with(&["--data"]);
+}
+
+#[test]
+fn a_shortcut_shows_what_it_changed() {
+    let (sandbox, model) = (Sandbox::new(), fixture("olmoe"));
+    let score = || sandbox.score(&model, &model.join("tokens.json"));
+    assert!(score().json()["stats"]["experts_changed"].is_null());
+    let pruned = score().args(["--expert-top-k", "1", "--against"]).arg(&model).succeeds();
+    let result: serde_json::Value = serde_json::from_str(&pruned.stdout).unwrap();
+    assert!(
+        pruned.stderr.contains("50.0% of experts changed")
+            && result["kl_divergence"].as_f64().unwrap() > 0.0
+    );
+}

@@ -5,8 +5,8 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use clap::builder::RangedU64ValueParser;
 use coli_common::progress::Progress;
-use coli_coordinator::draft::Draft;
-use coli_coordinator::engine::{Engine, Entry, Logits, Sequence};
+use coli_coordinator::draft::{Draft, Leeway, Pacer, Speculator};
+use coli_coordinator::engine::{Engine, Logits, Sequence};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde_json::json;
@@ -48,32 +48,47 @@ struct Feeder<'a> {
 }
 
 impl Feeder<'_> {
-    fn entry(&mut self, sequence: Sequence, count: usize, logits: Logits) -> Entry {
-        let tokens =
-            (0..count).map(|_| self.random.random_range(0..self.engine.vocab() as u32)).collect();
+    fn tokens(&mut self, count: usize) -> Vec<u32> {
         self.progress.add(count as u64);
-        Entry { sequence, tokens, logits }
+        (0..count).map(|_| self.random.random_range(0..self.engine.vocab() as u32)).collect()
     }
 
     fn prefill(&mut self, mut sequence: Sequence, mut left: usize) -> Result<Sequence> {
         while left > 0 {
             let count = left.min(self.engine.chunk());
             left -= count;
-            let entry =
-                self.entry(sequence, count, if left == 0 { Logits::Last } else { Logits::None });
-            sequence = self.engine.forward(vec![entry])?.remove(0).sequence;
+            let logits = if left == 0 { Logits::Last } else { Logits::None };
+            sequence = self.engine.extend(sequence, &self.tokens(count), logits)?.sequence;
         }
         Ok(sequence)
     }
 
     fn decode(&mut self, mut sequences: Vec<Sequence>, steps: usize) -> Result<()> {
-        for _ in 0..steps {
-            let entries = sequences
-                .into_iter()
-                .map(|sequence| self.entry(sequence, 1, Logits::Last))
-                .collect();
-            sequences =
-                self.engine.forward(entries)?.into_iter().map(|output| output.sequence).collect();
+        let engine = self.engine;
+        let mut streams: Vec<_> = sequences
+            .iter()
+            .map(|sequence| (sequence.tokens().to_vec(), Speculator::new(engine)))
+            .collect();
+        let (mut pacer, alone) = (Pacer::default(), streams.len() == 1);
+        for left in (0..steps).rev() {
+            let entries =
+                sequences.into_iter().zip(&mut streams).map(|(sequence, (tokens, speculator))| {
+                    tokens.extend(self.tokens(1));
+                    speculator.entry(
+                        engine,
+                        &mut pacer,
+                        sequence,
+                        tokens,
+                        Leeway { end: tokens.len(), room: left, alone },
+                    )
+                });
+            let (entries, start) = (entries.collect::<Result<_>>()?, Instant::now());
+            let (outputs, time) = (engine.forward(entries)?, alone.then(|| start.elapsed()));
+            // Random tokens never bear a draft out, so this is speculation at its worst.
+            let settled = outputs.into_iter().zip(&mut streams).map(|(output, (_, speculator))| {
+                speculator.settle(&mut pacer, output, time, |_| None)
+            });
+            sequences = settled.collect();
         }
         Ok(())
     }
