@@ -153,7 +153,8 @@ impl ReplyParser {
             let Some((at, exit)) = found.min_by_key(|&(at, _)| at) else { break };
             let (delimiter, next) = (exit.delimiter.clone(), exit.to);
             let stretch: String = self.undecided.drain(..at + delimiter.len()).collect();
-            self.end_stretch(&stretch[..at], Some(&delimiter), events);
+            let closer = if next == Channel::Call { "" } else { &delimiter };
+            self.end_stretch(&stretch[..at], Some(closer), events);
             if !self.stopped() {
                 self.spaces.clear();
                 (self.channel, self.opener, self.after_delimiter) = (next, delimiter, true);
@@ -192,6 +193,9 @@ impl ReplyParser {
         closed: bool,
         events: &mut Vec<ReplyEvent>,
     ) -> Option<String> {
+        if closed && text.trim().is_empty() {
+            return Some(String::new());
+        }
         let mut cursor = Cursor::new(text, &self.vocabulary);
         let mut calls = (self.syntax.calls.as_ref()?.parse)(&mut cursor, &self.tools)?;
         // A call that was cut off may have half a name.

@@ -3,6 +3,7 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use super::*;
+use crate::server::harness::{Server, eventually};
 use crate::support::{Finished, Outcome, fixture, read_json};
 
 const SAMPLED: &str = "--temp 1 --seed 5";
@@ -103,4 +104,41 @@ fn ctrl_c_stops_the_answer_and_not_the_chat() {
     let (status, stderr) = interrupt(talking(coli(&sandbox, "chat", SAMPLED, "hi\n:reset\n")));
     assert!(status == Some(0) && stderr.contains("cut short"), "{status:?} {stderr}");
     assert!(stderr.contains("a new conversation"), "{stderr}");
+}
+
+fn serve(sandbox: &Sandbox, flags: &[&str]) -> Server {
+    fs::rename(sandbox.path("model"), sandbox.path("tiny")).unwrap();
+    Server::start(sandbox, flags)
+}
+
+#[test]
+fn an_attached_chat_answers_as_a_local_one() {
+    let (sandbox, input) = (endless(), format!("{}\n:more\nand?\n", "word ".repeat(20)));
+    let local = chat(&sandbox, "--ngen 4 --no-save", &input);
+    let server = serve(&sandbox, &["--api-key", "secret"]);
+    let attach = format!("--attach {}/v1/", server.url);
+    let attached = chat(&sandbox, &format!("--ngen 4 {attach} --api-key secret"), &input);
+    assert_eq!(attached.stdout, local.stdout);
+    assert!(matches!(prefilled(&attached)[..], [100..200, 1..10, 1..50]), "{}", attached.stderr);
+
+    coli(&sandbox, "chat", &attach, "hi\n").fails_with(&["401", "--api-key"]);
+}
+
+#[cfg(unix)]
+#[test]
+fn an_attached_chat_cancels_on_ctrl_c_and_reports_a_lost_server() {
+    let sandbox = endless();
+    let server = serve(&sandbox, &[]);
+    let flags = format!("{SAMPLED} --no-save --attach {}", server.url);
+    let (status, stderr) = interrupt(talking(coli(&sandbox, "chat", &flags, "hi\n")));
+    assert!(status == Some(0) && stderr.contains("cut short"), "{status:?} {stderr}");
+    eventually("an idle server", || {
+        server.scheduler()["running"].as_array()?.is_empty().then_some(())
+    });
+
+    let child = talking(coli(&sandbox, "chat", &flags, "hi\n"));
+    drop(server);
+    let output = child.wait_with_output().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("broke off the answer"));
 }

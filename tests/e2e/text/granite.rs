@@ -1,5 +1,5 @@
 use coli_coordinator::source;
-use coli_coordinator::text::{ConversationDraft, Message, TextModel};
+use coli_coordinator::text::{ConversationDraft, Message, TextModel, Tool};
 use serde_json::{Value, json};
 
 use super::*;
@@ -17,7 +17,9 @@ fn real_granite_gives_the_reference_prompts_and_tokens() {
             .map(|turn| (turn["role"].as_str().unwrap(), turn["content"].as_str().unwrap()))
             .collect();
         let messages = turns.iter().map(|&(role, text)| Message::new(role.parse().unwrap(), text));
-        let draft = ConversationDraft { messages: messages.collect(), ..Default::default() };
+        let tools = case["tools"].as_array().into_iter().flatten();
+        let tools = tools.map(|tool| Tool::new(tool["function"].clone()).unwrap()).collect();
+        let draft = ConversationDraft { messages: messages.collect(), tools, ..Default::default() };
         let prompt = text.render(&draft.check().unwrap()).unwrap().tokens;
         assert_eq!(text.decode(&prompt), case["prompt"]);
         assert_eq!(json!(prompt), case["prompt_tokens"]);
@@ -26,7 +28,9 @@ fn real_granite_gives_the_reference_prompts_and_tokens() {
         run.args(["run", "--exact", "--json", "--temp", "0", "--ngen", "32", "--model"]);
         run.arg(&folder).env("COLI_STATE_DIR", sandbox.path("state"));
         match turns[..] {
-            [(_, system), (_, user)] => run.args(["--system", system, user]),
+            [(_, system), (_, user)] if case["tools"].is_null() => {
+                run.args(["--system", system, user])
+            }
             _ => run.args(["--raw", case["prompt"].as_str().unwrap()]),
         };
         let result = run.json();

@@ -79,7 +79,7 @@ fn plain_object(grammar: &mut Grammar, tool: &Tool) -> String {
     grammar.between(&format!("{{\"name\": {}, \"arguments\": ", quoted(tool)), &values, "}")
 }
 
-fn parse(text: &mut Cursor, _: &[Tool]) -> Option<Vec<ReplyEvent>> {
+fn parse(text: &mut Cursor, tools: &[Tool]) -> Option<Vec<ReplyEvent>> {
     let objects = match text.json()? {
         Value::Array(objects) => objects,
         object => vec![object],
@@ -91,7 +91,9 @@ fn parse(text: &mut Cursor, _: &[Tool]) -> Option<Vec<ReplyEvent>> {
             Some(Value::String(nested)) => serde_json::from_str(nested).ok()?,
             Some(values) => values.as_object()?.clone(),
         };
-        arguments::call(object["name"].as_str()?, values)
+        // Granite sometimes leaves the name out, which is no loss if there is only one tool.
+        let sole = (tools.len() == 1 && object.get("arguments").is_some()).then(|| tools[0].name());
+        arguments::call(object["name"].as_str().or(sole)?, values)
     });
     Some(calls.collect::<Option<Vec<_>>>()?.concat())
 }

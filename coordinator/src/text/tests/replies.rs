@@ -60,6 +60,17 @@ fn granite_calls_may_begin_with_plain_text() {
     let reply = parse_text(&granite(), with_weather(), text);
     assert_eq!((&*reply.content, reply.calls), ("Done.", vec![call(json!({"zip": "1"}))]));
     assert_eq!(parse_text(&granite(), question(), text).content, text);
+    let doubled = parse_text(&granite(), with_weather(), &format!("<|tool_call|>{text}"));
+    assert_eq!((&*doubled.content, doubled.calls.len()), ("Done.", 1));
+}
+
+#[test]
+fn a_call_without_a_name_goes_to_the_only_tool() {
+    let text = r#"<tool_call>[{"arguments": {"zip": "1"}}]"#;
+    assert_eq!(parse_text(&granite(), with_weather(), text).calls, [call(json!({"zip": "1"}))]);
+    let mut two = with_weather();
+    two.tools.push(Tool::new(json!({ "name": "time" })).unwrap());
+    assert_eq!(parse_text(&granite(), two, text).content, text);
 }
 
 #[test]
