@@ -1,8 +1,250 @@
 //! `coli plan`
 
-#[derive(clap::Args)]
-pub struct Args {}
+use std::path::PathBuf;
 
-pub fn run(_args: Args) -> anyhow::Result<()> {
-    anyhow::bail!("this command is not available yet")
+use anyhow::{Result, ensure};
+use clap::builder::RangedU64ValueParser;
+use coli_common::host;
+use coli_common::kernels::Kernel;
+use coli_coordinator::budget;
+use coli_coordinator::plan::{
+    self, Forecast, Machine, PROMPT_TOKENS, Placed, Plan, Range, Rates, Setup, Shape, Workers,
+    Workload,
+};
+use indicatif::DecimalBytes;
+use serde::Serialize;
+
+use super::info::{print_rows, short_count};
+use crate::options::{ModelArgs, ResourceArgs, amount};
+use crate::output;
+
+const MOST_WORKERS: usize = 1024;
+
+/// A built-in shape in place of a model.
+#[derive(Clone, clap::Args)]
+#[command(next_help_heading = "Synthetic model")]
+pub struct ShapeArgs {
+    /// A well-known model's sizes and formats, such as glm-5.2 or kimi-k3
+    #[arg(long, value_name = "NAME")]
+    shape: Option<Shape>,
+    /// Layers of the shape [default: 4 to run it, all to plan for it]
+    #[arg(long, value_name = "N", requires = "shape")]
+    shape_layers: Option<usize>,
+    /// Experts in each layer of the shape [default: 32 to run it, all to plan for it]
+    #[arg(long, value_name = "N", requires = "shape")]
+    shape_experts: Option<usize>,
+}
+
+impl ShapeArgs {
+    /// The few layers that a benchmark runs.
+    pub fn sample(&self) -> Result<Option<Shape>> {
+        self.shape.map(|shape| shape.sample(self.shape_layers, self.shape_experts)).transpose()
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The same as --model; it may also be a shape's name or a config.json
+    #[arg(value_name = "MODEL", conflicts_with = "shape")]
+    name: Option<String>,
+    /// The longest sequence in tokens; 0 is what the model and the RAM allow
+    #[arg(long, value_name = "N")]
+    ctx: Option<usize>,
+    /// Plan for a machine with this rated memory bandwidth, not for this one's
+    #[arg(long, value_name = "GB_PER_S", value_parser = amount)]
+    memory_speed: Option<f64>,
+    /// Add workers: count=N,ram=GB,memory=GB_PER_S,cores=N,disk=MB_PER_S,link=GBIT_PER_S,rtt=MS.
+    /// What is left out is as on this machine, on gigabit; may be repeated
+    #[arg(long, value_name = "DESCRIPTION")]
+    worker: Vec<Workers>,
+    /// Copies of each expert among the workers
+    #[arg(long, default_value_t = 1, value_name = "N", requires = "worker", value_parser = RangedU64ValueParser::<usize>::new().range(1..=16))]
+    replicas: usize,
+    /// Leave all experts to the workers
+    #[arg(long, requires = "worker")]
+    no_local_experts: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    model: ModelArgs,
+    #[command(flatten)]
+    shape: ShapeArgs,
+    #[command(flatten)]
+    resources: ResourceArgs,
+}
+
+#[derive(Serialize)]
+struct Report {
+    model: String,
+    /// Where the formats come from, if not from the model's own headers.
+    assumed: Option<String>,
+    #[serde(flatten)]
+    plan: Plan,
+}
+
+impl Args {
+    fn workload(&self) -> Result<(String, Workload)> {
+        let (name, quant) = (self.name.as_ref().unwrap_or(&self.model.model), self.model.quant);
+        let by_name = || name.parse::<Shape>().ok().filter(|_| !PathBuf::from(name).exists());
+        let shape = match self.shape.shape_layers.or(self.shape.shape_experts) {
+            Some(_) => self.shape.sample()?,
+            None => self.shape.shape.or_else(by_name),
+        };
+        match shape {
+            Some(shape) => Ok((shape.label(), Workload::of_shape(&shape, quant)?)),
+            None => Ok((name.clone(), Workload::of_model(name, quant)?)),
+        }
+    }
+
+    fn setup(&self) -> Setup {
+        let resources = &self.resources;
+        Setup {
+            coordinator: Machine {
+                ram: resources.ram_bytes(),
+                memory_speed: self
+                    .memory_speed
+                    .filter(|speed| *speed > 0.0)
+                    .map(|speed| speed * 1e9),
+                cores: resources.threads().filter(|_| self.memory_speed.is_some()),
+                disk_speed: resources.store_options().disk_limit,
+            },
+            default_ram: budget::default_ceiling(host::available_memory()),
+            workers: self.worker.clone(),
+            replicas: self.replicas,
+            local_experts: !self.no_local_experts,
+            context: self.ctx.filter(|context| *context > 0),
+            cap: resources.cap,
+        }
+    }
+}
+
+pub fn run(args: Args) -> Result<()> {
+    Kernel::from_env()?;
+    let workers: usize = args.worker.iter().map(|workers| workers.count).sum();
+    ensure!(
+        workers <= MOST_WORKERS,
+        "{workers} workers are too many; describe {MOST_WORKERS} at most"
+    );
+    let setup = args.setup();
+    let (model, workload) = args.workload()?;
+    host::release_free_memory();
+    let threads = host::default_threads().min(args.resources.threads().unwrap_or(usize::MAX));
+    let rates = Rates::measure(&workload, threads)?;
+    let plan = Plan::new(&workload, &setup, &rates, || {
+        plan::disk_speed(&workload, &args.model.state_dir())
+    })?;
+    let report = Report { model, assumed: workload.assumption, plan };
+    if args.json { output::json(&report) } else { print_rows(&report.rows()) }
+}
+
+impl Report {
+    fn rows(&self) -> Vec<(&str, String)> {
+        let Plan { family, routed_parameters, ram, disk, refusal, forecast } = &self.plan;
+        let mut rows = vec![(
+            "model",
+            format!(
+                "{}: {family}, {} routed parameters",
+                self.model,
+                short_count(*routed_parameters)
+            ),
+        )];
+        rows.extend(self.assumed.clone().map(|assumed| ("assumed", assumed)));
+        let [model, dense_only, converted] =
+            [disk.model, disk.dense_only, disk.converted].map(DecimalBytes);
+        let more = if disk.converted > 0 {
+            format!(", and {converted} more for --quant")
+        } else {
+            String::new()
+        };
+        rows.push(("disk", format!("{model} ({dense_only} with --dense-only){more}")));
+        let [ceiling, least, resident, dense, experts, context] = [
+            ram.ceiling,
+            ram.least,
+            ram.resident,
+            ram.dense,
+            ram.experts,
+            ram.per_context_token * 1000,
+        ]
+        .map(DecimalBytes);
+        rows.push((
+            "RAM",
+            format!("{least} to start, {resident} to hold every expert; the ceiling is {ceiling}"),
+        ));
+        rows.push((
+            "",
+            format!(
+                "dense weights {dense}, experts {experts}, each 1,000 tokens of context {context}"
+            ),
+        ));
+        rows.extend(refusal.clone().map(|refusal| ("cannot run", refusal)));
+        rows.extend(forecast.iter().flat_map(forecast_rows));
+        rows
+    }
+}
+
+fn forecast_rows(forecast: &Forecast) -> Vec<(&'static str, String)> {
+    let Forecast { context, placement, hit_rate, decode_tok_s, prefill_tok_s, seconds, bottleneck } =
+        forecast;
+    let mut rows = vec![("context", format!("up to {context} tokens"))];
+    rows.extend(
+        placement.iter().enumerate().map(|(index, placed)| {
+            (if index == 0 { "placement" } else { "" }, placed_text(placed))
+        }),
+    );
+    if hit_rate.low < 0.995 {
+        let [low, expected, high] =
+            [hit_rate.low, hit_rate.expected, hit_rate.high].map(|rate| rate * 100.0);
+        rows.push(("hit rate", format!("{low:.0}% to {high:.0}%, likely {expected:.0}%")));
+    }
+    rows.push(("decode", format!("{}, predicted for a short context", speed_text(decode_tok_s))));
+    rows.push((
+        "prefill",
+        format!("{}, predicted for {PROMPT_TOKENS} tokens", speed_text(prefill_tok_s)),
+    ));
+    let (time, what, remedy) = match *bottleneck {
+        "disk" => (
+            seconds.disk,
+            "reading experts from disk",
+            "more RAM, faster drives or workers would help",
+        ),
+        "network" => {
+            (seconds.network, "the network", "a faster link with a shorter round trip would help")
+        }
+        "experts" => (
+            seconds.experts,
+            "reading experts from RAM",
+            "--quant, faster memory or workers would help",
+        ),
+        _ => (
+            seconds.dense,
+            "reading the dense weights from RAM",
+            "only --quant or faster memory on the coordinator would help",
+        ),
+    };
+    rows.push((
+        "bottleneck",
+        format!("{what}, {:.0}% of a token's time; {remedy}", time / seconds.total() * 100.0),
+    ));
+    rows
+}
+
+fn placed_text(placed: &Placed) -> String {
+    let Placed { role, count, share, .. } = placed;
+    let who = if *count > 1 { format!("each of {count} {role}s") } else { format!("the {role}") };
+    let [stored, cached, memory] =
+        [placed.stored_bytes, placed.cached_bytes, placed.memory_speed as u64].map(DecimalBytes);
+    let disk = placed.disk_speed.map(|speed| format!(" at {}/s", DecimalBytes(speed as u64)));
+    format!(
+        "{who} runs {:.0}% of the experts: {stored} on disk{}, {cached} in RAM at {memory}/s",
+        share * 100.0,
+        disk.unwrap_or_default()
+    )
+}
+
+fn speed_text(range: &Range) -> String {
+    // Two significant digits are all that a prediction has.
+    let [low, expected, high] = [range.low, range.expected, range.high]
+        .map(|speed| format!("{speed:.*}", (1.0 - speed.log10().floor()).clamp(0.0, 6.0) as usize));
+    format!("{low} to {high} tok/s, likely {expected}")
 }

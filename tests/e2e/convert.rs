@@ -85,6 +85,56 @@ fn containers_stay_close_to_the_reference_and_equal_quant() {
 }
 
 #[test]
+fn every_layout_of_weights_converts() {
+    let layouts = [
+        "glm-5.2-fp8",
+        "glm-5.2-colibri-g64",
+        "glm-5.3-flash",
+        "deepseek-v4-flash",
+        "inkling",
+        "qwen3.6",
+        "qwen3.8-flash-next",
+    ];
+    for name in layouts {
+        let sandbox = Sandbox::new();
+        convert(&sandbox, &fixture(name), "out").args(["--quant", "int8"]).succeeds();
+        let error = relative_error(&logits(&sandbox, &sandbox.path("out"), name, &[]), name);
+        eprintln!("{name}: {error}");
+        assert!(error < INT4_ERROR, "{name}: {error}");
+    }
+}
+
+#[test]
+fn glm_keeps_its_indexer_and_an_int8_draft_layer() {
+    let sandbox = Sandbox::new();
+    convert(&sandbox, &fixture("glm-5.2"), "out").succeeds();
+    let manifest = read_json(&sandbox.path("out/coli.json"));
+    let draft = read_json(&fixture("glm-5.2/config.json"))["num_hidden_layers"].as_u64().unwrap();
+    let codes = |format: &Value| format["integer"]["codes"].clone();
+    let of_experts = |layer: u64| codes(&manifest["experts"][layer.to_string()]["formats"][0]);
+    assert_eq!([of_experts(draft - 1), of_experts(draft)], ["int4", "int8"]);
+    let matrix = |layer, name| &manifest["matrices"][format!("model.layers.{layer}.{name}.weight")];
+    assert_eq!(codes(&matrix(draft, "self_attn.o_proj")["format"]), "int8");
+    assert!(matrix(0, "self_attn.indexer.wk").is_object());
+}
+
+#[test]
+fn quant_leaves_four_bit_experts_in_the_source_and_convert_copies_them_exactly() {
+    let (sandbox, model) = (Sandbox::new(), fixture("kimi-k3"));
+    fs::write(sandbox.path("ids.json"), "[5, 9, 2, 40, 7]").unwrap();
+    let logits = |model: &Path, flags: &[&str]| {
+        sandbox.score(model, Path::new("ids.json")).args(flags).succeeds();
+        bits(&sandbox.written_logits())
+    };
+    let quantised = logits(&model, &["--quant", "int4"]);
+    let container = fs::read_dir(sandbox.path("state/converted")).unwrap().next().unwrap().unwrap();
+    assert!(contents(&container.path()).keys().all(|name| !name.starts_with("experts")));
+    assert!(quantised != logits(&model, &[]));
+    convert(&sandbox, &model, "out").succeeds();
+    assert!(quantised == logits(&sandbox.path("out"), &[]));
+}
+
+#[test]
 fn quant_converts_once_and_leaves_a_container_as_it_is() {
     let (sandbox, model) = (Sandbox::new(), fixture("olmoe"));
     let log = |model: &Path| {

@@ -1,1 +1,78 @@
-//! `info` and `plan`.
+//! `coli plan`, against the engine that it predicts.
+
+use coli_hub::mock::{MODEL, MockHub};
+
+use crate::support::{Outcome, Sandbox, fixture};
+
+#[test]
+fn the_least_ram_is_the_least_with_which_the_engine_starts() {
+    let (sandbox, model) = (Sandbox::new(), fixture("olmoe"));
+    let plan = sandbox.coli(["plan", "--json", "--quant", "int4"]).arg(&model).json();
+    assert!(!sandbox.path("state/converted").exists());
+    let score = |spare: f64| {
+        let ram = (plan["ram"]["least"].as_f64().unwrap() + spare) / 1e9;
+        let mut command = sandbox.coli([
+            "bench",
+            "speed",
+            "--prompt-tokens",
+            "2",
+            "--ngen",
+            "2",
+            "--quant",
+            "int4",
+        ]);
+        command.args(["--ram", &ram.to_string(), "--model"]).arg(&model);
+        command
+    };
+    score(100.0).succeeds();
+    score(-100.0).fails_with(&["needs at least"]);
+}
+
+#[test]
+fn a_hub_id_is_planned_from_its_headers() {
+    let sandbox = Sandbox::new();
+    let hub = MockHub::of_folder(&fixture("olmoe")).unwrap();
+    let mut command = sandbox.coli(["plan", "--json", MODEL]);
+    let plan = command.env_remove("HF_HUB_OFFLINE").env("HF_ENDPOINT", hub.endpoint()).json();
+    assert!((hub.state().weight_bytes as u64) < plan["disk"]["model"].as_u64().unwrap() / 20);
+    let speed = |end: &str| plan["decode_tok_s"][end].as_f64().unwrap();
+    assert!(
+        0.0 < speed("low") && speed("low") < speed("expected") && speed("expected") < speed("high")
+    );
+
+    let from_config = sandbox.coli(["plan", "--json"]).arg(fixture("olmoe/config.json")).json();
+    assert_eq!(from_config["routed_parameters"], plan["routed_parameters"]);
+    assert!(from_config["assumed"].as_str().unwrap().contains("only a config"));
+}
+
+#[test]
+fn a_shape_is_planned_for_described_workers_or_refused_with_a_remedy() {
+    let sandbox = Sandbox::new();
+    let text = |flags: &[&str]| {
+        sandbox.coli(["plan", "kimi-k3", "--ram", "64"]).args(flags).succeeds().stdout
+    };
+    let refused = text(&[]);
+    assert!(refused.contains("cannot run") && refused.contains("--quant int8"), "{refused}");
+    let planned =
+        text(&["--quant", "int4", "--no-local-experts", "--worker", "count=4,ram=64,disk=3000"]);
+    for phrase in ["1.56 TB", "each of 4 workers runs 25%", "tok/s", "bottleneck"] {
+        assert!(planned.contains(phrase), "{planned}");
+    }
+}
+
+#[test]
+fn impossible_descriptions_are_refused() {
+    let sandbox = Sandbox::new();
+    assert!(sandbox.coli(["plan", "--shape", "k4"]).exits_with(2).stderr.contains("kimi-k3"));
+    assert!(
+        sandbox
+            .coli(["plan", "--worker", "ram=64GB"])
+            .exits_with(2)
+            .stderr
+            .contains("without a unit")
+    );
+    sandbox.coli(["plan", "--shape", "olmoe", "--shape-experts", "2"]).fails_with(&["8 to 64"]);
+    sandbox
+        .coli(["plan", "olmoe", "--ram", "8", "--worker", "ram=0.001"])
+        .fails_with(&["needs ram="]);
+}

@@ -20,7 +20,8 @@ use rayon::prelude::*;
 use self::layout::{Checksums, Job, Layout};
 pub(crate) use self::output::ensure_finished;
 use self::output::{Identity, Output, STAGING_FOLDER};
-use self::recipe::{Recipe, rewrites_experts};
+use self::recipe::Recipe;
+pub(crate) use self::recipe::{as_records, rewrites_experts};
 use self::staging::{Staged, Staging};
 use crate::model::{Blueprint, Quant};
 use crate::source::{self, Remote, SUPPORT_FILES, Source, with_connections};
@@ -148,7 +149,7 @@ impl Conversion<'_> {
         let mut checksums = verified(&layout.jobs, &recorded, &output);
         let pending: Vec<_> =
             layout.jobs.iter().filter(|job| !checksums.contains_key(&job.key)).collect();
-        let mut staging = self.staged.map(|staged| Staging::new(staged, source, &pending));
+        let staging = self.staged.map(|staged| Staging::new(staged, source, &pending));
 
         let to_write: u64 = pending.iter().map(|job| job.writes.len).sum();
         let small: u64 = support.iter().map(|(_, bytes)| bytes.len() as u64).sum();
@@ -168,21 +169,35 @@ impl Conversion<'_> {
         }
 
         output.create_files()?;
-        let progress = Progress::bytes("converting", bytes_converted);
-        for jobs in pending.chunk_by(|a, b| a.last_shard() == b.last_shard()) {
-            if let Some(staging) = &mut staging {
-                staging.advance_to(jobs[0].last_shard())?;
-            }
-            let quietly = staging.as_ref().is_some_and(Staging::is_downloading);
-            let advance = |bytes| if quietly { progress.skip(bytes) } else { progress.add(bytes) };
-            checksums.extend(work::run(jobs, source, &output, &advance)?);
-        }
-        drop(progress);
+        checksums.extend(self.work_through(&pending, &output, staging)?);
         output.finish(&layout.manifest(&identity.quant, &identity.source, &checksums), support)?;
         Ok(Summary {
             bytes_converted,
             container_bytes: layout.files.iter().map(|file| file.len).sum(),
         })
+    }
+
+    /// Takes the jobs shard by shard. While shards are downloading, that sets the pace and is the
+    /// progress that is shown.
+    fn work_through(
+        &self,
+        pending: &[&Job],
+        output: &Output,
+        mut staging: Option<Staging>,
+    ) -> Result<Checksums> {
+        let (mut checksums, mut progress) = (Checksums::new(), None);
+        for jobs in pending.chunk_by(|a, b| a.last_shard() == b.last_shard()) {
+            if let Some(staging) = &mut staging {
+                staging.advance_to(jobs[0].last_shard())?;
+            }
+            if progress.is_none() && !staging.as_ref().is_some_and(Staging::is_downloading) {
+                let left = pending[checksums.len()..].iter().map(|job| job.bytes_read()).sum();
+                progress = Some(Progress::bytes("converting", left));
+            }
+            let advance = |bytes| progress.iter().for_each(|progress| progress.add(bytes));
+            checksums.extend(work::run(jobs, self.source, output, &advance)?);
+        }
+        Ok(checksums)
     }
 
     /// The config, the tokenizer and the chat template. They are read first, so that hours of work

@@ -77,7 +77,6 @@ impl<'a> Staging<'a> {
         u64::saturating_sub(peak, bytes_in(&self.staged.folder))
     }
 
-    /// While this holds, the download sets the pace and has the progress bar.
     pub fn is_downloading(&self) -> bool {
         self.arrived < self.shards.len()
     }

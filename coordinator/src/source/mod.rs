@@ -55,6 +55,13 @@ pub fn open(folder: &Path) -> Result<Checkpoint> {
     if partial::is_in(folder) { partial::open(folder) } else { Checkpoint::open(folder) }
 }
 
+/// Whether a folder has more of a model than its config.
+pub(crate) fn has_weights(folder: &Path) -> bool {
+    let mut entries = folder.read_dir().into_iter().flatten().flatten();
+    partial::is_in(folder)
+        || entries.any(|entry| pull::is_shard(&entry.file_name().to_string_lossy()))
+}
+
 /// Opens a model without downloading it. Of a hub id that is not cached whole, only the config and
 /// the headers are fetched, and reading a tensor fetches its byte range.
 pub fn inspect(model: &str) -> Result<Checkpoint> {

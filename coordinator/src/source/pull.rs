@@ -42,6 +42,8 @@ pub fn pull_dense_only(hub: &Hub, id: &ModelId) -> Result<PathBuf> {
     let remote = Remote::new(latest(hub, id)?)?;
     let folder = dense_folder(hub, &remote.repo);
     partial::fetch(&remote, &folder)?;
+    // The Python client takes a model with no snapshot for a corrupt one.
+    remote.repo.download(&[CONFIG_FILE])?;
     remote.repo.remember()?;
     Ok(folder)
 }

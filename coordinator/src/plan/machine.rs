@@ -1,0 +1,87 @@
+//! Machines as people describe them.
+
+use std::str::FromStr;
+
+const KEYS: &str = "count, ram (GB), memory (GB/s), cores, disk (MB/s), link (Gbit/s) and rtt (ms)";
+const MOST_WORKERS: f64 = 1024.0;
+
+/// A machine's speeds, in bytes a second. What is left out is as on this machine.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Machine {
+    /// The ceiling, in bytes.
+    pub ram: Option<u64>,
+    pub memory_speed: Option<f64>,
+    pub cores: Option<usize>,
+    pub disk_speed: Option<f64>,
+}
+
+/// Some workers of one kind, from text such as `count=4,ram=64,disk=3000,link=10`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Workers {
+    pub count: usize,
+    pub machine: Machine,
+    /// Bytes a second.
+    pub link_speed: f64,
+    /// Seconds.
+    pub round_trip: f64,
+}
+
+impl FromStr for Workers {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let mut workers = Self {
+            count: 1,
+            machine: Machine::default(),
+            link_speed: 1e9 / 8.0,
+            round_trip: 0.3e-3,
+        };
+        for field in text.split(',').map(str::trim).filter(|field| !field.is_empty()) {
+            let (key, value) =
+                field.split_once('=').ok_or_else(|| format!("write key=number, for {KEYS}"))?;
+            let value = value.trim().parse().ok().filter(|value| (1e-6..1e9).contains(value));
+            let value: f64 =
+                value.ok_or_else(|| format!("{key} must be a positive number, without a unit"))?;
+            let whole = || match value.fract() == 0.0 && value <= MOST_WORKERS {
+                true => Ok(value as usize),
+                false => Err(format!("{key} must be a whole number up to {MOST_WORKERS}")),
+            };
+            match key.trim() {
+                "count" => workers.count = whole()?,
+                "cores" => workers.machine.cores = Some(whole()?),
+                "ram" => workers.machine.ram = Some((value * 1e9) as u64),
+                "memory" => workers.machine.memory_speed = Some(value * 1e9),
+                "disk" => workers.machine.disk_speed = Some(value * 1e6),
+                "link" => workers.link_speed = value * 1e9 / 8.0,
+                "rtt" => workers.round_trip = value * 1e-3,
+                _ => return Err(format!("there is no key {key:?}; the keys are {KEYS}")),
+            }
+        }
+        Ok(workers)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn descriptions_are_read_in_their_units() {
+        let workers: Workers =
+            "count=4, ram=0.5,memory=50,cores=8,disk=3000,link=10,rtt=2".parse().unwrap();
+        let machine = Machine {
+            ram: Some(500_000_000),
+            memory_speed: Some(5e10),
+            cores: Some(8),
+            disk_speed: Some(3e9),
+        };
+        assert_eq!(workers, Workers { count: 4, machine, link_speed: 1.25e9, round_trip: 0.002 });
+    }
+
+    #[test]
+    fn nonsense_is_refused() {
+        for text in ["64", "ram=64GB", "ram=0", "ram=nan", "count=1.5", "count=5000", "gpu=1"] {
+            assert!(text.parse::<Workers>().is_err(), "{text}");
+        }
+    }
+}
