@@ -1,1 +1,9 @@
-//! The HTTP API.
+//! `coli serve` over HTTP, on the tiny model.
+
+mod access;
+mod anthropic;
+pub mod harness;
+mod openai;
+mod prefixes;
+mod soak;
+mod waits;

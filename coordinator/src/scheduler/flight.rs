@@ -6,26 +6,12 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use tracing::Span;
 
-use super::task::Task;
-use crate::engine::{Engine, Entry, Logits, Output, Step};
+use crate::engine::{Engine, Entry, Output, Step};
 
-/// The part of one task's tokens that a step computes.
+/// The part of one task's tokens that a step computes, without the draft after them.
 pub struct Leg {
     pub task: u64,
     pub tokens: Range<usize>,
-}
-
-impl Leg {
-    /// Moves the task's sequence into an entry for its next `count` tokens.
-    ///
-    /// This is where a draft would join: more tokens past the task's own, and `Logits::All`.
-    pub fn board(task: &mut Task, count: usize) -> Option<(Self, Entry)> {
-        let tokens = task.done..task.done + count;
-        let logits = if tokens.end == task.tokens.len() { Logits::Last } else { Logits::None };
-        let sequence = task.sequence.take()?;
-        let entry = Entry { sequence, tokens: task.tokens[tokens.clone()].to_vec(), logits };
-        Some((Self { task: task.id, tokens }, entry))
-    }
 }
 
 pub struct Flight<'e> {
@@ -36,23 +22,17 @@ pub struct Flight<'e> {
     layers_done: usize,
     /// A step serves many requests but can be traced under only one.
     span: Span,
-    pub work: Duration,
+    work: Duration,
     pub last_advanced: Instant,
 }
 
 impl<'e> Flight<'e> {
-    pub fn start(engine: &'e Engine, boarded: Vec<(Leg, Entry)>, span: Span) -> Self {
-        let (legs, entries) = boarded.into_iter().unzip();
-        let step = span.in_scope(|| engine.start(entries));
-        Self {
-            legs,
-            step,
-            layers: engine.layers(),
-            layers_done: 0,
-            span,
-            work: Duration::ZERO,
-            last_advanced: Instant::now(),
-        }
+    pub fn start(engine: &'e Engine, boarded: Vec<(Leg, Result<Entry>)>, span: Span) -> Self {
+        let started = Instant::now();
+        let (legs, entries): (_, Vec<_>) = boarded.into_iter().unzip();
+        let step = span.in_scope(|| engine.start(entries.into_iter().collect::<Result<_>>()?));
+        let (layers, work) = (engine.layers(), started.elapsed());
+        Self { legs, step, layers, layers_done: 0, span, work, last_advanced: started }
     }
 
     /// Runs one layer, and returns how long it took.
@@ -88,8 +68,10 @@ impl<'e> Flight<'e> {
         leg.tokens.start + leg.tokens.len() * self.layers_done / self.layers
     }
 
-    pub fn land(self) -> (Vec<Leg>, Result<Vec<Output>>) {
+    /// The legs, their outputs, and the time that the whole step took.
+    pub fn land(self) -> (Vec<Leg>, Result<Vec<Output>>, Duration) {
+        let started = Instant::now();
         let outputs = self.span.in_scope(|| self.step.and_then(Step::finish));
-        (self.legs, outputs)
+        (self.legs, outputs, self.work + started.elapsed())
     }
 }

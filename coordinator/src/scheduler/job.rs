@@ -9,6 +9,7 @@ use serde::{Serialize, Serializer};
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::Message;
+use crate::engine::Stats;
 use crate::sampling::{Choice, Params};
 use crate::text::Constraint;
 
@@ -80,6 +81,9 @@ pub struct Turn {
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
     pub generated_tokens: usize,
+    /// Tokens that were guessed ahead, and those of them that held.
+    pub drafted_tokens: usize,
+    pub accepted_tokens: usize,
     #[serde(rename = "queue_s", serialize_with = "seconds")]
     pub queue: Duration,
     /// From leaving the queue to the first token.
@@ -88,6 +92,9 @@ pub struct Turn {
     /// From the first token to the last.
     #[serde(rename = "decode_s", serialize_with = "seconds")]
     pub decode: Duration,
+    /// What the engine did while the job was out of the queue, for it and for jobs beside it.
+    #[serde(skip)]
+    pub work: Stats,
 }
 
 fn seconds<S: Serializer>(duration: &Duration, serializer: S) -> Result<S::Ok, S::Error> {

@@ -17,6 +17,7 @@ use super::index::Reuse;
 use super::policy::{self, FEW_TOKENS, Lane, REPLY_RESERVE, RETRY_WINDOW, TimeShare};
 use super::task::Task;
 use super::{Message, Rejected, Shared};
+use crate::draft::{Draft, Pacer};
 use crate::engine::{Engine, Output, Sequence};
 
 pub struct Runner<'e> {
@@ -33,6 +34,7 @@ pub struct Runner<'e> {
     /// A prefill step that nobody wants at present.
     parked: Option<Flight<'e>>,
     time: TimeShare,
+    pacer: Pacer,
     /// Whether something happened that may let a queued task in. Matching prefixes is too dear
     /// to repeat for every token.
     unsettled: bool,
@@ -52,6 +54,7 @@ impl<'e> Runner<'e> {
             prefill: None,
             parked: None,
             time: TimeShare::default(),
+            pacer: Pacer::default(),
             unsettled: false,
         }
     }
@@ -87,7 +90,7 @@ impl<'e> Runner<'e> {
     }
 
     fn has_readers(&self) -> bool {
-        !self.queue.is_empty() || self.running.iter().any(Task::is_live)
+        !self.queue.is_empty() || self.live() > 0
     }
 
     /// Brings tasks and steps up to date after a message or the end of a step.
@@ -168,9 +171,15 @@ impl<'e> Runner<'e> {
         task
     }
 
-    /// Bytes that a task holds at `len` tokens. Its snapshot shares all but a page and the fixed part.
+    /// Bytes that a task holds at `len` tokens. A copy of a state shares all but a page and the
+    /// fixed part. There is the snapshot, and another to go back to if a draft cannot be cut off.
     fn footprint(&self, len: usize) -> u64 {
-        self.engine.sequence_bytes(len) + self.engine.sequence_bytes(1)
+        let rewinds = self.cache.reuse != Reuse::Cut && self.engine.draft() != Draft::OFF;
+        self.engine.sequence_bytes(len) + (1 + u64::from(rewinds)) * self.engine.sequence_bytes(1)
+    }
+
+    fn live(&self) -> usize {
+        self.running.iter().filter(|task| task.is_live()).count()
     }
 
     fn used(&self) -> u64 {
@@ -199,8 +208,7 @@ impl<'e> Runner<'e> {
     fn admit(&mut self) {
         let mut at = 0;
         while at < self.queue.len() {
-            let live = self.running.iter().filter(|task| task.is_live()).count();
-            if live >= self.shared.config.max_running {
+            if self.live() >= self.shared.config.max_running {
                 break;
             }
             self.queue[at].follows = self.leader_of(&self.queue[at]);
@@ -220,7 +228,8 @@ impl<'e> Runner<'e> {
             }
             let Some(mut task) = self.queue.remove(at) else { break };
             let left = self.budget.saturating_sub(self.used() + self.footprint(task.tokens.len()));
-            task.admit(self.cache.restore(task.reusable(), &snapshots(&self.running), left));
+            let sequence = self.cache.restore(task.reusable(), &snapshots(&self.running), left);
+            task.admit(sequence, self.engine);
             self.running.push(task);
         }
     }
@@ -283,15 +292,20 @@ impl<'e> Runner<'e> {
             return None;
         }
         let shares = policy::share(&demands, self.engine.chunk());
+        let spare = self.engine.chunk().saturating_sub(shares.iter().sum());
         // A parked step holds its working memory, and the budget has that for one chunk.
-        let parked = self.parked.as_ref().map_or(0, Flight::tokens);
-        if lane == Lane::Prefill && parked + shares.iter().sum::<usize>() > self.engine.chunk() {
+        if lane == Lane::Prefill && self.parked.as_ref().is_some_and(|step| step.tokens() > spare) {
             self.drop_parked();
         }
         let span = self.running.iter().filter(|t| ready(t)).find_map(Task::span);
-        let tasks = self.running.iter_mut().filter(|task| ready(task));
-        let boarded = tasks.zip(shares).filter_map(|(task, count)| Leg::board(task, count));
-        Some(Flight::start(self.engine, boarded.collect(), span.unwrap_or_else(Span::none)))
+        let span = span.unwrap_or_else(Span::none);
+        let (spare, alone) = (spare / shares.len(), self.live() == 1);
+        let tasks = self.running.iter_mut().filter(|task| ready(task)).zip(shares);
+        let board = |(task, count): (&mut Task, _)| {
+            task.board(self.engine, &mut self.pacer, count, spare, alone)
+        };
+        let boarded = span.in_scope(|| tasks.filter_map(board).collect());
+        Some(Flight::start(self.engine, boarded, span))
     }
 
     /// Runs one layer of a lane's step, and says whether that was its last.
@@ -315,14 +329,13 @@ impl<'e> Runner<'e> {
     }
 
     fn land(&mut self, flight: Flight) {
-        let work = flight.work;
         match flight.land() {
-            (legs, Ok(outputs)) => {
+            (legs, Ok(outputs), work) => {
                 for (leg, output) in legs.iter().zip(outputs) {
-                    self.deliver(leg, output, work);
+                    self.deliver(leg, output, work, legs.len() == 1);
                 }
             }
-            (legs, Err(error)) => {
+            (legs, Err(error), _) => {
                 let aboard = |task: &&mut Task| legs.iter().any(|leg| leg.task == task.id);
                 for task in self.running.iter_mut().filter(aboard) {
                     task.end(Err(anyhow!("{error:#}")), self.shared);
@@ -332,23 +345,21 @@ impl<'e> Runner<'e> {
     }
 
     /// Gives a task what a step computed for it.
-    fn deliver(&mut self, leg: &Leg, output: Output, work: Duration) {
+    fn deliver(&mut self, leg: &Leg, output: Output, work: Duration, alone: bool) {
         let Some(task) = self.running.iter_mut().find(|task| task.id == leg.task) else { return };
-        task.done = leg.tokens.end;
+        let outcome =
+            task.settle(output, &mut self.pacer, alone.then_some(work), &self.shared.text);
         task.unsaved_work += work;
-        if task.done <= task.snapshot_at {
-            if self.cache.save(&output.sequence, task.unsaved_work, task.done < task.snapshot_at) {
+        if let Some(sequence) =
+            task.sequence.as_ref().filter(|_| leg.tokens.end <= task.snapshot_at)
+        {
+            if self.cache.save(sequence, task.unsaved_work, task.done < task.snapshot_at) {
                 task.unsaved_work = Duration::ZERO;
             }
-            task.snapshot = Some(output.sequence.clone());
+            task.snapshot = Some(sequence.clone());
             self.unsettled = true;
         }
-        task.sequence = Some(output.sequence);
-        if task.is_live()
-            && task.done == task.tokens.len()
-            && let Some(outcome) =
-                task.extend(output.logits.values(), &self.shared.text).transpose()
-        {
+        if let Some(outcome) = outcome {
             task.end(outcome, self.shared);
         }
     }

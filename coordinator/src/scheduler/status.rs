@@ -43,6 +43,8 @@ pub struct Totals {
     pub prompt_tokens: u64,
     pub cached_tokens: u64,
     pub generated_tokens: u64,
+    pub drafted_tokens: u64,
+    pub accepted_tokens: u64,
 }
 
 impl Totals {
@@ -55,5 +57,7 @@ impl Totals {
         self.prompt_tokens += turn.prompt_tokens as u64;
         self.cached_tokens += turn.cached_tokens as u64;
         self.generated_tokens += turn.generated_tokens as u64;
+        self.drafted_tokens += turn.drafted_tokens as u64;
+        self.accepted_tokens += turn.accepted_tokens as u64;
     }
 }

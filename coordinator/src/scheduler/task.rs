@@ -8,9 +8,11 @@ use anyhow::Result;
 use tokio::sync::mpsc::UnboundedSender;
 use tracing::{Span, info_span};
 
+use super::flight::Leg;
 use super::status::Running;
 use super::{Event, Finish, Job, Shared, Turn};
-use crate::engine::Sequence;
+use crate::draft::{Leeway, Pacer, Speculator};
+use crate::engine::{Engine, Entry, Output, Sequence, Stats};
 use crate::sampling::Sampler;
 use crate::text::{Constraint, TextModel};
 
@@ -32,6 +34,8 @@ pub struct Task {
     pub unsaved_work: Duration,
     /// The running task whose prefix this queued one waits for.
     pub follows: Option<u64>,
+    /// Present from the first admission on.
+    speculator: Option<Speculator>,
     sampler: Sampler,
     constraint: Option<Constraint>,
     ignore_eos: bool,
@@ -46,6 +50,7 @@ struct Reader {
     phase: Span,
     submitted: Instant,
     admitted: Option<Instant>,
+    work_before: Option<Stats>,
     first_token: Option<Instant>,
     last_token: Option<Instant>,
     cached: usize,
@@ -67,6 +72,7 @@ impl Task {
             phase: info_span!("queue", job = id),
             submitted: Instant::now(),
             admitted: None,
+            work_before: None,
             first_token: None,
             last_token: None,
             cached: 0,
@@ -84,6 +90,7 @@ impl Task {
             snapshot: None,
             unsaved_work: Duration::ZERO,
             follows: None,
+            speculator: None,
             constraint: job.constraint,
             ignore_eos: job.ignore_eos,
             verdict,
@@ -121,13 +128,17 @@ impl Task {
         stop - self.done
     }
 
-    pub fn admit(&mut self, sequence: Sequence) {
+    pub fn admit(&mut self, sequence: Sequence, engine: &Engine) {
         let done = sequence.tokens().len();
         self.done = done;
         self.snapshot = (done > 0).then(|| sequence.clone());
         self.sequence = Some(sequence);
+        // A preempted task may come back with another state than the one its drafter followed.
+        let tally = self.speculator.take().map(|old| old.tally).unwrap_or_default();
+        self.speculator.insert(Speculator::new(engine)).tally = tally;
         if let Some(reader) = self.reader.as_mut().filter(|reader| reader.admitted.is_none()) {
             reader.admitted = Some(Instant::now());
+            reader.work_before = Some(engine.stats());
             reader.cached = done;
             let (job, tokens) = (self.id, self.prompt_len);
             reader.phase =
@@ -143,10 +154,45 @@ impl Task {
         }
     }
 
+    /// Moves the sequence into an entry for the next `count` tokens and a draft of up to `spare`.
+    pub fn board(
+        &mut self,
+        engine: &Engine,
+        pacer: &mut Pacer,
+        count: usize,
+        spare: usize,
+        alone: bool,
+    ) -> Option<(Leg, Result<Entry>)> {
+        let (speculator, sequence) = (self.speculator.as_mut()?, self.sequence.take()?);
+        let leg = Leg { task: self.id, tokens: self.done..self.done + count };
+        let room = spare.min(self.limit - self.tokens.len() - 1);
+        let leeway = Leeway { end: leg.tokens.end, room, alone };
+        Some((leg, speculator.entry(engine, pacer, sequence, &self.tokens, leeway)))
+    }
+
+    /// Takes the sequence back from a step, and samples for as long as the draft holds. Returns
+    /// how the job ends, if it does. `time` is the step's, if it served this task alone.
+    pub fn settle(
+        &mut self,
+        output: Output,
+        pacer: &mut Pacer,
+        time: Option<Duration>,
+        text: &TextModel,
+    ) -> Option<Result<Finish>> {
+        let mut speculator = self.speculator.take()?;
+        let mut outcome = None;
+        let sequence = speculator.settle(pacer, output, time, |logits| {
+            self.reader.as_ref()?;
+            outcome = self.extend(logits, text).transpose();
+            self.tokens.last().copied().filter(|_| outcome.is_none())
+        });
+        self.done = sequence.tokens().len();
+        (self.sequence, self.speculator) = (Some(sequence), Some(speculator));
+        outcome
+    }
+
     /// Samples the next token from one row of logits, and says whether it ends the reply.
-    ///
-    /// Verifying a draft is a call of this per row, for as long as the token equals the draft's.
-    pub fn extend(&mut self, logits: &[f32], text: &TextModel) -> Result<Option<Finish>> {
+    fn extend(&mut self, logits: &[f32], text: &TextModel) -> Result<Option<Finish>> {
         let allowed = self.constraint.as_mut().map(Constraint::mask).transpose()?;
         let mask = allowed.as_ref().unwrap_or_else(|| text.valid_tokens());
         let choice = self.sampler.sample(logits, Some(mask))?;
@@ -174,15 +220,20 @@ impl Task {
         let now = Instant::now();
         let admitted = reader.admitted.unwrap_or(now);
         let first_token = reader.first_token.unwrap_or(now);
+        let work = reader.work_before.map(|before| shared.engine.stats().since(&before));
+        let tally = self.speculator.as_ref().map(|speculator| speculator.tally).unwrap_or_default();
         let turn = Turn {
             id: self.id,
             finish: *outcome.as_ref().unwrap_or(&Finish::Failed),
             prompt_tokens: self.prompt_len,
             cached_tokens: reader.cached,
             generated_tokens: self.tokens.len() - self.prompt_len,
+            drafted_tokens: tally.drafted,
+            accepted_tokens: tally.accepted,
             queue: admitted - reader.submitted,
             prefill: first_token - admitted,
             decode: reader.last_token.unwrap_or(now) - first_token,
+            work: work.unwrap_or_default(),
         };
         // Before the event, so that a reader who acts on it finds the place free and counted.
         shared.open.fetch_sub(1, Ordering::Relaxed);

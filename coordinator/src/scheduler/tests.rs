@@ -10,6 +10,7 @@ use rand_chacha::ChaCha8Rng;
 use tempfile::TempDir;
 
 use super::*;
+use crate::draft::Draft;
 use crate::engine::{Local, Logits, Options, Weights};
 use crate::sampling::{Choice, Params, Sampler};
 
@@ -68,8 +69,12 @@ struct Rig {
 
 impl Rig {
     fn new(model: &str) -> Self {
+        Self::drafting(model, Draft::OFF)
+    }
+
+    fn drafting(model: &str, draft: Draft) -> Self {
         let (threads, context, chunk) = (Some(1), Some(1000), Some(CHUNK));
-        let options = Options { threads, context, chunk, exact: true, ..Options::default() };
+        let options = Options { threads, context, chunk, draft, exact: true, ..Options::default() };
         let local = Local::open(Weights::open(&fixture(model)).unwrap(), options).unwrap();
         let (calls, changed) = Default::default();
         let probe = Arc::new(Probe { experts: local.store.clone(), calls, changed });
@@ -181,6 +186,31 @@ fn batched_replies_share_steps_and_equal_lone_ones() {
     );
     assert_eq!(all.into_iter().map(|each| read(each).0).collect::<Vec<_>>(), expected);
     assert!(rig.calls().len() < 8 * 60, "one step for each token would take twice as many");
+}
+
+#[test]
+fn drafts_are_accepted_and_rejected_and_change_no_reply() {
+    // Among three favoured tokens, a lookup always finds something and is often wrong.
+    let job = |seed: u64, temperature| {
+        let mut job = job(&prompt(seed, 40), 120);
+        job.params.temperature = temperature;
+        job.params.frequency_penalty = 0.3;
+        job.params.logit_bias = vec![(41, 60.0), (42, 60.0), (43, 60.0)];
+        job
+    };
+    let model = "granitemoe";
+    for draft in [Draft::Depth(3), Draft::Auto] {
+        let rig = Rig::drafting(model, draft);
+        let scheduler = rig.start(Config::default());
+        let settings = [(0, 0.0), (1, 1.0)];
+        let expected = settings.map(|(seed, heat)| rig.reference(job(seed, heat)));
+        let alone = settings.map(|(seed, heat)| run(&scheduler, job(seed, heat)).0);
+        let together = settings.map(|(seed, heat)| scheduler.submit(job(seed, heat)).unwrap());
+        assert_eq!(alone, expected);
+        assert_eq!(together.map(|each| read(each).0), expected);
+        let Totals { drafted_tokens, accepted_tokens, .. } = scheduler.status().totals;
+        assert!(draft == Draft::Auto || (1..drafted_tokens).contains(&accepted_tokens));
+    }
 }
 
 #[test]

@@ -92,6 +92,7 @@ impl Order {
             Input::Tokens(prompts) => prompts,
         };
 
+        let routes_before = scheduler.engine().route_counts();
         let mut replies = Vec::new();
         for (prompt, choice) in prompts.iter().flat_map(|p| (0..self.n).map(move |i| (p, i))) {
             let stops = self.stops.clone();
@@ -114,7 +115,7 @@ impl Order {
             })?;
             replies.push(Reply::new(generation, parser, choice == 0));
         }
-        Ok(Replies::new(replies, prompts.iter().map(Vec::len).sum(), text.clone()))
+        Ok(Replies::new(replies, prompts.iter().map(Vec::len).sum(), scheduler, routes_before))
     }
 }
 

@@ -4,9 +4,11 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use anyhow::Result;
+use coli_common::progress::Progress;
 
+use crate::engine::{Engine, RouteCounts};
 use crate::sampling::Choice;
-use crate::scheduler::{Event, Finish, Generation};
+use crate::scheduler::{Event, Finish, Generation, Scheduler};
 use crate::text::{ReplyEvent, ReplyParser, TextModel};
 
 /// Why a reply ended.
@@ -61,21 +63,24 @@ pub struct Usage {
     /// The part of `prompt` that was not computed.
     pub cached: usize,
     pub generated: usize,
+    /// The share of routed experts that a lossy shortcut replaced or dropped, if one is on.
+    pub experts_changed: Option<f64>,
 }
 
 /// One choice being generated.
 pub struct Reply {
     generation: Generation,
     parser: ReplyParser,
-    /// Whether its cached tokens are still to be counted. Those of a prompt's later choices are
-    /// not: usage counts each prompt once.
-    counts_cache: bool,
+    /// Usage counts a prompt once, however many choices it has.
+    first_of_prompt: bool,
+    /// What the operator sees of a long prompt, and the tokens done.
+    prefill: Option<(Progress, usize)>,
     called_tools: bool,
 }
 
 impl Reply {
     pub fn new(generation: Generation, parser: ReplyParser, first_of_prompt: bool) -> Self {
-        Self { generation, parser, counts_cache: first_of_prompt, called_tools: false }
+        Self { generation, parser, first_of_prompt, prefill: None, called_tools: false }
     }
 
     fn poll(
@@ -86,11 +91,18 @@ impl Reply {
     ) -> Poll<Result<Update>> {
         loop {
             let update = match ready!(self.generation.poll_event(context)).transpose()? {
-                Some(Event::Prefill { done, .. }) => {
-                    usage.cached += if std::mem::take(&mut self.counts_cache) { done } else { 0 };
+                Some(Event::Prefill { done, total }) => {
+                    let (progress, before) = self.prefill.get_or_insert_with(|| {
+                        usage.cached += if self.first_of_prompt { done } else { 0 };
+                        (Progress::items("prefill", (total - done) as u64), done)
+                    });
+                    // A preempted job may start over.
+                    progress.add(done.saturating_sub(*before) as u64);
+                    *before = done.max(*before);
                     continue;
                 }
                 Some(Event::Token(choice)) => {
+                    self.prefill = None;
                     usage.generated += 1;
                     self.read(choice, text)
                 }
@@ -142,15 +154,34 @@ pub struct Replies {
     /// `None` once a choice has ended.
     replies: Vec<Option<Reply>>,
     text: Arc<TextModel>,
+    engine: Arc<Engine>,
+    routes_before: RouteCounts,
     /// The choice to look at first, so that they take turns.
     next: usize,
-    pub usage: Usage,
+    usage: Usage,
 }
 
 impl Replies {
-    pub fn new(replies: Vec<Reply>, prompt: usize, text: Arc<TextModel>) -> Self {
-        let usage = Usage { prompt, ..Usage::default() };
-        Self { replies: replies.into_iter().map(Some).collect(), text, next: 0, usage }
+    /// `routes_before` is the engine's count from before the jobs were submitted.
+    pub fn new(
+        replies: Vec<Reply>,
+        prompt: usize,
+        scheduler: &Scheduler,
+        routes_before: RouteCounts,
+    ) -> Self {
+        Self {
+            replies: replies.into_iter().map(Some).collect(),
+            text: scheduler.text().clone(),
+            engine: scheduler.engine().clone(),
+            routes_before,
+            next: 0,
+            usage: Usage { prompt, ..Usage::default() },
+        }
+    }
+
+    pub fn usage(&self) -> Usage {
+        let routes = self.engine.route_counts().since(self.routes_before);
+        Usage { experts_changed: routes.share_changed(), ..self.usage }
     }
 
     pub fn choices(&self) -> usize {

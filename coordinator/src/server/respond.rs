@@ -47,14 +47,14 @@ fn events(
     replies: Replies,
     mut writer: impl Writer,
 ) -> impl Stream<Item = String> + Send + 'static {
-    let opening = writer.open(replies.choices(), replies.usage);
+    let opening = writer.open(replies.choices(), replies.usage());
     let rest = stream::unfold(Some((replies, writer, Span::current())), |state| async {
         let (mut replies, mut writer, span) = state?;
         Some(match replies.next().await {
             Ok(Some((index, update))) => {
                 (writer.update(index, update), Some((replies, writer, span)))
             }
-            Ok(None) => (writer.close(replies.usage), None),
+            Ok(None) => (writer.close(replies.usage()), None),
             Err(error) => (writer.error(&span.in_scope(|| error.into())), None),
         })
     });
@@ -78,7 +78,7 @@ async fn collect(mut replies: Replies, writer: impl Writer) -> Result<Value, Api
     while let Some((index, update)) = replies.next().await? {
         choices[index].append(update);
     }
-    Ok(writer.whole(choices, replies.usage))
+    Ok(writer.whole(choices, replies.usage()))
 }
 
 /// Sends a JSON reply. If it takes over `interval`, the headers go ahead of it, followed by

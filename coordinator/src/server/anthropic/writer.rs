@@ -135,11 +135,15 @@ fn input(arguments: &str) -> Value {
 }
 
 /// Unlike OpenAI's, this `input_tokens` leaves out the cached ones.
-fn usage_fields(Usage { prompt, cached, generated }: Usage) -> Value {
-    json!({
+fn usage_fields(Usage { prompt, cached, generated, experts_changed }: Usage) -> Value {
+    let mut fields = json!({
         "input_tokens": prompt - cached,
         "cache_read_input_tokens": cached,
         "cache_creation_input_tokens": 0,
         "output_tokens": generated,
-    })
+    });
+    if let Some(share) = experts_changed {
+        fields["experts_changed"] = share.into();
+    }
+    fields
 }

@@ -45,13 +45,16 @@ impl Completion {
         };
         let mut envelope = json!({ "id": self.id, "object": object, "created": self.created, "model": self.model });
         envelope["choices"] = choices.into();
-        if let Some(Usage { prompt, cached, generated }) = usage {
+        if let Some(Usage { prompt, cached, generated, experts_changed }) = usage {
             envelope["usage"] = json!({
                 "prompt_tokens": prompt,
                 "completion_tokens": generated,
                 "total_tokens": prompt + generated,
                 "prompt_tokens_details": { "cached_tokens": cached },
             });
+            if let Some(share) = experts_changed {
+                envelope["usage"]["experts_changed"] = share.into();
+            }
         }
         envelope
     }
@@ -85,6 +88,10 @@ impl Completion {
         choice
     }
 
+    fn empty_choice(&self) -> Value {
+        self.choice(0, Update::default(), true, &mut Sent::default())
+    }
+
     fn echo(&self, index: usize) -> Update {
         let echo = match &self.kind {
             Kind::Text { echoes } => echoes.get(index).cloned(),
@@ -116,11 +123,16 @@ impl Writer for Completion {
 
     /// A chunk and not an SSE comment, which many clients' idle timers never see.
     fn keep_alive(&self) -> String {
-        self.chunk(self.choice(0, Update::default(), true, &mut Sent::default()))
+        self.chunk(self.empty_choice())
     }
 
     fn close(&mut self, usage: Usage) -> String {
-        let usage = self.include_usage.then(|| event(&self.envelope(true, vec![], Some(usage))));
+        // A lossy reply says so unasked, in a chunk that a client who indexes `choices` survives.
+        let choices = match self.include_usage {
+            true => Some(Vec::new()),
+            false => usage.experts_changed.map(|_| vec![self.empty_choice()]),
+        };
+        let usage = choices.map(|choices| event(&self.envelope(true, choices, Some(usage))));
         usage.unwrap_or_default() + "data: [DONE]\n\n"
     }
 

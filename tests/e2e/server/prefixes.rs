@@ -1,0 +1,77 @@
+//! Prefill is paid once, and the cache never changes a reply.
+
+use serde_json::{Value, json};
+
+use super::harness::*;
+use crate::support::Sandbox;
+
+/// Log-probabilities make a comparison of replies one of the logits' bits.
+fn essay(topic: usize) -> Value {
+    with(&saying(&format!("{topic} is a fine topic. ").repeat(8)), json!({ "logprobs": true }))
+}
+
+/// A reply's choices, and how many tokens of its prompt were computed.
+fn ask(server: &Server, body: &Value) -> (Value, u64) {
+    let mut reply = server.ask(CHAT, body);
+    let count = |pointer| reply.pointer(pointer).unwrap().as_u64().unwrap();
+    let computed =
+        count("/usage/prompt_tokens") - count("/usage/prompt_tokens_details/cached_tokens");
+    (reply["choices"].take(), computed)
+}
+
+fn saved_files(sandbox: &Sandbox) -> Vec<std::path::PathBuf> {
+    let folders = std::fs::read_dir(sandbox.path("state/prefixes")).into_iter().flatten();
+    let files = folders.flat_map(|folder| std::fs::read_dir(folder.unwrap().path()).unwrap());
+    let paths = files.map(|file| file.unwrap().path());
+    paths.filter(|path| path.extension().is_some_and(|extension| extension == "prefix")).collect()
+}
+
+#[test]
+fn a_reply_is_the_same_alone_in_a_crowd_cached_and_after_a_kill() {
+    let sandbox = Sandbox::new();
+    let server = Server::start(&sandbox, &[]);
+    let (alone, computed) = ask(&server, &essay(0));
+    assert!(computed > 100);
+    ask(&server, &saying("Give it a title."));
+    assert_eq!(ask(&server, &essay(0)), (alone.clone(), 1));
+    let file = eventually("a saved prefix", || saved_files(&sandbox).pop());
+    #[cfg(unix)]
+    for path in [&*file, file.parent().unwrap()] {
+        use std::os::unix::fs::PermissionsExt;
+        assert_eq!(path.metadata().unwrap().permissions().mode() & 0o077, 0);
+    }
+    drop(server);
+    assert_eq!(ask(&Server::start(&sandbox, &[]), &essay(0)), (alone.clone(), 1));
+
+    let cold = Sandbox::new();
+    let server = Server::start(&cold, &["--prefix-disk", "0", "--chunk", "50"]);
+    let endless = |topic| with(&essay(topic), json!({ "max_tokens": 30_000 }));
+    let _crowd: Vec<_> = (1..8).map(|topic| server.open(CHAT, &endless(topic))).collect();
+    assert_eq!(ask(&server, &essay(0)).0, alone);
+    assert_eq!(server.scheduler()["totals"]["completed"], 1);
+    assert!(!cold.path("state/prefixes").exists());
+}
+
+#[test]
+fn the_next_turn_computes_only_what_is_new() {
+    let sandbox = Sandbox::new();
+    let server = Server::start(&sandbox, &[]);
+    let (_, first) = ask(&server, &essay(0));
+    let mut next = essay(0);
+    let turns = [("assistant", "Yes."), ("user", "Why?")];
+    let turns = turns.map(|(role, content)| json!({ "role": role, "content": content }));
+    next["messages"].as_array_mut().unwrap().extend(turns);
+    let (warm, computed) = ask(&server, &next);
+    let (cold, whole) = ask(&Server::start(&sandbox, &["--prefix-disk", "0"]), &next);
+    assert_eq!(warm, cold);
+    assert!(computed <= whole - first);
+}
+
+#[test]
+fn other_numerics_do_not_share_prefixes() {
+    let sandbox = Sandbox::new();
+    let server = Server::start(&sandbox, &[]);
+    let (_, computed) = ask(&server, &essay(0));
+    eventually("a saved prefix", || saved_files(&sandbox).pop());
+    assert_eq!(ask(&Server::start(&sandbox, &["--exact"]), &essay(0)).1, computed);
+}

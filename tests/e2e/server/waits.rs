@@ -1,0 +1,87 @@
+//! Queues, slow models, and clients or servers that go away.
+
+use serde_json::{Value, json};
+
+use super::harness::*;
+use crate::support::Sandbox;
+
+/// A model that waits for its disk, so that a reply lasts without using the CPU.
+const SLOW: [&str; 4] = ["--cap", "0", "--disk-limit", "2"];
+
+fn endless() -> Value {
+    with(&saying("Hi"), json!({ "max_tokens": 30_000, "logit_bias": { "41": 100 } }))
+}
+
+fn says_something(event: &Value) -> bool {
+    event["choices"][0]["delta"]["content"] == "A"
+}
+
+#[test]
+fn queued_requests_are_kept_alive_and_a_full_queue_is_429() {
+    let sandbox = Sandbox::new();
+    let flags = [&SLOW[..], &["--max-running", "1", "--max-queue", "2"]].concat();
+    let server = Server::start(&sandbox, &flags);
+    let running = server.open(CHAT, &endless());
+    let (chat, message) = (server.open(CHAT, &saying("Hi")), server.open(MESSAGES, &saying("Hi")));
+    assert_eq!(chat.headers()["x-accel-buffering"], "no");
+    assert!(chat.headers().contains_key("x-request-id"));
+    let refused = server.post(CHAT).json(&saying("Hi")).send().unwrap();
+    assert_eq!(refused.status(), 429);
+    assert!(refused.headers().contains_key("retry-after"));
+
+    let (mut chat, mut message) = (events(chat), events(message));
+    assert_eq!(chat.nth(1).unwrap()["choices"][0]["delta"], json!({}));
+    assert_eq!(message.nth(1).unwrap()["type"], "ping");
+    drop(running);
+    assert_eq!(chat.last().unwrap(), "[DONE]");
+    assert_eq!(message.last().unwrap()["type"], "message_stop");
+    assert_eq!(server.scheduler()["totals"]["cancelled"], 1);
+}
+
+#[test]
+fn a_plain_request_is_cancelled_when_its_client_leaves() {
+    let sandbox = Sandbox::new();
+    let server = Server::start(&sandbox, &SLOW);
+    let impatient = server.post(CHAT).json(&endless()).timeout(std::time::Duration::from_secs(2));
+    assert!(impatient.send().unwrap_err().is_timeout());
+    server.wait_until_idle();
+    assert_eq!(server.scheduler()["totals"]["completed"], 0);
+}
+
+#[test]
+fn a_client_that_stops_reading_blocks_nobody() {
+    let sandbox = Sandbox::new();
+    let server =
+        Server::start(&sandbox, &["--max-running", "8", "--model-id", &"m".repeat(20_000)]);
+    // The long name makes these 16 MB, more than the sockets' buffers hold.
+    let unread = server.open(CHAT, &with(&endless(), json!({ "max_tokens": 100, "n": 8 })));
+    assert_eq!(server.ask(CHAT, &saying("Hi"))["usage"]["completion_tokens"], 12);
+    server.wait_until_idle();
+    assert_eq!(events(unread).filter(says_something).count(), 800);
+}
+
+#[test]
+fn a_failure_in_mid_stream_is_an_error_event() {
+    let sandbox = Sandbox::new();
+    let server = Server::start(&sandbox, &SLOW);
+    let mut stream = events(server.open(CHAT, &endless()));
+    stream.find(says_something).unwrap();
+    let weights = sandbox.path("tiny/model.safetensors");
+    std::fs::File::options().write(true).open(weights).unwrap().set_len(100).unwrap();
+    let error = &stream.last().unwrap()["error"];
+    assert!(error["message"].as_str().unwrap().contains("model.safetensors"), "{error}");
+    server.get("/health").answers(200);
+}
+
+#[cfg(unix)]
+#[test]
+fn a_stopping_server_tells_its_clients_and_saves_their_prompts() {
+    let sandbox = Sandbox::new();
+    let mut server = Server::start(&sandbox, &SLOW);
+    let mut stream = events(server.open(CHAT, &endless()));
+    stream.find(says_something).unwrap();
+    assert!(server.daemon.terminate().success());
+    assert_eq!(stream.last().unwrap()["error"]["code"], "engine_stopped");
+    let usage = &Server::start(&sandbox, &[]).ask(CHAT, &saying("Hi"))["usage"];
+    assert!(usage["prompt_tokens_details"]["cached_tokens"].as_u64() > Some(0));
+}
