@@ -1,0 +1,209 @@
+//! `/metrics`, in Prometheus's text format.
+
+use std::collections::HashSet;
+use std::fmt;
+
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use coli_common::host;
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, text};
+use prometheus_client::metrics::MetricType::{self, Counter, Gauge};
+use prometheus_client::registry::Registry;
+
+use super::Observer;
+use super::ledger::Ledger;
+use crate::cluster::{self, WorkerState, WorkerStatus};
+use crate::engine::Engine;
+use crate::scheduler::{self, Turn};
+use crate::server::Server;
+
+pub fn scrape(observer: &Observer, server: &Server) -> Response {
+    let (mut registry, mut readings) = (Registry::with_prefix("coli"), Readings::default());
+    let is_ready = server.scheduler().is_some_and(|scheduler| scheduler.is_running());
+    readings.add(Gauge, "ready", "Whether requests can be served", f64::from(is_ready));
+    readings.add(Gauge, "resident_memory_bytes", "RAM in use", host::rss_bytes() as f64);
+    if let Some(scheduler) = server.scheduler() {
+        readings.engine(scheduler.engine());
+        readings.requests(&scheduler.status(), &mut observer.ledger.lock());
+    }
+    if let Some(cluster) = observer.cluster() {
+        readings.cluster(&cluster.status());
+    }
+    registry.register_collector(Box::new(readings));
+
+    let ledger = observer.ledger.lock();
+    for (name, help, histogram) in [
+        ("queue_wait_seconds", "Time in the queue", &ledger.queue_wait),
+        ("first_token_seconds", "Time to the first token, queue included", &ledger.first_token),
+        ("token_interval_seconds", "A reply's mean time between tokens", &ledger.token_interval),
+    ] {
+        registry.register(name, help, histogram.clone());
+    }
+    drop(ledger);
+
+    let mut body = String::new();
+    match text::encode_registry(&mut body, &registry) {
+        Ok(()) => ([(header::CONTENT_TYPE, "text/plain; version=0.0.4"), ], body).into_response(),
+        Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
+    }
+}
+
+/// Values that are counted elsewhere, as they stood at one scrape.
+#[derive(Debug, Default)]
+struct Readings(Vec<Family>);
+
+#[derive(Debug)]
+struct Family {
+    kind: MetricType,
+    name: &'static str,
+    help: &'static str,
+    label: Option<&'static str>,
+    /// Each with its label's value.
+    samples: Vec<(String, f64)>,
+}
+
+impl Collector for Readings {
+    /// Counters are written as given, with `_total` in the family's name too. That is the format
+    /// which every Prometheus reads; the library's own naming is OpenMetrics'.
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        for Family { kind, name, help, label, samples } in &self.0 {
+            let mut family = encoder.encode_descriptor(name, help, None, *kind)?;
+            for (key, value) in samples {
+                match label {
+                    Some(label) => family.encode_family(&[(*label, escape(key))])?.encode_gauge(value)?,
+                    None => family.encode_gauge(value)?,
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Workers choose their own names, and the library writes label values as they are.
+fn escape(value: &str) -> String {
+    value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n")
+}
+
+/// A series that appears twice fails the whole scrape, so a repeated name gets a number.
+fn distinct<'a>(names: impl Iterator<Item = &'a str>) -> Vec<String> {
+    let mut taken = HashSet::new();
+    let unused = |name: &str| {
+        let numbered = (2_u32..).map(|number| format!("{name}#{number}"));
+        std::iter::once(name.to_owned()).chain(numbered).find(|name| taken.insert(name.clone()))
+    };
+    names.filter_map(unused).collect()
+}
+
+type WorkerReading = (MetricType, &'static str, &'static str, fn(&WorkerStatus) -> Option<f64>);
+
+#[rustfmt::skip]
+const WORKER_READINGS: [WorkerReading; 12] = [
+    (Gauge, "worker_ready", "Whether it holds its share and answers heartbeats", |w| Some(f64::from(w.state == WorkerState::Ready))),
+    (Gauge, "worker_round_trip_seconds", "Latency of its link", |w| Some(w.round_trip_seconds)),
+    (Gauge, "worker_share_bytes", "Size of the experts assigned to it", |w| Some(w.share_bytes as f64)),
+    (Gauge, "worker_held_bytes", "The part of its share that it has fetched", |w| Some(w.held_bytes as f64)),
+    (Gauge, "worker_resident_bytes", "Size of the experts in its RAM", |w| Some(w.resident_bytes as f64)),
+    (Gauge, "worker_hit_ratio", "Share of its expert uses that needed no disk read", |w| w.hit_rate),
+    (Counter, "worker_expert_uses_total", "Experts that it computed", |w| Some(w.counters.expert_calls as f64)),
+    (Counter, "worker_wait_seconds_total", "Time spent idle, waiting for it", |w| Some(w.counters.waited_seconds)),
+    (Counter, "worker_failovers_total", "Calls to it that were sent again to another machine", |w| Some(w.counters.failovers as f64)),
+    (Counter, "worker_disk_read_bytes_total", "Expert bytes that it read from disk", |w| Some(w.counters.disk_bytes as f64)),
+    (Counter, "worker_sent_bytes_total", "Bytes of calls sent to it", |w| Some(w.counters.sent_bytes as f64)),
+    (Counter, "worker_received_bytes_total", "Bytes of answers received from it", |w| Some(w.counters.received_bytes as f64)),
+];
+
+impl Readings {
+    fn add(&mut self, kind: MetricType, name: &'static str, help: &'static str, value: f64) {
+        self.0.push(Family { kind, name, help, label: None, samples: vec![(String::new(), value)] });
+    }
+
+    fn add_by<K: Into<String>>(
+        &mut self,
+        label: &'static str,
+        (kind, name, help): (MetricType, &'static str, &'static str),
+        samples: impl IntoIterator<Item = (K, f64)>,
+    ) {
+        let samples = samples.into_iter().map(|(key, value)| (key.into(), value)).collect();
+        self.0.push(Family { kind, name, help, label: Some(label), samples });
+    }
+
+    fn requests(&mut self, status: &scheduler::Status, ledger: &mut Ledger) {
+        let scheduler::Status { queued, running, cache, totals } = status;
+        let outcomes = [
+            ("completed", totals.completed),
+            ("cancelled", totals.cancelled),
+            ("failed", totals.failed),
+            ("rejected", totals.rejected),
+        ];
+        let family = (Counter, "requests_total", "Replies that have ended, and those turned away");
+        self.add_by("outcome", family, outcomes.map(|(outcome, count)| (outcome, count as f64)));
+        let generated = ledger.generated_tokens(running);
+        for (kind, name, help, value) in [
+            (Gauge, "queued_requests", "Replies that wait for their turn", *queued as u64),
+            (Gauge, "running_requests", "Replies being computed", running.len() as u64),
+            (Counter, "preemptions_total", "Replies sent back to the queue", totals.preempted),
+            (Counter, "prompt_tokens_total", "Prompt tokens of ended replies", totals.prompt_tokens),
+            (Counter, "cached_tokens_total", "Those from the prefix cache", totals.cached_tokens),
+            (Counter, "generated_tokens_total", "Tokens generated so far", generated),
+            (Gauge, "prefix_cache_bytes", "RAM held by cached prefixes", cache.bytes),
+        ] {
+            self.add(kind, name, help, value as f64);
+        }
+        let latest = |speed: fn(&Turn) -> Option<f64>| ledger.recent.iter().find_map(speed);
+        let speeds = [("prefill", latest(Turn::prefill_tok_s)), ("decode", latest(Turn::decode_tok_s))];
+        let family = (Gauge, "tokens_per_second", "Speed of the latest reply");
+        self.add_by("phase", family, speeds.into_iter().filter_map(|(phase, v)| Some((phase, v?))));
+    }
+
+    fn engine(&mut self, engine: &Engine) {
+        let stats = engine.stats();
+        let phases = stats.phases().map(|(name, time)| (name.replace(' ', "_"), time.as_secs_f64()));
+        self.add_by("phase", (Counter, "engine_seconds_total", "Where the time went"), phases);
+        let experts = stats.experts;
+        for (name, help, value) in [
+            ("expert_uses_total", "Experts computed, each once a call", experts.uses),
+            ("expert_hits_total", "Uses that needed no disk read", experts.hits),
+            ("expert_remote_uses_total", "Uses that workers served", experts.remote_uses),
+            ("disk_read_bytes_total", "Expert bytes read, by workers too", experts.bytes_read),
+        ] {
+            self.add(Counter, name, help, value as f64);
+        }
+        let capacity = engine.store().cache_bytes() as f64;
+        self.add(Gauge, "expert_cache_capacity_bytes", "RAM allowed for experts here", capacity);
+    }
+
+    fn cluster(&mut self, status: &cluster::Status) {
+        let missing = status.missing_experts as f64;
+        self.add(Gauge, "missing_experts", "Experts that no machine can compute", missing);
+        let names = distinct(status.workers.iter().map(|worker| worker.name.as_str()));
+        for (kind, name, help, read) in WORKER_READINGS {
+            let samples = names.iter().zip(&status.workers);
+            let samples = samples.filter_map(|(name, worker)| Some((name, read(worker)?)));
+            self.add_by("worker", (kind, name, help), samples);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_names_make_distinct_and_well_formed_labels() {
+        let mut readings = Readings::default();
+        let names = distinct(["a", "a#2", "a", "\"} 1\n\\"].into_iter());
+        readings.add_by("worker", (Counter, "x_total", "X"), names.iter().map(|name| (name, 1.0)));
+        let (mut registry, mut body) = (Registry::with_prefix("coli"), String::new());
+        registry.register_collector(Box::new(readings));
+        text::encode_registry(&mut body, &registry).unwrap();
+        let expected = r#"# HELP coli_x_total X
+# TYPE coli_x_total counter
+coli_x_total{worker="a"} 1.0
+coli_x_total{worker="a#2"} 1.0
+coli_x_total{worker="a#3"} 1.0
+coli_x_total{worker="\"} 1\n\\"} 1.0
+"#;
+        assert_eq!(body, expected);
+    }
+}

@@ -1,0 +1,71 @@
+// What `/dashboard/state` holds.
+
+export interface State {
+  model: string;
+  host: string;
+  progress: Progress | null;
+  engine: Engine | null;
+  scheduler: Scheduler | null;
+  cluster: Cluster | null;
+  /** Newest first. */
+  turns: Turn[];
+}
+
+export interface Progress {
+  label: string;
+  done: number;
+  total: number;
+}
+
+export interface Engine {
+  /** The number of each layer that has experts, and how many it has. */
+  layers: [number, number][];
+  dense_bytes: number;
+  resident_bytes: number;
+  stored_bytes: number;
+  rss_bytes: number;
+  uses: number;
+  remote_uses: number;
+  hit_rate: number | null;
+}
+
+export interface Scheduler {
+  queued: number;
+  running: { prompt_tokens: number; prefilled_tokens: number }[];
+}
+
+export interface Cluster {
+  experts: number;
+  missing_experts: number;
+  workers: Worker[];
+  bottleneck: string;
+}
+
+export interface Worker {
+  name: string;
+  address: string;
+  transport: string;
+  state: "joined" | "fetching" | "ready" | "silent" | "leaving" | "absent";
+  share_experts: number;
+  share_bytes: number;
+  held_bytes: number;
+  resident_bytes: number;
+  hit_rate: number | null;
+  round_trip_seconds: number;
+  trouble: string | null;
+  expert_calls: number;
+  failovers: number;
+}
+
+export interface Turn {
+  id: number;
+  finish: "stop" | "length" | "cancelled" | "failed";
+  prompt_tokens: number;
+  generated_tokens: number;
+  queue_s: number;
+  prefill_s: number;
+  decode_s: number;
+  decode_tok_s: number | null;
+  phases: [string, number][];
+  bottleneck: string | null;
+}

@@ -1,0 +1,29 @@
+# docker build -f deploy/Dockerfile -t coli:local .
+
+# The builder needs cargo, a C compiler and CA certificates. The runtime needs bash, and a glibc
+# no older than the builder's.
+ARG BUILDER_IMAGE=rust:1-bookworm
+ARG RUNTIME_IMAGE=debian:bookworm-slim
+
+FROM ${BUILDER_IMAGE} AS build
+WORKDIR /src
+COPY . .
+# A ready binary under deploy/bin/ to use in place of compiling, such as deploy/bin/coli.
+ARG PREBUILT=
+RUN set -e; \
+    if [ -z "$PREBUILT" ]; then CARGO_PROFILE_RELEASE_STRIP=true cargo build --release --locked --bin coli; fi; \
+    install -D "${PREBUILT:-target/release/coli}" /out/coli; \
+    install deploy/healthcheck /out/coli-healthcheck
+
+FROM ${RUNTIME_IMAGE}
+# A new volume takes its owner from the folder that it covers.
+RUN useradd --uid 10001 --user-group --home-dir /state coli \
+    && install -d -o coli -g coli /models /shares /state
+COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
+COPY --from=build /out/ /usr/local/bin/
+ENV HF_HOME=/models/huggingface COLI_STATE_DIR=/state
+USER 10001:10001
+WORKDIR /state
+EXPOSE 8000 9100 9100/udp
+ENTRYPOINT ["coli"]
+CMD ["serve", "--host", "0.0.0.0"]
