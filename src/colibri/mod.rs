@@ -13,7 +13,8 @@ pub fn adapt(arguments: Vec<OsString>, cli: &Command) -> (Vec<OsString>, Vec<Str
     let text =
         |(name, value): (OsString, OsString)| name.into_string().ok().zip(value.into_string().ok());
     let mut variables: Vec<_> = std::env::vars_os().filter_map(text).collect();
-    variables.sort();
+    // The first to set a flag wins, and `MTP=0` outranks any `DRAFT`.
+    variables.sort_by_key(|(name, value)| (truth(value) != Some(false), name.clone()));
     rewrite(arguments, &variables, cli)
 }
 
@@ -211,20 +212,20 @@ mod tests {
     }
 
     #[test]
-    fn what_has_no_counterpart_gets_one_line() {
+    fn every_habit_gets_one_line() {
         let variables =
-            "COLI_CUDA=0 COLI_CUDA_PIPE=2 CTX=lots K3_EXPERT_GB=8 NUCLEUS=0.9 PIN_GB= TOPP=0.7";
+            "COLI_CUDA=0 COLI_CUDA_PIPE=2 CTX=lots K3_EXPERT_GB=8 NUCLEUS=0.9 PIN_GB= PROF=0";
         let (line, notes) = adapted(variables, "coli bench speed --gpu 0,1 --topk 4 --json");
-        assert_eq!(line, "coli bench speed --json");
+        assert_eq!(line, "coli bench speed --expert-top-k=4 --json");
         let verdicts: Vec<_> = notes.iter().filter_map(|note| note.split(':').next()).collect();
         let expected = [
             "--gpu 0,1 is not supported",
-            "--topk 4 is not supported",
+            "--topk 4 is taken as --expert-top-k 4",
             "COLI_CUDA_PIPE=2 is not supported",
             "CTX=lots is not supported",
             "K3_EXPERT_GB=8 is not needed",
             "NUCLEUS=0.9 has no effect on this command",
-            "TOPP=0.7 is not supported",
+            "PROF=0 is not needed",
         ];
         assert_eq!(verdicts, expected);
     }

@@ -252,10 +252,14 @@ fn colibris_habits_are_honoured_or_answered() {
     let setup = Setup { sandbox: Sandbox::new(), model: fixture("olmoe") };
     let variables =
         [("OMP_NUM_THREADS", "3"), ("RAM_GB", "1.5"), ("PIN_GB", "all"), ("DIRECT", "1")];
-    let log = setup.score("--gpu none --topp 0.7").envs(variables).succeeds().stderr;
-    for phrase in
-        ["3 threads", "ceiling 1.50 GB", "PIN_GB=all is not needed", "--topp 0.7 is not supported"]
-    {
+    let log = setup.score("--gpu none --topp 0.7 --vram 8").envs(variables).succeeds().stderr;
+    for phrase in [
+        "3 threads",
+        "ceiling 1.50 GB",
+        "PIN_GB=all is not needed",
+        "--topp 0.7 is taken as --expert-top-p 0.7",
+        "--vram 8 is not supported",
+    ] {
         assert_eq!(log.matches(phrase).count(), 1, "{phrase:?} in:\n{log}");
     }
     assert!(!log.contains("--gpu"));
