@@ -7,7 +7,7 @@ mod logging;
 mod options;
 mod output;
 
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
@@ -37,7 +37,7 @@ fn main() -> ExitCode {
         // Whoever read our output, such as `head`, has seen enough.
         Err(error) if is_closed_output(&error) => ExitCode::SUCCESS,
         Err(error) => {
-            let _ = writeln!(std::io::stderr(), "error: {error:#}");
+            logging::fatal(&error);
             ExitCode::FAILURE
         }
     }

@@ -7,12 +7,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::{BoolishValueParser, RangedU64ValueParser};
+use coli_coordinator::observe::Observer;
 use coli_coordinator::scheduler::{self, Scheduler, Spill, Turn};
-use coli_coordinator::server::{self, Access, ExtraRoutes, Server};
+use coli_coordinator::server::{self, Access, Server};
 use coli_coordinator::text::TextModel;
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 
+use crate::cluster_options::Link;
 use crate::options::{EngineArgs, Loaded, amount};
 
 /// How long clients get to read their last events when the server stops.
@@ -73,9 +75,14 @@ fn at_least_one() -> RangedU64ValueParser<usize> {
 }
 
 pub fn run(args: Args) -> Result<()> {
+    run_with(args, |_| {})
+}
+
+/// As [`run`], telling `listening` the address before the model starts to load.
+pub fn run_with(args: Args, listening: impl FnOnce(SocketAddr)) -> Result<()> {
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     let runtime = runtime.worker_threads(2).thread_stack_size(STACK_BYTES).enable_all().build()?;
-    let outcome = runtime.block_on(serve(args));
+    let outcome = runtime.block_on(serve(args, listening));
     // A load that a signal interrupted is not waited for.
     runtime.shutdown_background();
     outcome.map(drop)
@@ -83,18 +90,20 @@ pub fn run(args: Args) -> Result<()> {
 
 /// Serves until a signal comes. The engine is returned to be dropped outside the runtime, since
 /// a cluster has a runtime of its own.
-async fn serve(args: Args) -> Result<Option<Loaded>> {
+async fn serve(args: Args, listening: impl FnOnce(SocketAddr)) -> Result<Option<Loaded>> {
     let mut stop = Box::pin(stop_signal()?);
     let config = args.server_config();
     let listener = args.listen(config.access.api_key.is_some()).await?;
-    tracing::info!("listening on http://{}", listener.local_addr()?);
-    let server = Server::new(config);
+    let address = listener.local_addr()?;
+    tracing::info!("listening on http://{address}");
+    listening(address);
+    let (server, observer) = (Server::new(config), Arc::<Observer>::default());
     let (close, closing) = oneshot::channel::<()>();
-    let router = server.router(ExtraRoutes::default());
+    let router = server.router(observer.routes());
     let http = tokio::spawn(server::serve(listener, router, async { drop(closing.await) }));
 
     let (finish, loading) = oneshot::channel();
-    std::thread::spawn(move || finish.send(args.load()).is_ok());
+    std::thread::spawn(move || finish.send(args.load(observer)).is_ok());
     let (loaded, scheduler) = tokio::select! {
         loaded = loading => loaded.context("loading the model failed")??,
         () = &mut stop => return Ok(None),
@@ -150,11 +159,13 @@ impl Args {
         })
     }
 
-    fn load(&self) -> Result<(Loaded, Arc<Scheduler>)> {
+    fn load(&self, observer: Arc<Observer>) -> Result<(Loaded, Arc<Scheduler>)> {
         let folder = self.engine.model.folder()?;
         // First, because it is quick and the weights may take minutes.
         let text = Arc::new(TextModel::open(&folder)?);
-        let loaded = self.engine.load(&folder)?;
+        let watch = |link: &Link| link.cluster.iter().for_each(|c| observer.watch_cluster(c));
+        let loaded = self.engine.load_watched(&folder, |_| {}, watch)?;
+        observer.watch_engine(&loaded.engine);
         let max_bytes = (self.prefix_disk * 1e9) as u64;
         let config = scheduler::Config {
             max_running: self.max_running,
@@ -162,7 +173,10 @@ impl Args {
             queue_timeout: Duration::from_secs(self.queue_timeout),
             state_bytes: None,
             spill: Some(Spill { state_dir: self.engine.model.state_dir(), max_bytes }),
-            on_turn: Some(Box::new(log_turn)),
+            on_turn: Some(Box::new(move |turn| {
+                observer.record(turn);
+                log_turn(turn);
+            })),
         };
         let scheduler = Scheduler::start(loaded.engine.clone(), text, config)?;
         Ok((loaded, Arc::new(scheduler)))

@@ -450,6 +450,7 @@ fn wire_part(
         input: input.into(),
         groups,
         hints: hints.iter().map(|&hint| hint as u32).collect(),
+        traceparent: coli_common::trace::layer_traceparent().unwrap_or_default(),
         ..wire::Call::default()
     })
 }

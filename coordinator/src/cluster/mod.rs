@@ -31,7 +31,7 @@ use crate::engine::Local;
 use policy::member::{Member, Standing};
 use policy::speed::Speed;
 use state::State;
-pub use status::{Counters, Status, WorkerState, WorkerStatus};
+pub use status::{Counters, Place, Status, WorkerState, WorkerStatus};
 
 /// Assumed of the coordinator's disk until it has been seen at work.
 const LOCAL_DISK_RATE: f64 = 1e9;
@@ -140,15 +140,9 @@ impl Cluster {
         self.shared.status()
     }
 
-    /// For each expert in catalog order, the worker meant to cache it, as an index into
-    /// [`Status::workers`]. `None` stands for the coordinator, or nobody.
-    pub fn owners(&self) -> Vec<Option<usize>> {
-        let state = self.shared.state.lock();
-        let mut owners = vec![None; self.shared.numbering.count()];
-        for (position, worker) in state.workers().enumerate() {
-            state.members[worker].home.iter().for_each(|expert| owners[expert] = Some(position));
-        }
-        owners
+    /// Where each expert is at hand, in catalog order.
+    pub fn places(&self) -> Vec<Place> {
+        self.shared.places()
     }
 }
 

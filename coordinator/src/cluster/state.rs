@@ -13,7 +13,7 @@ use super::Shared;
 use super::call::Call;
 use super::policy::member::{COORDINATOR, Member, Standing};
 use super::policy::speed::Speed;
-use super::status::{Counters, Profile, Status, WorkerState, WorkerStatus};
+use super::status::{Counters, Place, Profile, Status, WorkerState, WorkerStatus};
 
 const MAX_WORKERS: usize = 1024;
 const NAME_CHARS: usize = 64;
@@ -245,6 +245,29 @@ impl Shared {
             workers: state.workers().map(|worker| self.worker_status(&state, worker)).collect(),
             bottleneck,
         }
+    }
+
+    /// Of several copies, one in RAM comes first, then the one that is meant to be cached.
+    pub(super) fn places(&self) -> Vec<Place> {
+        // Copies, so that calls do not wait for the walk over every expert.
+        let state = self.state.lock();
+        let own = state.members[COORDINATOR].held.clone();
+        let workers = state.workers().map(|worker| &state.members[worker]).enumerate();
+        let workers = workers.filter(|(_, member)| member.is_connected());
+        let workers: Vec<_> = workers.map(|(index, member)| (index, member.clone())).collect();
+        drop(state);
+        let place = |expert| {
+            let holders = workers.iter().filter(|(_, member)| member.held.contains(expert));
+            let ranks = holders.map(|(index, member)| {
+                (member.resident.contains(expert), member.home.contains(expert), *index)
+            });
+            match ranks.max() {
+                Some((in_ram, _, index)) => Place::Worker { index, in_ram },
+                None if own.contains(expert) => Place::Coordinator,
+                None => Place::Nowhere,
+            }
+        };
+        (0..self.numbering.count()).map(place).collect()
     }
 
     fn worker_status(&self, state: &State, worker: usize) -> WorkerStatus {

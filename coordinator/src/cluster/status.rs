@@ -71,6 +71,18 @@ pub struct Counters {
     pub received_bytes: u64,
 }
 
+/// The machine that is best placed to compute an expert.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    Coordinator,
+    /// `index` is into [`Status::workers`].
+    Worker {
+        index: usize,
+        in_ram: bool,
+    },
+    Nowhere,
+}
+
 /// What the engine's time goes to.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Cause {

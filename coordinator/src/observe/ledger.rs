@@ -82,6 +82,8 @@ mod tests {
             prompt_tokens: 1,
             cached_tokens: 0,
             generated_tokens: 10,
+            drafted_tokens: 0,
+            accepted_tokens: 0,
             queue: Duration::from_secs(1),
             prefill: Duration::from_secs(2),
             decode: Duration::from_secs(18),

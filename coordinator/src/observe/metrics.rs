@@ -44,7 +44,7 @@ pub fn scrape(observer: &Observer, server: &Server) -> Response {
 
     let mut body = String::new();
     match text::encode_registry(&mut body, &registry) {
-        Ok(()) => ([(header::CONTENT_TYPE, "text/plain; version=0.0.4"), ], body).into_response(),
+        Ok(()) => ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], body).into_response(),
         Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
     }
 }
@@ -71,7 +71,9 @@ impl Collector for Readings {
             let mut family = encoder.encode_descriptor(name, help, None, *kind)?;
             for (key, value) in samples {
                 match label {
-                    Some(label) => family.encode_family(&[(*label, escape(key))])?.encode_gauge(value)?,
+                    Some(label) => {
+                        family.encode_family(&[(*label, escape(key))])?.encode_gauge(value)?
+                    }
                     None => family.encode_gauge(value)?,
                 }
             }
@@ -115,7 +117,13 @@ const WORKER_READINGS: [WorkerReading; 12] = [
 
 impl Readings {
     fn add(&mut self, kind: MetricType, name: &'static str, help: &'static str, value: f64) {
-        self.0.push(Family { kind, name, help, label: None, samples: vec![(String::new(), value)] });
+        self.0.push(Family {
+            kind,
+            name,
+            help,
+            label: None,
+            samples: vec![(String::new(), value)],
+        });
     }
 
     fn add_by<K: Into<String>>(
@@ -143,7 +151,12 @@ impl Readings {
             (Gauge, "queued_requests", "Replies that wait for their turn", *queued as u64),
             (Gauge, "running_requests", "Replies being computed", running.len() as u64),
             (Counter, "preemptions_total", "Replies sent back to the queue", totals.preempted),
-            (Counter, "prompt_tokens_total", "Prompt tokens of ended replies", totals.prompt_tokens),
+            (
+                Counter,
+                "prompt_tokens_total",
+                "Prompt tokens of ended replies",
+                totals.prompt_tokens,
+            ),
             (Counter, "cached_tokens_total", "Those from the prefix cache", totals.cached_tokens),
             (Counter, "generated_tokens_total", "Tokens generated so far", generated),
             (Gauge, "prefix_cache_bytes", "RAM held by cached prefixes", cache.bytes),
@@ -151,14 +164,16 @@ impl Readings {
             self.add(kind, name, help, value as f64);
         }
         let latest = |speed: fn(&Turn) -> Option<f64>| ledger.recent.iter().find_map(speed);
-        let speeds = [("prefill", latest(Turn::prefill_tok_s)), ("decode", latest(Turn::decode_tok_s))];
+        let speeds =
+            [("prefill", latest(Turn::prefill_tok_s)), ("decode", latest(Turn::decode_tok_s))];
         let family = (Gauge, "tokens_per_second", "Speed of the latest reply");
         self.add_by("phase", family, speeds.into_iter().filter_map(|(phase, v)| Some((phase, v?))));
     }
 
     fn engine(&mut self, engine: &Engine) {
         let stats = engine.stats();
-        let phases = stats.phases().map(|(name, time)| (name.replace(' ', "_"), time.as_secs_f64()));
+        let phases =
+            stats.phases().map(|(name, time)| (name.replace(' ', "_"), time.as_secs_f64()));
         self.add_by("phase", (Counter, "engine_seconds_total", "Where the time went"), phases);
         let experts = stats.experts;
         for (name, help, value) in [

@@ -11,7 +11,11 @@ pub fn bottleneck(work: &Stats) -> Option<String> {
             "a faster coordinator or --quant would help, and more workers would not",
         ),
         (work.expert_compute, "Computing experts", "more cores, --quant or workers would help"),
-        (work.experts.disk_wait, "Waiting for the disk", "more RAM, --mirror or workers would help"),
+        (
+            work.experts.disk_wait,
+            "Waiting for the disk",
+            "more RAM, --mirror or workers would help",
+        ),
         (
             work.experts.network_wait,
             "Waiting for workers",

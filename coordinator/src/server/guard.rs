@@ -107,6 +107,9 @@ pub async fn screen(
         Method::POST => info_span!("request", %id, path),
         _ => debug_span!("request", %id, path),
     };
+    if let Some(Ok(traceparent)) = request.headers().get("traceparent").map(HeaderValue::to_str) {
+        coli_common::trace::set_parent(&span, traceparent);
+    }
     let access = &server.config.access;
     let mut response = match access.check(request.headers()) {
         Ok(()) => {

@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use bytes::Bytes;
-use coli_common::Activations;
 use coli_common::expert::ExpertId;
+use coli_common::{Activations, trace};
 use coli_proto::wire::{self, Purpose};
-use coli_proto::{Bitmap, Dialer, Link, Message, PAYLOAD_BYTES, Reactor, printable};
+use coli_proto::{Bitmap, Dialer, Link, Message, PAYLOAD_BYTES, Reactor};
 use futures_util::FutureExt;
 use tokio::sync::oneshot;
 
@@ -26,7 +26,6 @@ const SLICE_WEIGHT_BYTES: usize = 256 << 20;
 const MAX_CALL_BYTES: usize = 1 << 30;
 const MAX_QUEUED_CALLS: usize = 16;
 const MAX_HINTS: usize = 4096;
-const TRACEPARENT_CHARS: usize = 55;
 
 /// Serves until the link ends, or nobody is left to hear from `session_alive`.
 pub fn serve(
@@ -101,9 +100,11 @@ impl Server<'_> {
     /// Only a broken link is an error; a call that cannot be served is answered with the reason.
     fn answer(&mut self, call: wire::Call) -> Result<()> {
         let (id, start) = (call.id, Instant::now());
-        let _span = (!call.traceparent.is_empty()).then(|| {
-            let traceparent = printable(&call.traceparent, TRACEPARENT_CHARS);
-            tracing::info_span!("expert_call", layer = call.layer, traceparent).entered()
+        let _span = (!call.traceparent.is_empty() && !call.groups.is_empty()).then(|| {
+            let (layer, experts) = (i64::from(call.layer), call.groups.len() as i64);
+            let span = tracing::info_span!("expert_call", layer, experts);
+            trace::set_parent(&span, &call.traceparent);
+            span.entered()
         });
         let call = match check(call, &self.model.numbering) {
             Ok(call) => call,
