@@ -1,0 +1,64 @@
+"""What each lossy setting buys, and its KL divergence from Granite as published."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from harness import GRANITE, Figure, Setup, benchmark
+
+STREAMED = ("--cap", 8, "--disk-limit", 2000)
+SHORTCUTS = [
+    "--expert-top-k 6",
+    "--expert-top-k 4",
+    "--expert-top-p 0.85",
+    "--expert-top-p 0.7",
+    "--cache-route",
+    "--cache-route --route-j 4",
+    "--expert-budget 6",
+]
+
+
+def divergence(setup: Setup, what: str, *flags: object, at_most: float | None = None) -> Figure:
+    windows = ("--tokens", setup.file("tokens"), "--window", 512, "--skip", 256)
+    result = setup.result("score", *windows, "--against", GRANITE, *flags)
+    detail = f"perplexity {result['perplexity']:.2f}, top token {result['top_agreement']:.1%}"
+    if changed := result["stats"]["experts_changed"]:
+        detail += f", experts changed {changed:.1%}"
+    return Figure(f"{what}: KL", result["kl_divergence"], at_most=at_most, detail=detail)
+
+
+@benchmark
+def quants(setup: Setup) -> Iterator[Figure]:
+    int8 = ("--model", GRANITE, "--quant", "int8")
+    yield divergence(setup, "int8", *int8)
+    yield divergence(setup, "int4", at_most=0.09)
+    rounds = setup.alternate(
+        bf16=lambda: setup.decode("--model", GRANITE, tokens=64),
+        int8=lambda: setup.decode(*int8, tokens=64),
+        int4=lambda: setup.decode(tokens=64),
+    )
+    for name in ("int8", "int4"):
+        detail = rounds.describe(name, "bf16")
+        yield Figure(f"{name}: decode, × BF16", rounds.ratio(name, "bf16"), detail=detail)
+
+
+@benchmark
+def shortcut_prices(setup: Setup) -> Iterator[Figure]:
+    for shortcut in SHORTCUTS:
+        # The others do not depend on the cache, so a prefill gives their logits sooner.
+        cache = () if "top" in shortcut else ("--chunk", 1, "--cap", 8)
+        yield divergence(setup, shortcut, *shortcut.split(), *cache)
+
+
+@benchmark
+def shortcut_gains(setup: Setup) -> Iterator[Figure]:
+    def speed(*flags: object) -> float:
+        reply = ("--temp", 0, "--ignore-eos", "--ngen", 64, "--draft", 0, "Why is the sky blue?")
+        return float(setup.result("run", *reply, *flags)["stats"]["decode_tok_s"])
+
+    for place, cache in (("resident", ()), ("streamed", STREAMED)):
+        chosen = [shortcut for shortcut in SHORTCUTS if cache or "top" in shortcut]
+        runs = {shortcut: partial(speed, *shortcut.split(), *cache) for shortcut in chosen}
+        rounds = setup.alternate(none=partial(speed, *cache), **runs)
+        for shortcut in chosen:
+            gain, detail = rounds.ratio(shortcut, "none"), rounds.describe(shortcut, "none")
+            yield Figure(f"{shortcut}: decode, {place}", gain, detail=detail)
