@@ -101,7 +101,7 @@ pub async fn screen(
     mut request: Request,
     next: Next,
 ) -> Response {
-    let (id, path) = (fresh_id("req_"), request.uri().path());
+    let (id, path) = (fresh_id("req_"), request.uri().path().to_owned());
     // Probes and polls would drown the traces of generation.
     let span = match *request.method() {
         Method::POST => info_span!("request", %id, path),
@@ -121,6 +121,7 @@ pub async fn screen(
     };
     // Only the status: a message may quote the prompt.
     if response.status().is_client_error() {
+        let span = if span.is_disabled() { info_span!("request", %id, path) } else { span };
         tracing::info!(parent: &span, "refused with {}", response.status());
     }
     response.headers_mut().extend(HeaderValue::try_from(id).map(|id| (REQUEST_ID, id)));

@@ -57,7 +57,8 @@ impl Daemon {
         eventually(phrase, || {
             let log = self.log();
             assert!(!log.lines().any(|line| line.starts_with("error:")), "{log}");
-            Some(log.split_once(phrase)?.1.split_whitespace().next()?.to_owned())
+            // In a JSON log, a quote ends the last word.
+            Some(log.split_once(phrase)?.1.split_whitespace().next()?.split('"').next()?.to_owned())
         })
     }
 
@@ -95,12 +96,21 @@ impl Server {
 
     /// As [`Self::start`], but it waits only until the server listens.
     pub fn launch(sandbox: &Sandbox, flags: &[&str]) -> Self {
+        Self::spawn(Self::command(sandbox, "serve").args(flags))
+    }
+
+    /// `coli serve` or `coli web` on the `tiny` folder, for [`Self::spawn`].
+    pub fn command(sandbox: &Sandbox, verb: &str) -> Command {
         if !sandbox.path("tiny").exists() {
             sandbox.copy(&["granitemoe", "tiny-chat"], "tiny");
         }
-        let mut command =
-            sandbox.coli(["serve", "--model", "tiny", "--port", "0", "--threads", "1"]);
-        let daemon = Daemon::start(command.args(flags).env("COLI_CLUSTER_TOKEN", CLUSTER_TOKEN));
+        let mut command = sandbox.coli([verb, "--model", "tiny", "--port", "0", "--threads", "1"]);
+        command.env("COLI_CLUSTER_TOKEN", CLUSTER_TOKEN);
+        command
+    }
+
+    pub fn spawn(command: &mut Command) -> Self {
+        let daemon = Daemon::start(command);
         let url = format!("http://{}", daemon.logged_after("listening on http://"));
         #[allow(deprecated, reason = "the other provider needs cmake to build")]
         let _ = rustls::crypto::ring::default_provider().install_default();
