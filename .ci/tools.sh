@@ -16,7 +16,7 @@ debian_packages() {
 conda_packages() {
   local prefix=$tools/$1
   [[ -d $prefix/bin ]] || micromamba create --quiet --yes --prefix "$prefix" -c conda-forge "${@:2}"
-  PATH=$prefix/bin:$PATH
+  export CONDA_PREFIX=$prefix PATH=$prefix/bin:$PATH
 }
 
 python_packages() {
@@ -29,4 +29,14 @@ python_packages() {
 tiny_model() {
   mkdir -p "$1"
   cp tests/fixtures/{granitemoe,tiny-chat}/* "$1"
+}
+
+fail() { echo "FAILED: $*" >&2; exit 1; }
+
+eventually() {
+  local deadline=$((SECONDS + 120))
+  until "$@" &>/dev/null; do
+    ((SECONDS < deadline)) || fail "waited in vain for: $*"
+    sleep 0.3
+  done
 }

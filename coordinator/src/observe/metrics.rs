@@ -159,6 +159,8 @@ impl Readings {
             ),
             (Counter, "cached_tokens_total", "Those from the prefix cache", totals.cached_tokens),
             (Counter, "generated_tokens_total", "Tokens generated so far", generated),
+            (Counter, "drafted_tokens_total", "Tokens guessed ahead", totals.drafted_tokens),
+            (Counter, "accepted_tokens_total", "Guesses that held", totals.accepted_tokens),
             (Gauge, "prefix_cache_bytes", "RAM held by cached prefixes", cache.bytes),
         ] {
             self.add(kind, name, help, value as f64);

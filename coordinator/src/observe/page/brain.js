@@ -179,15 +179,18 @@ colour.onchange = paintCells;
 zoom.onchange = () => grid.style.setProperty("--zoom", zoom.value);
 new ResizeObserver(rule).observe(grid);
 
-grid.onpointermove = grid.onpointerdown = ({ clientX, clientY }) => {
+/** @param {PointerEvent} event */
+function point({ clientX, clientY }) {
   const { left, top, width, height } = grid.getBoundingClientRect();
   choose([((clientX - left) / width) * cells.width, ((clientY - top) / height) * cells.height]);
-};
+}
+
+grid.onpointermove = grid.onpointerdown = point;
 grid.onmouseleave = grid.onblur = () => choose(null);
-grid.onkeydown = (event) => {
+grid.addEventListener("keydown", (event) => {
   const move = MOVES[event.key];
   if (!move) return;
   event.preventDefault();
   choose(chosen ? [chosen[0] + move[0], chosen[1] + move[1]] : [0, 0]);
   cursor.scrollIntoView({ block: "nearest", inline: "nearest" });
-};
+});

@@ -119,20 +119,20 @@ async function ask(text) {
   setCurrent(null);
 }
 
-form.onsubmit = (event) => {
+form.addEventListener("submit", (event) => {
   event.preventDefault();
   const text = prompt.value;
   if (current || send.disabled || !text.trim()) return;
   prompt.value = "";
   ask(text);
-};
+});
 
-prompt.onkeydown = (event) => {
+prompt.addEventListener("keydown", (event) => {
   if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
     event.preventDefault();
     form.requestSubmit();
   }
-};
+});
 
 stop.onclick = () => current?.aborter.abort();
 

@@ -1,0 +1,224 @@
+"""The dashboard in headless Chromium, against real servers. `dashboard` runs this."""
+
+import json
+import re
+import signal
+import unittest
+from typing import Any
+
+from dashboard_harness import CLUSTER, SLOW, PageTest, widen
+from playwright.sync_api import Route, expect
+
+MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
+MARKDOWN = """# Title
+
+Some **strong *nested* text**, `a < b`, snake_case_name and a [link](https://example.com/a).
+
+1. first
+   - inner
+2. second
+
+```python
+if a < b:
+
+    print("**not bold**")
+```
+
+| x | y |
+|---|---|
+| 1 | 2 |
+
+> quoted"""
+HTML = (
+    "<h3>Title</h3><p>Some <strong>strong <em>nested</em> text</strong>, <code>a &lt; b</code>, "
+    'snake_case_name and a <a href="https://example.com/a" title="https://example.com/a" '
+    'target="_blank" rel="noreferrer">link</a>.</p>'
+    '<ol start="1"><li><p>first</p><ul><li><p>inner</p></li></ul></li><li><p>second</p></li></ol>'
+    '<pre data-language="python"><code>if a &lt; b:\n\n    print("**not bold**")</code></pre>'
+    '<div class="table"><table><tr><th>x</th><th>y</th></tr><tr><td>1</td><td>2</td></tr></table>'
+    "</div><blockquote><p>quoted</p></blockquote>"
+)
+COUNT_LIT = """canvas => canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height)
+    .data.filter((value, at) => at % 4 == 3 && value > 0).length"""
+
+
+class Chat(PageTest):
+    def script(self, **deltas: str) -> list[Any]:
+        """Stands in for the model, which cannot be told what to say. Returns what it is sent."""
+        chunks = [{"choices": [{"delta": {key: c}}]} for key, text in deltas.items() for c in text]
+        body = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks) + "data: [DONE]\n\n"
+        sent: list[Any] = []
+
+        def answer(route: Route) -> None:
+            sent.append(route.request.post_data_json)
+            route.fulfill(body=body, content_type="text/event-stream")
+
+        self.page.route("**/v1/chat/completions", answer)
+        return sent
+
+    def test_a_reply_streams_until_it_is_stopped_and_is_then_profiled(self) -> None:
+        (self.model / "generation_config.json").write_text('{"do_sample": false}')
+        self.open(*SLOW)
+        self.ask("hello")
+        figures = self.page.locator(".answer > .note")
+        expect(figures).to_contain_text(re.compile(r"^\d+ tok · [\d.]+ tok/s"))
+        expect(figures).not_to_have_text(figures.inner_text())
+        expect(self.page.get_by_role("status")).to_have_text("1 running")
+        self.page.keyboard.press("Escape")
+        expect(figures).to_contain_text("stopped")
+        expect(self.page.locator("#turns")).to_contain_text("cancelled")
+        expect(self.page.locator("#turns")).to_contain_text("Waiting for the disk took")
+
+    def test_markdown_reasoning_and_history(self) -> None:
+        self.open()
+        sent = self.script(reasoning_content="let me see", content=MARKDOWN)
+        self.page.get_by_label("Think first").check()
+        self.ask("one")
+        expect(self.page.locator(".answer blockquote")).to_be_visible()
+        self.assertEqual(self.page.locator(".answer > .markdown").inner_html(), HTML)
+        expect(self.page.get_by_text("let me see")).to_be_hidden()
+        self.page.get_by_text("Reasoning").click()
+        expect(self.page.get_by_text("let me see")).to_be_visible()
+        self.screenshot("markdown")
+
+        self.ask("two")
+        expect(self.page.locator(".answer blockquote")).to_have_count(2)
+        self.assertEqual(
+            [turn["content"] for turn in sent[1]["messages"]], ["one", MARKDOWN, "two"]
+        )
+        self.assertTrue(sent[1]["enable_thinking"])
+
+        drawn_letter_by_letter = """async text => {
+            const markdown = new (await import("./dashboard/markdown.js")).Markdown();
+            for (const letter of text) { markdown.text += letter; markdown.render(); }
+            return markdown.view.innerHTML;
+        }"""
+        self.assertEqual(self.page.evaluate(drawn_letter_by_letter, MARKDOWN), HTML)
+
+    def test_html_in_a_question_or_a_reply_stays_text(self) -> None:
+        self.open()
+        said = f"{MARKUP} <script>alert(1)</script> [a](javascript:alert(1))"
+        self.script(reasoning_content=said, content=said)
+        self.ask(MARKUP)
+        expect(self.page.locator(".answer .markdown")).to_have_text([said, said])
+        expect(self.page.locator(".question")).to_have_text(MARKUP)
+        expect(self.page.locator("#messages :is(img, b, script, a)")).to_have_count(0)
+
+    def test_a_refusal_is_shown_and_the_question_is_given_back(self) -> None:
+        self.open()
+        self.ask("REFUSE")
+        expect(self.page.locator(".answer .error")).to_contain_text("refuses that message")
+        expect(self.page.get_by_label("Message")).to_have_value("REFUSE")
+
+
+class Frame(PageTest):
+    def test_the_key_is_asked_for_until_it_is_right_and_then_kept(self) -> None:
+        self.open("--api-key", "sésame")
+        for key, then in [("wrong", "#key-refused"), ("sésame", "#status.good")]:
+            expect(self.page.locator("#key")).to_be_focused()
+            self.page.keyboard.type(key)
+            self.page.keyboard.press("Enter")
+            expect(self.page.locator(then)).to_be_visible()
+        self.page.reload()
+        expect(self.page.get_by_role("status")).to_have_text("ready")
+
+    def test_the_keyboard_reaches_everything(self) -> None:
+        self.open("--ngen", "4")
+        expect(self.page.locator("#brain-legend")).not_to_be_empty()
+        self.page.keyboard.type("one")
+        self.page.keyboard.press("Shift+Enter")
+        self.page.keyboard.type("two\n")
+        expect(self.page.locator("#turns li")).to_have_count(1)
+        self.assertEqual(self.page.locator(".question").text_content(), "one\ntwo")
+        for key, stops in [
+            ("Shift+Tab", ["messages", "clear", "think"]),
+            ("Tab", ["clear", "messages", "prompt", "send", "colour", "zoom", "grid"]),
+        ]:
+            for stop in stops:
+                self.page.keyboard.press(key)
+                expect(self.page.locator(f"#{stop}")).to_be_focused()
+        for key in ["Right", "Right", "Down", "Down"]:
+            self.page.keyboard.press(f"Arrow{key}")
+        expect(self.page.locator("#reading")).to_contain_text("layer 1, expert 1:")
+
+    def test_text_has_contrast_in_light_and_dark(self) -> None:
+        def luminance(selector: str, style: str) -> float:
+            css = self.page.locator(selector).evaluate(f"node => getComputedStyle(node).{style}")
+            linear = [
+                ((int(part) / 255 + 0.055) / 1.055) ** 2.4 for part in re.findall(r"\d+", css)
+            ]
+            return float(0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2])
+
+        self.open()
+        expect(self.page.get_by_role("status")).to_have_text("ready")
+        for is_dark in [False, True]:
+            self.page.emulate_media(color_scheme="dark" if is_dark else "light")
+            paper = luminance("body", "backgroundColor")
+            self.assertEqual(paper < 0.5, is_dark)
+            for selector in ["h1", "#model", "#status"]:
+                low, high = sorted([paper, luminance(selector, "color")])
+                self.assertGreater((high + 0.05) / (low + 0.05), 4.5, "WCAG's level AA")
+            self.screenshot("dark" if is_dark else "light")
+
+    def test_a_phone_shows_one_panel_at_a_time_and_never_scrolls_sideways(self) -> None:
+        self.page.set_viewport_size({"width": 360, "height": 720})
+        self.open(*CLUSTER, "--ngen", "40", "--model-id", "long" * 30)
+        self.join("w" * 64)
+        self.ask("x" * 200)
+        expect(self.page.locator("#turns li")).to_have_count(1)
+        for name in ["chat", "brain", "cluster", "profile"]:
+            self.page.locator("nav").get_by_role("button", name=name).click()
+            expect(self.page.locator("section:visible")).to_have_id(name)
+            overflowing = """nodes => nodes.filter(node => node.scrollWidth > node.clientWidth)
+                .map(node => node.id || node.tagName)"""
+            boxes = self.page.locator("html, #instruments, #messages, section")
+            self.assertEqual(boxes.evaluate_all(overflowing), [])
+            self.screenshot(f"phone-{name}")
+
+
+class Instruments(PageTest):
+    def test_joins_and_failures_appear_live_and_names_stay_text(self) -> None:
+        self.open(*CLUSTER)
+        expect(self.page.locator("#notice")).to_contain_text("Waiting for workers")
+        expect(self.page.locator("#send")).to_be_disabled()
+        self.screenshot("waiting")
+        attic = self.join("attic")
+        expect(self.page.get_by_role("status")).to_have_text("ready")
+        other = self.join(MARKUP)
+        events = self.page.locator("#events")
+        expect(events).to_contain_text(f"{MARKUP} joined")
+        expect(self.page.locator(".machine h3").last).to_have_text(MARKUP)
+        self.page.get_by_label("Colour").select_option("owner")
+        expect(self.page.locator("#brain-legend")).to_contain_text(MARKUP)
+        expect(self.page.locator("main :is(img, b)")).to_have_count(0)
+
+        attic.child.send_signal(signal.SIGSTOP)
+        expect(events).to_contain_text("attic stopped answering")
+        other.kill()
+        expect(events).to_contain_text(f"{MARKUP} is gone")
+        self.screenshot("failures")
+        self.server.kill()
+        expect(self.page.get_by_role("status")).to_have_text("offline")
+
+    def test_the_brain_draws_and_flashes_kimi_k3s_82432_cells(self) -> None:
+        widen(self.model, layers=92, experts=896)
+        self.open("--cap", "200", "--draft", "0")
+        expect(self.page.locator("#reading")).to_contain_text("92 layers × 896 experts")
+        self.assertEqual(self.page.locator("#cells").evaluate(COUNT_LIT), 82_432)
+        self.assertLess(self.page.locator("*").count(), 300, "cells are not elements")
+
+        self.ask("hello")
+        expect(self.page.locator(".answer > .note")).to_contain_text("tok/s")
+        for _ in range(100):
+            if 0 < (lit := self.page.locator("#flashes").evaluate(COUNT_LIT)) <= 92 * 16:
+                break
+            self.page.wait_for_timeout(100)
+        self.assertTrue(0 < lit <= 92 * 16 and lit % 16 == 0, f"{lit} cells flash")
+        expect(self.page.locator("#brain-legend")).to_contain_text("in RAM")
+        self.screenshot("k3")
+        self.page.locator("#grid").hover(position={"x": 0, "y": 0})
+        expect(self.page.locator("#reading")).to_contain_text("layer 0, expert 0")
+
+
+if __name__ == "__main__":
+    unittest.main(verbosity=2)
