@@ -253,7 +253,7 @@ impl Shared {
         let state = self.state.lock();
         let own = state.members[COORDINATOR].held.clone();
         let workers = state.workers().map(|worker| &state.members[worker]).enumerate();
-        let workers = workers.filter(|(_, member)| member.is_connected());
+        let workers = workers.filter(|(_, member)| member.standing == Standing::Ready);
         let workers: Vec<_> = workers.map(|(index, member)| (index, member.clone())).collect();
         drop(state);
         let place = |expert| {
