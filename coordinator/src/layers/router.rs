@@ -112,7 +112,7 @@ impl Router {
         let mut routes = vec![Vec::new(); input.len()];
         compute.team.for_each(routes.chunks_mut(ROWS_PER_TASK).enumerate(), |(band, routes)| {
             for (row, route) in (band * ROWS_PER_TASK..).zip(routes) {
-                *route = self.route_row(&logits[row], tokens[row]);
+                *route = self.route_row(compute, &logits[row], tokens[row]);
             }
         });
         let mut shared_weights = Vec::with_capacity(routes.len() * shared);
@@ -128,7 +128,7 @@ impl Router {
     }
 
     /// The shared experts come last, numbered on from the routed ones.
-    fn route_row(&self, logits: &[f32], token: u32) -> Route {
+    fn route_row(&self, compute: Compute, logits: &[f32], token: u32) -> Route {
         let Routing { experts, scoring, renormalise, scale, shared, .. } = self.routing;
         let mut scores = logits[..experts].to_vec();
         match scoring {
@@ -138,10 +138,11 @@ impl Router {
         }
         let mut chosen = match (&self.choice, self.listed(token)) {
             (_, Some(listed)) => listed.iter().map(|&expert| expert as usize).collect(),
-            (Choice::Biased(bias), _) => {
-                self.best(scores.iter().zip(&bias[..]).map(|(score, bias)| score + bias).collect())
-            }
-            _ => self.best(logits[..experts].to_vec()),
+            (Choice::Biased(bias), _) => self.best(
+                compute,
+                scores.iter().zip(&bias[..]).map(|(score, bias)| score + bias).collect(),
+            ),
+            _ => self.best(compute, logits[..experts].to_vec()),
         };
         chosen.extend(experts..experts + shared);
         chosen.sort_unstable();
@@ -163,7 +164,7 @@ impl Router {
         route
     }
 
-    fn best(&self, mut merits: Vec<f32>) -> Vec<usize> {
+    fn best(&self, compute: Compute, mut merits: Vec<f32>) -> Vec<usize> {
         let Routing { experts, top_k, groups, top_groups, .. } = self.routing;
         if top_groups < groups {
             let best_two = |group: &[f32]| {
@@ -177,7 +178,7 @@ impl Router {
                 }
             }
         }
-        vector::top_indices(&merits, top_k)
+        compute.choose_experts(&merits, top_k)
     }
 }
 
