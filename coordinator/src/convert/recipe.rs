@@ -24,8 +24,7 @@ impl Recipe {
     pub fn new(blueprint: &Blueprint, quant: Quant, whole: bool) -> Result<Self> {
         let matrices = blueprint.matrices.iter().map(|plan| {
             let stored = plan.stored.clone().context("a config alone cannot be converted")?;
-            let format = quant_of(quant, plan.draft).format(plan.role, plan.encoding.format());
-            Ok((plan.slice.key(), (stored, format)))
+            Ok((plan.slice.key(), (stored, plan.converted_format(Some(quant)))))
         });
         let plain =
             blueprint.tensors.iter().filter(|plan| whole || plan.kind != TensorKind::OnDisk);
@@ -45,14 +44,9 @@ impl Recipe {
     }
 }
 
-/// A draft layer in int4 guesses too badly to be worth running.
-fn quant_of(quant: Quant, draft: bool) -> Quant {
-    if draft { Quant::Int8 } else { quant }
-}
-
 /// The layer as a container holds it.
 pub(crate) fn as_records(blueprint: &Blueprint, layer: &ExpertLayer, quant: Quant) -> ExpertLayer {
-    let quant = quant_of(quant, layer.layer as usize >= blueprint.dimensions.layers);
+    let quant = quant.of_layer(layer.layer as usize >= blueprint.dimensions.layers);
     ExpertLayer {
         names: ExpertNames::Records { tensor: records_tensor(layer.layer) },
         encodings: layer.formats().map(|format| Encoding::Packed(quant.format(Role::Bulk, format))),

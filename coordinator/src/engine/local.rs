@@ -77,6 +77,13 @@ impl Local {
         let mut blueprint =
             Blueprint::with_experts(&weights.dense, &weights.experts, options.exact)?;
         blueprint.set_drafting(options.draft != Draft::OFF);
+        let ceiling =
+            options.ram.unwrap_or_else(|| budget::default_ceiling(host::available_memory()));
+        let limits = Limits { ceiling, context: options.context, chunk: options.chunk };
+        if draft == Draft::Auto && Budget::new(&blueprint.needs(), limits).is_err() {
+            // The model may still fit without its draft layer.
+            blueprint.set_drafting(false);
+        }
         let mut needs = blueprint.needs();
         if options.all_logits {
             needs.scratch_per_token += 4 * needs.vocab as u64;
@@ -86,12 +93,7 @@ impl Local {
             options.context.is_none_or(|context| context <= longest),
             "the context asked for is longer than the {longest} tokens that this model supports; lower --ctx"
         );
-        let ceiling =
-            options.ram.unwrap_or_else(|| budget::default_ceiling(host::available_memory()));
-        let budget = Budget::new(
-            &needs,
-            Limits { ceiling, context: options.context, chunk: options.chunk },
-        )?;
+        let budget = Budget::new(&needs, limits)?;
         let team = Arc::new(Team::new(options.threads.unwrap_or_else(host::default_threads)));
         let catalog = Arc::new(blueprint.running_catalog());
         let store = StoreOptions {

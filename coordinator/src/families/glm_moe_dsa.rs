@@ -14,8 +14,8 @@ use crate::layers::mla::{Mla, MlaConfig, MlaVariant, Sight};
 use crate::layers::norm::RmsNorm;
 use crate::layers::residual::{BLOCK_NORMS, PreNorm};
 use crate::layers::rope::{Rope, RopeConfig};
-use crate::layers::transformer::{Block, Ends, FeedForward, Frame, Transformer};
-use crate::model::{Linear, Role, Scope, parse};
+use crate::layers::transformer::{Block, Ends, FeedForward, Frame, Join, Transformer};
+use crate::model::{Role, Scope, parse};
 
 struct Config {
     frame: Frame,
@@ -23,18 +23,6 @@ struct Config {
     mla: MlaConfig,
     index: IndexConfig,
     rope: Rope,
-}
-
-/// The multi-token prediction (MTP) layer. From the next token and the main model's last hidden
-/// state it gives `norm(block(join [embedding_norm(embedding); hidden_norm(hidden)]))`, which the
-/// main head turns into logits.
-#[expect(dead_code, reason = "conversion keeps these tensors, but nothing drafts yet")]
-struct DraftLayer {
-    embedding_norm: RmsNorm,
-    hidden_norm: RmsNorm,
-    join: Linear,
-    block: Block,
-    norm: RmsNorm,
 }
 
 pub fn declare(json: &Value, root: &Scope) -> Result<Transformer> {
@@ -68,11 +56,14 @@ pub fn declare(json: &Value, root: &Scope) -> Result<Transformer> {
             "these weights lack the sparse-attention indexer: up to {budget} tokens of context that changes nothing; past that every token is attended to, which is slower and departs from the trained model. `coli convert` from the publisher's checkpoint keeps the indexer"
         ));
     }
-    config.glm.skip_draft_layers(&layers);
-    config.draft_layer(&layers.at(count).draft())?;
 
     let exit = PreNorm::from(config.norm(&model, "norm"));
     let ends = Ends::new(&config.frame, (&model, "embed_tokens"), (root, "lm_head"), exit);
+    config.glm.skip_draft_layers(&layers);
+    let draft = layers.at(count).draft();
+    if config.holds_draft_layer(&draft) {
+        draft.drafter(config.drafter(&draft, &ends)?);
+    }
     Transformer::new(&config.frame, ends, blocks)
 }
 
@@ -109,23 +100,23 @@ impl Config {
         Ok(Block::new(connections, Box::new(mixer), feed_forward))
     }
 
-    fn draft_layer(&self, scope: &Scope) -> Result<Option<DraftLayer>> {
-        if !self.holds_draft_layer(scope) {
-            return Ok(None);
-        }
+    /// The multi-token prediction (MTP) layer: one more block between the model's own embedding
+    /// and head.
+    fn drafter(&self, scope: &Scope, model: &Ends) -> Result<Transformer> {
         let (hidden, layer) = (self.frame.hidden_size, self.frame.num_hidden_layers);
         let sight = if has_indexer(scope) { self.indexer(scope)? } else { Sight::All };
-        Ok(Some(DraftLayer {
-            embedding_norm: self.norm(scope, "enorm"),
-            hidden_norm: self.norm(scope, "hnorm"),
-            join: scope.linear("eh_proj", hidden, 2 * hidden, Role::Sensitive),
-            block: self.block(
-                scope,
-                sight,
-                self.glm.moe(scope, layer, Activation::Silu)?.into(),
-            )?,
-            norm: self.norm(scope, "shared_head.norm"),
-        }))
+        let block =
+            self.block(scope, sight, self.glm.moe(scope, layer, Activation::Silu)?.into())?;
+        let exit = PreNorm::from(self.norm(scope, "shared_head.norm"));
+        let ends = Ends {
+            embedding_norm: Some(self.norm(scope, "enorm")),
+            join: Some(Join {
+                state_norm: self.norm(scope, "hnorm"),
+                projection: scope.linear("eh_proj", hidden, 2 * hidden, Role::Sensitive),
+            }),
+            ..Ends::of(model.embedding.clone(), model.head.clone(), exit)
+        };
+        Transformer::new(&self.frame, ends, vec![block])
     }
 
     /// Its files are optional, and people skip some or all of them to save disk.

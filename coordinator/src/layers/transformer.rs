@@ -126,12 +126,29 @@ pub struct Ends {
     pub embedding: Linear,
     pub embedding_norm: Option<RmsNorm>,
     pub embedding_scale: f32,
+    /// In a draft layer.
+    pub join: Option<Join>,
     /// Copies of the embedding that the stream starts as.
     pub streams: usize,
     /// Only reads.
     pub exit: Box<dyn Connection>,
     pub head: Linear,
     pub logit_divisor: f32,
+}
+
+/// Makes a draft layer's input from a token's embedding and the model's state before that token.
+pub struct Join {
+    pub state_norm: RmsNorm,
+    /// Reads the embedding, and then the state.
+    pub projection: Linear,
+}
+
+impl Join {
+    fn forward(&self, compute: Compute, embedded: &Rows, states: &Rows) -> Rows {
+        let states = self.state_norm.forward(compute, states);
+        let pairs: Vec<_> = embedded.iter().zip(states.iter()).flat_map(<[_; 2]>::from).collect();
+        self.projection.forward(compute, &Rows::from_values(2 * states.width(), pairs.concat()))
+    }
 }
 
 impl Ends {
@@ -157,6 +174,7 @@ impl Ends {
             embedding,
             embedding_norm: None,
             embedding_scale: 1.0,
+            join: None,
             streams: 1,
             exit: Box::new(exit),
             head,
@@ -219,6 +237,9 @@ impl Family for Transformer {
             norm.apply_all(compute, &mut embedded);
         }
         vector::scale(embedded.values_mut(), self.ends.embedding_scale);
+        if let Some(join) = &self.ends.join {
+            embedded = join.forward(compute, &embedded, batch.states);
+        }
         Ok(Pass {
             stream: Stream::new(embedded, self.ends.streams),
             shared: Shared::default(),
@@ -293,5 +314,9 @@ impl Family for Transformer {
             logits.update(compute.team, |_, row| vector::scale(row, 1.0 / self.ends.logit_divisor));
         }
         logits
+    }
+
+    fn final_states(&self, compute: Compute, pass: &Pass) -> Rows {
+        self.ends.exit.read(compute, &pass.stream).0
     }
 }

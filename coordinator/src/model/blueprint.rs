@@ -56,6 +56,8 @@ pub struct TensorPlan {
     pub shape: Vec<usize>,
     pub kind: TensorKind,
     pub draft: bool,
+    /// When only a config is described, a table on disk is taken to be FP8.
+    pub stored_bytes: u64,
     pub(super) range: Range<usize>,
 }
 
@@ -134,6 +136,9 @@ impl Blueprint {
         if !missing.is_empty() {
             bail!("{folder} lacks weight files; download them:\n  {}", missing.join("\n  "));
         }
+        let names = experts.files().iter().map(|file| file.name.as_str());
+        let gaps = gaps_in_numbering(names).into_iter().map(|name| format!("there is no {name}"));
+        problems.splice(0..0, gaps);
         bail!(
             "the weights in {folder} do not match its {CONFIG_FILE}; download any missing shard, and the config of the same revision:{}",
             list(problems)
@@ -186,7 +191,16 @@ impl Blueprint {
 
     /// Counts and loads the drafter too, if the checkpoint has one.
     pub fn set_drafting(&mut self, drafting: bool) {
+        let ruined = |plan: &MatrixPlan| {
+            plan.draft && plan.role == Role::Sensitive && plan.encoding.format().bits() < 8
+        };
         self.drafting = drafting && self.drafter.is_some();
+        if self.drafting && self.matrices.iter().any(ruined) {
+            tracing::warn!(
+                "the draft layer is stored in under 8 bits and would nearly always guess wrong, so it is left out; get its int8 files to use it"
+            );
+            self.drafting = false;
+        }
     }
 
     pub(crate) fn drafter(&self) -> Option<&Stage> {
@@ -317,11 +331,24 @@ impl MatrixPlan {
         }
     }
 
+    /// Its format in the file, after any `quant`.
+    pub fn converted_format(&self, quant: Option<Quant>) -> Format {
+        let stored = self.encoding.format();
+        quant.map_or(stored, |quant| quant.of_layer(self.draft).format(self.role, stored))
+    }
+
     pub fn resident_bytes(&self, quant: Option<Quant>, exact: bool) -> u64 {
-        let (stored, (rows, cols)) = (self.encoding.format(), self.resident_shape());
-        let stored = quant.map_or(stored, |quant| quant.format(self.role, stored));
+        let (stored, (rows, cols)) = (self.converted_format(quant), self.resident_shape());
         self.resident_format(stored, exact).matrix_bytes(rows, cols) as u64
     }
+}
+
+/// colibri's containers have no index, so only their numbers tell which file was left behind.
+fn gaps_in_numbering<'a>(names: impl Iterator<Item = &'a str>) -> Vec<String> {
+    let number = |name: &str| name.strip_prefix("out-")?.strip_suffix(".safetensors")?.parse().ok();
+    let numbers: Vec<u16> = names.filter_map(number).collect();
+    let absent = (0..numbers.last().copied().unwrap_or(0)).filter(|n| !numbers.contains(n));
+    absent.map(|number| format!("out-{number:05}.safetensors")).collect()
 }
 
 fn list(mut problems: Vec<String>) -> String {

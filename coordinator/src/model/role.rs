@@ -35,6 +35,11 @@ impl Quant {
         }
     }
 
+    /// A draft layer in int4 guesses too badly to be worth running.
+    pub(crate) fn of_layer(self, draft: bool) -> Self {
+        if draft { Self::Int8 } else { self }
+    }
+
     /// The format for a matrix that is `stored` now. Rounding that saves no bits is left undone.
     pub fn format(self, role: Role, stored: Format) -> Format {
         let wanted = match (self, role) {

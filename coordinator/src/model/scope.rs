@@ -196,6 +196,9 @@ impl Scope<'_> {
             shape: shape.to_vec(),
             kind,
             draft: self.draft,
+            stored_bytes: found
+                .as_ref()
+                .map_or(place.range.len().max(values) as u64, |(_, tensor)| tensor.extent.len),
             range: place.range.clone(),
         };
         self.declared.borrow_mut().tensors.push(plan);

@@ -11,7 +11,7 @@ use coli_common::json;
 
 use super::Shape;
 use crate::budget::Needs;
-use crate::model::{Blueprint, Quant, Role};
+use crate::model::{Blueprint, Quant, Role, TensorKind};
 use crate::{convert, source};
 
 /// Matrices of one format, all of which a token passes through.
@@ -70,6 +70,11 @@ impl Workload {
         Ok(Self { assumption, flat_routing, ..Self::new(&shape.blueprint()?, quant, None, true) })
     }
 
+    /// Of a model that has been opened, and converted if it was to be.
+    pub fn of_running(blueprint: &Blueprint) -> Self {
+        Self::new(blueprint, None, None, false)
+    }
+
     fn of_config(path: &Path, quant: Option<Quant>) -> Result<Self> {
         let config: serde_json::Value = json::read(path)?;
         let blueprint = Blueprint::from_config(&config)?;
@@ -94,7 +99,8 @@ impl Workload {
         file_bytes: Option<u64>,
         may_rewrite: bool,
     ) -> Self {
-        let stored = blueprint.running_catalog();
+        let mut stored = blueprint.catalog.clone();
+        stored.layers.retain(|layer| (layer.layer as usize) < blueprint.dimensions.layers);
         let rewritten =
             quant.filter(|&quant| may_rewrite && convert::rewrites_experts(blueprint, quant));
         let as_run = |layer: &ExpertLayer| match rewritten {
@@ -120,9 +126,7 @@ impl Workload {
         let tied = !running().any(|plan| plan.role != Role::Embedding && is_head(plan.slice.rows));
         let (mut dense, mut head_weights) = (Vec::<Load>::new(), 0.0);
         for plan in running().filter(|plan| tied || plan.role != Role::Embedding) {
-            let format = quant.map_or(plan.encoding.format(), |quant| {
-                quant.format(plan.role, plan.encoding.format())
-            });
+            let format = plan.converted_format(quant);
             let (bytes, weights) = (
                 plan.resident_bytes(quant, false) as f64,
                 (plan.slice.rows * plan.slice.cols()) as f64,
@@ -133,11 +137,7 @@ impl Workload {
 
         let matrices = running()
             .map(|plan| plan.encoding.stored_bytes(plan.slice.rows, plan.slice.cols()) as u64);
-        let value_bytes = |kind: crate::model::TensorKind| kind.resident_bytes().max(1);
-        let tensors = blueprint
-            .tensors
-            .iter()
-            .map(|plan| (plan.shape.iter().product::<usize>() * value_bytes(plan.kind)) as u64);
+        let tensors = blueprint.tensors.iter().map(|plan| plan.stored_bytes);
         let (download_bytes, dense_download_bytes) = match file_bytes {
             Some(bytes) => (bytes, bytes.saturating_sub(blueprint.catalog.stored_bytes())),
             None => {
@@ -152,7 +152,11 @@ impl Workload {
                     .layers
                     .iter()
                     .map(|layer| convert::as_records(blueprint, layer, quant));
-                needs.dense + Catalog { layers: records.collect() }.stored_bytes()
+                let tables =
+                    blueprint.tensors.iter().filter(|plan| plan.kind == TensorKind::OnDisk);
+                needs.dense
+                    + tables.map(|plan| plan.stored_bytes).sum::<u64>()
+                    + Catalog { layers: records.collect() }.stored_bytes()
             }
             _ if needs.dense != blueprint.dense_bytes(None) => needs.dense,
             _ => 0,
@@ -181,6 +185,13 @@ impl Workload {
             .iter()
             .map(|layer| 3 * (layer.width * layer.inner) as u64 * u64::from(layer.count))
             .sum()
+    }
+
+    /// The weights that one decoded token passes through, in bytes of RAM.
+    pub fn bytes_per_token(&self) -> u64 {
+        let calls = (self.catalog.layers.len() * self.experts_per_token) as f64;
+        let routed = self.expert().map(|load| load.bytes * calls);
+        self.dense.iter().map(|load| load.bytes).chain(routed).sum::<f64>().round() as u64
     }
 
     /// Gate, up and down of the average expert.
