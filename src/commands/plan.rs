@@ -140,13 +140,15 @@ pub fn run(args: Args) -> Result<()> {
 
 impl Report {
     fn rows(&self) -> Vec<(&str, String)> {
-        let Plan { family, routed_parameters, ram, disk, refusal, forecast } = &self.plan;
+        let Plan { family, routed_parameters, bytes_per_token, ram, disk, refusal, forecast } =
+            &self.plan;
         let mut rows = vec![(
             "model",
             format!(
-                "{}: {family}, {} routed parameters",
+                "{}: {family}, {} routed parameters; a token reads {} of weights",
                 self.model,
-                short_count(*routed_parameters)
+                short_count(*routed_parameters),
+                DecimalBytes(*bytes_per_token)
             ),
         )];
         rows.extend(self.assumed.clone().map(|assumed| ("assumed", assumed)));

@@ -44,6 +44,8 @@ pub struct Setup {
 pub struct Plan {
     pub family: String,
     pub routed_parameters: u64,
+    /// Of the weights that one decoded token passes through.
+    pub bytes_per_token: u64,
     pub ram: Ram,
     pub disk: Disk,
     /// Why the model cannot start; then there is no forecast.
@@ -153,6 +155,7 @@ impl Plan {
         Ok(Self {
             family: workload.family.clone(),
             routed_parameters: workload.routed_parameters(),
+            bytes_per_token: workload.bytes_per_token(),
             ram: Ram {
                 ceiling,
                 least,

@@ -7,10 +7,13 @@ use clap::builder::RangedU64ValueParser;
 use coli_common::progress::Progress;
 use coli_coordinator::draft::{Draft, Leeway, Pacer, Speculator};
 use coli_coordinator::engine::{Engine, Logits, Sequence};
+use coli_coordinator::plan::Workload;
+use indicatif::DecimalBytes;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde_json::json;
 
+use crate::commands::plan::ShapeArgs;
 use crate::options::EngineArgs;
 use crate::output::{self, Pace, Report};
 
@@ -38,6 +41,8 @@ pub struct Args {
     json: bool,
     #[command(flatten)]
     engine: EngineArgs,
+    #[command(flatten)]
+    shape: ShapeArgs,
 }
 
 /// Feeds an engine random tokens, since repeated ones would keep choosing the same experts.
@@ -125,17 +130,34 @@ fn measure(engine: &Engine, args: &Args) -> Result<Report> {
     Ok(Report::new(prefill, decode, engine.stats().since(&before)))
 }
 
-pub fn run(args: Args) -> Result<()> {
+pub fn run(mut args: Args) -> Result<()> {
+    let shape = args.shape.sample()?;
+    let folder = match shape {
+        Some(shape) => {
+            args.engine.model.model = format!("{} (synthetic)", shape.label());
+            shape.folder(&args.engine.model.state_dir())?
+        }
+        None => args.engine.model.folder()?,
+    };
     let draft = args.engine.draft.unwrap_or(Draft::OFF);
-    let loaded =
-        args.engine.load_with(&args.engine.model.folder()?, |options| options.draft = draft)?;
+    let loaded = args.engine.load_with(&folder, |options| options.draft = draft)?;
     let report = measure(&loaded.engine, &args)?;
     if args.profile {
         report.show(true);
     }
+    let bytes = Workload::of_running(loaded.engine.blueprint()).bytes_per_token();
+    let label = shape.map(|shape| shape.label());
     if args.json {
-        output::json(&json!({ "stats": report }))
-    } else {
-        output::line(report.footer())
+        let synthetic = label.is_some();
+        return output::json(
+            &json!({ "synthetic": synthetic, "shape": label, "bytes_per_token": bytes, "stats": report }),
+        );
     }
+    if let Some(label) = label {
+        let bytes = DecimalBytes(bytes);
+        output::line(format!(
+            "synthetic: {label} with random weights, of which a token reads {bytes}"
+        ))?;
+    }
+    output::line(report.footer())
 }
