@@ -122,6 +122,17 @@ class Frame(PageTest):
         self.page.reload()
         expect(self.page.get_by_role("status")).to_have_text("ready")
 
+    def test_loading_shows_how_far_it_has_come(self) -> None:
+        def half_way(route: Route) -> None:
+            progress = {"label": "downloading", "done": 3, "total": 6}
+            route.fulfill(json=route.fetch().json() | {"progress": progress})
+
+        # The server is held in its loading phase by the worker that never comes.
+        self.page.route("**/dashboard/state", half_way)
+        self.open(*CLUSTER)
+        expect(self.page.get_by_role("progressbar", name="downloading: 50%")).to_be_visible()
+        self.page.unroute_all(behavior="ignoreErrors")
+
     def test_the_keyboard_reaches_everything(self) -> None:
         self.open("--ngen", "4")
         expect(self.page.locator("#brain-legend")).not_to_be_empty()
@@ -216,8 +227,8 @@ class Instruments(PageTest):
         self.assertTrue(0 < lit <= 92 * 16 and lit % 16 == 0, f"{lit} cells flash")
         expect(self.page.locator("#brain-legend")).to_contain_text("in RAM")
         self.screenshot("k3")
-        self.page.locator("#grid").hover(position={"x": 0, "y": 0})
-        expect(self.page.locator("#reading")).to_contain_text("layer 0, expert 0")
+        self.page.locator("#grid").hover()
+        expect(self.page.locator("#reading")).to_contain_text(re.compile(r"layer 4\d, expert 44\d"))
 
 
 if __name__ == "__main__":

@@ -12,15 +12,15 @@ COPY . .
 ARG PREBUILT=
 RUN set -e; \
     if [ -z "$PREBUILT" ]; then CARGO_PROFILE_RELEASE_STRIP=true cargo build --release --locked --bin coli; fi; \
-    install -D "${PREBUILT:-target/release/coli}" /out/coli; \
-    install deploy/healthcheck /out/coli-healthcheck
+    install -D "${PREBUILT:-target/release/coli}" /out/usr/local/bin/coli; \
+    install deploy/healthcheck /out/usr/local/bin/coli-healthcheck; \
+    install -D -m 644 -t /out/etc/ssl/certs /etc/ssl/certs/ca-certificates.crt
 
 FROM ${RUNTIME_IMAGE}
 # A new volume takes its owner from the folder that it covers.
 RUN useradd --uid 10001 --user-group --home-dir /state coli \
     && install -d -o coli -g coli /models /shares /state
-COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
-COPY --from=build /out/ /usr/local/bin/
+COPY --from=build /out/ /
 ENV HF_HOME=/models/huggingface COLI_STATE_DIR=/state
 USER 10001:10001
 WORKDIR /state

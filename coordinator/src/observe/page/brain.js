@@ -26,7 +26,7 @@ const MACHINES = [
 ];
 const HEAT_BITS = 6;
 const HOTTEST = 2 ** HEAT_BITS - 1;
-const COLDEST_ALPHA = 40;
+const COLDEST_ALPHA = 56;
 const FLASH_ALPHA = 215;
 const LEAST_RULED_PX = 5;
 /** @type {Record<string, [number, number] | undefined>} */

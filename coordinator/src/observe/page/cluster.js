@@ -41,8 +41,8 @@ function draw({ name, role, badge, ram, disk, due, figures, trouble }, machine) 
   const title = Object.assign(element("h3", "", [name]), { title: name });
   const state = element("span", `badge ${badge[1]}`, [badge[0]]);
   const parts = [
-    { colour: "var(--ram)", size: ram, label: `${bytes(ram)} in RAM` },
-    { colour: "var(--disk)", size: disk, label: `${bytes(disk)} on disk` },
+    { colour: "var(--ram)", size: ram, label: `RAM ${bytes(ram)}` },
+    { colour: "var(--disk)", size: disk, label: `disk ${bytes(disk)}` },
   ];
   const pairs = Object.entries(figures).map(([term, value]) =>
     element("div", "", [element("dt", "", [term]), element("dd", "", [value])]),
