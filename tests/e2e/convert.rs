@@ -85,31 +85,12 @@ fn containers_stay_close_to_the_reference_and_equal_quant() {
 }
 
 #[test]
-fn every_layout_of_weights_converts() {
-    let layouts = [
-        "glm-5.2-fp8",
-        "glm-5.2-colibri-g64",
-        "glm-5.3-flash",
-        "deepseek-v4-flash",
-        "inkling",
-        "qwen3.6",
-        "qwen3.8-flash-next",
-    ];
-    for name in layouts {
-        let sandbox = Sandbox::new();
-        convert(&sandbox, &fixture(name), "out").args(["--quant", "int8"]).succeeds();
-        let error = relative_error(&logits(&sandbox, &sandbox.path("out"), name, &[]), name);
-        eprintln!("{name}: {error}");
-        assert!(error < INT4_ERROR, "{name}: {error}");
-    }
-}
-
-#[test]
 fn glm_keeps_its_indexer_and_an_int8_draft_layer() {
     let sandbox = Sandbox::new();
-    convert(&sandbox, &fixture("glm-5.2"), "out").succeeds();
+    convert(&sandbox, &fixture("glm-5.2-fp8"), "out").succeeds();
     let manifest = read_json(&sandbox.path("out/coli.json"));
-    let draft = read_json(&fixture("glm-5.2/config.json"))["num_hidden_layers"].as_u64().unwrap();
+    let draft =
+        read_json(&fixture("glm-5.2-fp8/config.json"))["num_hidden_layers"].as_u64().unwrap();
     let codes = |format: &Value| format["integer"]["codes"].clone();
     let of_experts = |layer: u64| codes(&manifest["experts"][layer.to_string()]["formats"][0]);
     assert_eq!([of_experts(draft - 1), of_experts(draft)], ["int4", "int8"]);

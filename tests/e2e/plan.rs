@@ -2,6 +2,7 @@
 
 use coli_hub::mock::{MODEL, MockHub};
 
+use crate::cluster::harness::Lan;
 use crate::support::{Outcome, Sandbox, fixture};
 
 #[test]
@@ -75,4 +76,25 @@ fn impossible_descriptions_are_refused() {
     sandbox
         .coli(["plan", "olmoe", "--ram", "8", "--worker", "ram=0.001"])
         .fails_with(&["needs ram="]);
+}
+
+#[test]
+fn a_shape_runs_through_a_worker_and_is_called_synthetic() {
+    let (lan, shape) = (Lan::default(), "--shape olmoe --shape-layers 1 --shape-experts 8");
+    let bench = format!("bench speed --prompt-tokens 2 --ngen 1 --threads 1 {shape}");
+    let cluster = "--json --cluster-listen 127.0.0.1:0 --no-local-experts --min-workers 1";
+    let mut coordinator = lan.start(lan.coli(bench.split(' ')).args(cluster.split(' ')));
+    let line = coordinator.logs("cluster listening on ");
+    let mut worker = lan.coli(["worker", "--threads", "1", "--store", "store", "--coordinator"]);
+    let _worker = lan.start(worker.args(line.rsplit(' ').next()));
+    let result = coordinator.json();
+    assert_eq!(
+        (&result["synthetic"], &result["stats"]["remote_share"]),
+        (&true.into(), &1.0.into())
+    );
+    // In BF16: the head, attention, a router padded to 16 rows, and eight experts.
+    assert_eq!(result["bytes_per_token"], 2 * 2048 * (50_304 + 4 * 2048 + 16 + 8 * 3 * 1024));
+
+    let again = lan.coli(bench.split(' ')).succeeds();
+    assert!(again.stdout.starts_with("synthetic: olmoe-1x8") && !again.stderr.contains("writing"));
 }

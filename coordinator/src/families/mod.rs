@@ -13,6 +13,8 @@ mod qwen;
 mod qwen3_5_moe;
 mod qwen3_moe;
 mod qwen4_exp;
+#[cfg(test)]
+mod tests;
 
 use anyhow::{Result, bail};
 use serde_json::Value;

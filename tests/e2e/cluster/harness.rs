@@ -153,9 +153,9 @@ impl Coordinator<'_> {
     /// Waits for its end, compares it with a single process, and returns its `stats`.
     #[track_caller]
     pub fn gives_the_same_logits(mut self) -> Value {
-        self.process.exits_with(0);
+        let stats = self.process.json()["stats"].take();
         assert!(bits(&self.lan.sandbox.written_logits()) == self.expected, "the logits differ");
-        crate::support::read_json(&self.process.stdout)["stats"].clone()
+        stats
     }
 }
 
@@ -195,6 +195,13 @@ impl Process {
         let status = eventually("a process to end", || self.child.get_mut().try_wait().unwrap());
         assert!(status.code() == Some(code) && !self.log().contains("panicked"), "{status}");
         self.log()
+    }
+
+    /// Waits for its success, and returns what it printed.
+    #[track_caller]
+    pub fn json(&mut self) -> Value {
+        self.exits_with(0);
+        crate::support::read_json(&self.stdout)
     }
 
     /// `name` is as `kill` knows it.

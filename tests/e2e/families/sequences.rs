@@ -1,0 +1,77 @@
+//! What the scheduler relies on in every family, tried on the engine itself.
+
+use std::path::Path;
+
+use coli_coordinator::draft::{Draft, Leeway, Pacer, Speculator, Tally};
+use coli_coordinator::engine::{Engine, Entry, Logits, Options, Sequence, Weights};
+
+use super::tokens;
+use crate::support::{bits, fixture};
+
+pub fn open(model: &Path, options: Options) -> Engine {
+    Engine::open(Weights::open(model).unwrap(), Options { threads: Some(1), ..options }).unwrap()
+}
+
+fn logits(engine: &Engine, sequence: Sequence, tokens: &[u32]) -> Vec<u32> {
+    bits(engine.extend(sequence, tokens, Logits::All).unwrap().logits.values())
+}
+
+pub fn neighbours_and_detours_change_no_bit(name: &str) {
+    let (engine, tokens) = (open(&fixture(name), Options::default()), tokens(name));
+    // Every pooled group is unfinished here.
+    let (head, tail) = tokens.split_at((tokens.len() / 2) | 1);
+    let expected = &logits(&engine, engine.new_sequence(), &tokens)[head.len() * engine.vocab()..];
+
+    let sequence = engine.extend(engine.new_sequence(), head, Logits::None).unwrap().sequence;
+    let (snapshot, mut saved) = (sequence.clone(), Vec::new());
+    snapshot.write_to(&mut saved).unwrap();
+    let mut detour = engine.extend(sequence, &head[..11], Logits::None).unwrap().sequence;
+
+    let entry =
+        |sequence, tokens: &[u32]| Entry { sequence, tokens: tokens.to_vec(), logits: Logits::All };
+    let batch = vec![
+        entry(detour.clone(), &head[..1]),
+        entry(snapshot, tail),
+        entry(engine.new_sequence(), &tail[..5]),
+    ];
+    assert!(bits(engine.forward(batch).unwrap()[1].logits.values()) == expected, "in a batch");
+    let restored = engine.read_sequence(&mut &saved[..]).unwrap();
+    assert!(logits(&engine, restored, tail) == expected, "after saving");
+    if detour.can_truncate() {
+        detour.truncate(head.len());
+        assert!(logits(&engine, detour, tail) == expected, "after cutting");
+    }
+}
+
+/// Decodes as if each sample gave the next token of `text`, and returns the logits that were
+/// sampled from. `watch` sees how many tokens were known before each step, and the step's tokens.
+pub fn follow(
+    engine: &Engine,
+    text: &[u32],
+    mut watch: impl FnMut(usize, &[u32]),
+) -> (Vec<u32>, Tally) {
+    let (mut speculator, mut pacer) = (Speculator::new(engine), Pacer::default());
+    let (mut sequence, mut known, mut sampled) = (engine.new_sequence(), 1, Vec::new());
+    while known <= text.len() {
+        let leeway = Leeway { end: known, room: text.len() - known, alone: true };
+        let entry = speculator.entry(engine, &mut pacer, sequence, &text[..known], leeway).unwrap();
+        watch(known, &entry.tokens);
+        let output = engine.forward(vec![entry]).unwrap().remove(0);
+        sequence = speculator.settle(&mut pacer, output, None, |logits| {
+            sampled.extend(bits(logits));
+            known += 1;
+            text.get(known - 1).copied()
+        });
+    }
+    (sampled, speculator.tally)
+}
+
+/// The text repeats itself and breaks off, so drafts hold wholly, in part and not at all.
+pub fn drafts_change_no_bit(name: &str) {
+    let engine = open(&fixture(name), Options { draft: Draft::Depth(3), ..Options::default() });
+    let tokens = tokens(name);
+    let text = [0..16, 0..11, 20..23, 0..10, 30..32, 0..9].map(|part| &tokens[part]).concat();
+    let (sampled, Tally { drafted, accepted }) = follow(&engine, &text, |_, _| ());
+    assert!(0 < accepted && accepted < drafted, "{accepted} of {drafted}");
+    assert!(sampled == logits(&engine, engine.new_sequence(), &text));
+}
