@@ -5,13 +5,12 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
+use super::safetensors;
 use crate::support::{Outcome, Sandbox, bits, fixture, read_json};
 
 /// Adds a shard with one tensor of one zero, and lists it in the index.
 fn add_tensor(model: &Path, name: &str) {
-    let header =
-        json!({ name: { "dtype": "F32", "shape": [1], "data_offsets": [0, 4] } }).to_string();
-    let bytes = [&(header.len() as u64).to_le_bytes()[..], header.as_bytes(), &[0; 4]].concat();
+    let bytes = safetensors([(name.to_owned(), ("F32", vec![1], vec![0; 4]))].into());
     fs::write(model.join("extra.safetensors"), bytes).unwrap();
     edit(&model.join("model.safetensors.index.json"), |index| {
         index["weight_map"][name] = "extra.safetensors".into();
@@ -91,4 +90,21 @@ fn the_n_gram_table_takes_no_ram() {
     let (small, large) = (plan(1000), plan(20_000_000));
     assert_eq!(small["ram"]["least"], large["ram"]["least"]);
     assert!(large["disk"]["model"].as_u64().unwrap() > 100_000_000);
+}
+
+#[test]
+fn a_text_only_export_of_qwen_gives_the_same_logits() {
+    let (sandbox, whole) = (Sandbox::new(), fixture("qwen3.6"));
+    let checkpoint = coli_coordinator::source::open(&whole).unwrap();
+    let text =
+        checkpoint.tensors().filter(|(name, _)| !name.contains("visual")).map(|(name, tensor)| {
+            let bytes = checkpoint.read(tensor.extent).unwrap();
+            (name.replace("language_model.", ""), ("BF16", tensor.shape.clone(), bytes))
+        });
+    let export = sandbox.path("export");
+    fs::create_dir(&export).unwrap();
+    fs::write(export.join("outside.safetensors"), safetensors(text.collect())).unwrap();
+    fs::write(export.join("config.json"), checkpoint.config()["text_config"].to_string()).unwrap();
+    sandbox.score(&export, &whole.join("tokens.json")).succeeds();
+    assert!(bits(&sandbox.written_logits()) == bits(&sandbox.logits(&whole, &[])));
 }
