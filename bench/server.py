@@ -1,17 +1,12 @@
-"""Measures `coli serve` against `coli run`: python3 bench/server.py COLI MODEL [ROUNDS]"""
+"""`coli serve` against `coli run`, in a crowd, and with a prompt that it has seen."""
 
-import json
-import statistics
-import subprocess
-import sys
-import tempfile
-import time
-import urllib.request
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
-TOKENS = 128
-LONG_PROMPT_TOKENS = 2000
+from harness import Figure, Setup, benchmark
+from processes import Server, serve, token_ids
+
+TOKENS = 96
 QUESTIONS = [
     "Why is the sky blue?",
     "Write a Python function that merges two sorted lists.",
@@ -24,93 +19,50 @@ QUESTIONS = [
 ]
 
 
-@dataclass
-class Timing:
-    """When a request was sent, and when its first and last tokens came."""
+def decode_speed(server: Server, questions: list[str]) -> float:
+    """The total of these questions, asked at once."""
 
-    sent: float
-    first: float
-    last: float
+    def arrivals(question: str) -> list[float]:
+        messages = [{"role": "user", "content": question}]
+        return server.stream("chat/completions", messages=messages, max_tokens=TOKENS).arrivals
 
-
-def stream(url: str, body: dict[str, object]) -> Timing:
-    body = {"stream": True, "temperature": 0, "ignore_eos": True, **body}
-    sent = time.perf_counter()
-    with urllib.request.urlopen(url, json.dumps(body).encode()) as response:
-        times = [time.perf_counter() for line in response if line.startswith(b"data")]
-    # The first event only opens the stream.
-    return Timing(sent, times[1], times[-1])
+    with ThreadPoolExecutor(len(questions)) as pool:
+        times = [time for reply in pool.map(arrivals, questions) for time in reply]
+    return len(questions) * (TOKENS - 1) / (max(times) - min(times))
 
 
-def chat(base: str, question: str) -> Timing:
-    messages = [{"role": "user", "content": question}]
-    url = f"{base}/v1/chat/completions"
-    return stream(url, {"messages": messages, "max_tokens": TOKENS})
+@benchmark
+def streams(setup: Setup) -> Iterator[Figure]:
+    def run() -> float:
+        result = setup.result("run", "--temp", 0, "--ignore-eos", "--ngen", TOKENS, QUESTIONS[0])
+        return float(result["stats"]["decode_tok_s"])
 
-
-def decode_speed(timings: list[Timing]) -> float:
-    seconds = max(t.last for t in timings) - min(t.first for t in timings)
-    return len(timings) * (TOKENS - 1) / seconds
-
-
-def run_speed(coli: str, flags: list[str]) -> float:
-    command = [coli, "run", *flags, "--json", "--temp", "0", "--ignore-eos"]
-    command += ["--ngen", str(TOKENS), QUESTIONS[0]]
-    output = subprocess.run(command, capture_output=True, check=True).stdout
-    return float(json.loads(output)["stats"]["decode_tok_s"])
-
-
-def wait_until_ready(server: subprocess.Popen[str]) -> str:
-    assert server.stderr
-    base = ""
-    for line in server.stderr:
-        if "listening on http" in line:
-            base = line.split()[-1]
-        if "ready to serve" in line:
-            return base
-    raise SystemExit("the server did not start")
-
-
-def measure(coli: str, flags: list[str], base: str, rounds: int) -> None:
-    with ThreadPoolExecutor(len(QUESTIONS)) as pool:
-
-        def crowd() -> list[Timing]:
-            return list(pool.map(lambda question: chat(base, question), QUESTIONS))
-
+    with serve(setup) as server:
         # This fills the expert cache and the prefix cache.
-        crowd()
-        speeds: dict[str, list[float]] = {"run": [], "one": [], "eight": []}
-        for _ in range(rounds):
-            speeds["run"].append(run_speed(coli, flags))
-            speeds["one"].append(decode_speed([chat(base, QUESTIONS[0])]))
-            speeds["eight"].append(decode_speed(crowd()))
-    for name, values in speeds.items():
-        print(f"{name}, tok/s:", *(f"{value:.1f}" for value in values))
-    for name, base_name in [("one", "run"), ("eight", "one")]:
-        ratios = [a / b for a, b in zip(speeds[name], speeds[base_name], strict=True)]
-        print(f"{name} / {base_name}: median {statistics.median(ratios):.3f}")
-
-    prompt = [1000 + index * 7919 % 20000 for index in range(LONG_PROMPT_TOKENS)]
-    body: dict[str, object] = {"prompt": prompt, "max_tokens": 1}
-    timings = [stream(f"{base}/v1/completions", body) for _ in range(2)]
-    cold, warm = (timing.first - timing.sent for timing in timings)
-    print(f"first token: {cold:.3f} s, repeated {warm:.3f} s ({warm / cold:.2%})")
+        decode_speed(server, QUESTIONS)
+        speeds = setup.alternate(
+            run=run,
+            one=lambda: decode_speed(server, QUESTIONS[:1]),
+            eight=lambda: decode_speed(server, QUESTIONS),
+        )
+    for what, name, base, target in [
+        ("one stream over HTTP / coli run", "one", "run", 0.97),
+        ("eight streams / one", "eight", "one", 2),
+    ]:
+        detail = f"tok/s: {speeds.describe(name, base)}"
+        yield Figure(what, speeds.ratio(name, base), at_least=target, detail=detail)
 
 
-def main(coli: str, model: str, rounds: str = "5") -> None:
-    with tempfile.TemporaryDirectory() as state:
-        flags = ["--model", model, "--threads", "2", "--state-dir", state]
-        command = [coli, "serve", "--port", "0", *flags]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-            try:
-                base = wait_until_ready(server)
-                assert server.stderr
-                # A full pipe would block the server.
-                ThreadPoolExecutor(1).submit(server.stderr.read)
-                measure(coli, flags, base, int(rounds))
-            finally:
-                server.terminate()
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+@benchmark
+def repeated_prompt(setup: Setup) -> Iterator[Figure]:
+    with serve(setup) as server:
+        replies = [
+            server.stream("completions", prompt=token_ids(2000), max_tokens=1) for _ in range(2)
+        ]
+    first, again = (reply.wait() for reply in replies)
+    yield Figure(
+        "first token of a 2,000-token prompt, repeated / new",
+        again / first,
+        at_most=0.05,
+        detail=f"{again:.3f} s and {first:.2f} s",
+    )
