@@ -120,7 +120,7 @@ impl Args {
     }
 
     /// Starts listening for workers, if asked to.
-    pub fn listen(&self, _model: &str, local: &Local) -> Result<Link> {
+    pub fn listen(&self, local: &Local) -> Result<Link> {
         let join_timeout = Duration::try_from_secs_f64(self.join_timeout).unwrap_or(Duration::MAX);
         let Some(listen) = self.cluster_listen.clone() else {
             return Ok(Link { experts: local.store.clone(), cluster: None, join_timeout });

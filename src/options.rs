@@ -125,13 +125,6 @@ fn share(text: &str) -> Result<f32, &'static str> {
     text.parse().ok().filter(|value| (0.0..=1.0).contains(value)).ok_or("use a number from 0 to 1")
 }
 
-/// An engine that is ready for work.
-pub struct Loaded {
-    pub engine: Arc<Engine>,
-    #[allow(dead_code)]
-    pub link: Link,
-}
-
 /// Parses a quantity that may have a fraction.
 pub fn amount(text: &str) -> Result<f64, &'static str> {
     text.parse()
@@ -187,12 +180,16 @@ impl ResourceArgs {
 
 impl EngineArgs {
     /// Loads the model in `folder`, which comes from [`ModelArgs::folder`].
-    pub fn load(&self, folder: &Path) -> Result<Loaded> {
+    pub fn load(&self, folder: &Path) -> Result<Arc<Engine>> {
         self.load_with(folder, |_| {})
     }
 
     /// As [`Self::load`], with a command's own changes to the options.
-    pub fn load_with(&self, folder: &Path, adjust: impl FnOnce(&mut Options)) -> Result<Loaded> {
+    pub fn load_with(
+        &self,
+        folder: &Path,
+        adjust: impl FnOnce(&mut Options),
+    ) -> Result<Arc<Engine>> {
         self.load_watched(folder, adjust, |_| {})
     }
 
@@ -202,17 +199,17 @@ impl EngineArgs {
         folder: &Path,
         adjust: impl FnOnce(&mut Options),
         watch: impl FnOnce(&Link),
-    ) -> Result<Loaded> {
+    ) -> Result<Arc<Engine>> {
         let mut options = self.options();
         adjust(&mut options);
         self.cluster.prepare(&mut options.store)?;
         let local = Local::open(self.model.weights(folder)?, options)?;
         log_settings(&self.model.model, &local);
-        let link = self.cluster.listen(&self.model.model, &local)?;
+        let link = self.cluster.listen(&local)?;
         watch(&link);
         let engine = Arc::new(Engine::load(local, Arc::clone(&link.experts))?);
         link.wait_for_workers()?;
-        Ok(Loaded { engine, link })
+        Ok(engine)
     }
 
     pub fn options(&self) -> Options {

@@ -109,7 +109,7 @@ pub fn run(args: Args) -> Result<()> {
             options.ram = Some(options.ram.unwrap_or(available) / 2);
         }
     };
-    let loaded = args.engine.load_with(&folder, adjust)?;
+    let engine = args.engine.load_with(&folder, adjust)?;
     let open_reference = |model: &str| {
         let mut options = args.engine.options();
         adjust(&mut options);
@@ -119,10 +119,10 @@ pub fn run(args: Args) -> Result<()> {
     };
     let reference = args.against.as_deref().map(open_reference).transpose()?;
 
-    let (engine, start) = (&loaded.engine, Instant::now());
+    let start = Instant::now();
     let windows = Windows { length: args.window.map(NonZeroUsize::get), skip: args.skip };
     let score = score::score(
-        engine,
+        &engine,
         reference.as_ref(),
         &tokens,
         windows,

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::{BoolishValueParser, RangedU64ValueParser};
+use coli_coordinator::engine::Engine;
 use coli_coordinator::observe::Observer;
 use coli_coordinator::scheduler::{self, Scheduler, Spill, Turn};
 use coli_coordinator::server::{self, Access, Server};
@@ -15,7 +16,7 @@ use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 
 use crate::cluster_options::Link;
-use crate::options::{EngineArgs, Loaded, amount};
+use crate::options::{EngineArgs, amount};
 
 /// How long clients get to read their last events when the server stops.
 const FAREWELL: Duration = Duration::from_secs(2);
@@ -90,7 +91,7 @@ pub fn run_with(args: Args, listening: impl FnOnce(SocketAddr)) -> Result<()> {
 
 /// Serves until a signal comes. The engine is returned to be dropped outside the runtime, since
 /// a cluster has a runtime of its own.
-async fn serve(args: Args, listening: impl FnOnce(SocketAddr)) -> Result<Option<Loaded>> {
+async fn serve(args: Args, listening: impl FnOnce(SocketAddr)) -> Result<Option<Arc<Engine>>> {
     let mut stop = Box::pin(stop_signal()?);
     let config = args.server_config();
     let listener = args.listen(config.access.api_key.is_some()).await?;
@@ -104,7 +105,7 @@ async fn serve(args: Args, listening: impl FnOnce(SocketAddr)) -> Result<Option<
 
     let (finish, loading) = oneshot::channel();
     std::thread::spawn(move || finish.send(args.load(observer)).is_ok());
-    let (loaded, scheduler) = tokio::select! {
+    let (engine, scheduler) = tokio::select! {
         loaded = loading => loaded.context("loading the model failed")??,
         () = &mut stop => return Ok(None),
     };
@@ -116,10 +117,10 @@ async fn serve(args: Args, listening: impl FnOnce(SocketAddr)) -> Result<Option<
     drop(close);
     tokio::select! {
         saved = tokio::task::spawn_blocking(move || scheduler.shutdown()) => saved?,
-        () = stop_signal()? => return Ok(Some(loaded)),
+        () = stop_signal()? => return Ok(Some(engine)),
     }
     let _ = tokio::time::timeout(FAREWELL, http).await;
-    Ok(Some(loaded))
+    Ok(Some(engine))
 }
 
 impl Args {
@@ -159,13 +160,13 @@ impl Args {
         })
     }
 
-    fn load(&self, observer: Arc<Observer>) -> Result<(Loaded, Arc<Scheduler>)> {
+    fn load(&self, observer: Arc<Observer>) -> Result<(Arc<Engine>, Arc<Scheduler>)> {
         let folder = self.engine.model.folder()?;
         // First, because it is quick and the weights may take minutes.
         let text = Arc::new(TextModel::open(&folder)?);
         let watch = |link: &Link| link.cluster.iter().for_each(|c| observer.watch_cluster(c));
-        let loaded = self.engine.load_watched(&folder, |_| {}, watch)?;
-        observer.watch_engine(&loaded.engine);
+        let engine = self.engine.load_watched(&folder, |_| {}, watch)?;
+        observer.watch_engine(&engine);
         let max_bytes = (self.prefix_disk * 1e9) as u64;
         let config = scheduler::Config {
             max_running: self.max_running,
@@ -178,8 +179,8 @@ impl Args {
                 log_turn(turn);
             })),
         };
-        let scheduler = Scheduler::start(loaded.engine.clone(), text, config)?;
-        Ok((loaded, Arc::new(scheduler)))
+        let scheduler = Scheduler::start(engine.clone(), text, config)?;
+        Ok((engine, Arc::new(scheduler)))
     }
 }
 

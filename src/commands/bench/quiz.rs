@@ -40,13 +40,13 @@ pub fn run(task: Task, args: Args) -> Result<()> {
     }
     let folder = args.engine.model.folder()?;
     let text = TextModel::open(&folder)?;
-    let loaded = args
+    let engine = args
         .engine
         .load_with(&folder, |options| (options.all_logits, options.draft) = (true, Draft::OFF))?;
     let start = Instant::now();
-    let grades = quiz::grade(&loaded.engine, &text, &questions)?;
+    let grades = quiz::grade(&engine, &text, &questions)?;
     let pace = Pace { tokens: grades.tokens, time: start.elapsed() };
-    let report = Report::new(pace, Pace::default(), loaded.engine.stats());
+    let report = Report::new(pace, Pace::default(), engine.stats());
 
     if args.json {
         let mut result = json!(grades);

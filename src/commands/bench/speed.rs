@@ -140,12 +140,12 @@ pub fn run(mut args: Args) -> Result<()> {
         None => args.engine.model.folder()?,
     };
     let draft = args.engine.draft.unwrap_or(Draft::OFF);
-    let loaded = args.engine.load_with(&folder, |options| options.draft = draft)?;
-    let report = measure(&loaded.engine, &args)?;
+    let engine = args.engine.load_with(&folder, |options| options.draft = draft)?;
+    let report = measure(&engine, &args)?;
     if args.profile {
         report.show(true);
     }
-    let bytes = Workload::of_running(loaded.engine.blueprint()).bytes_per_token();
+    let bytes = Workload::of_running(engine.blueprint()).bytes_per_token();
     let label = shape.map(|shape| shape.label());
     if args.json {
         let synthetic = label.is_some();

@@ -4,20 +4,18 @@ use std::sync::Arc;
 
 use anyhow::{Result, anyhow, bail};
 use coli_common::progress::Progress;
-use coli_coordinator::engine::{Stats, Weights};
+use coli_coordinator::engine::{Engine, Stats, Weights};
 use coli_coordinator::scheduler::{Config, Event, Finish, Job, Scheduler, Spill, Turn};
 use coli_coordinator::text::{Conversation, ReplyParser, TextModel};
 
 use super::interrupt::Armed;
 use super::printer::Printer;
 use super::settings::Settings;
-use crate::options::{EngineArgs, Loaded};
+use crate::options::EngineArgs;
 use crate::output::{Pace, Report};
 
 pub struct Local {
-    // Declared first so that it stops before the workers are let go.
     scheduler: Scheduler,
-    loaded: Loaded,
 }
 
 /// An answer that has been begun, and can be taken further for as long as it is kept.
@@ -42,18 +40,15 @@ impl Answer {
 impl Local {
     /// Loads the model. If it cannot render `trial`, that is said before any long wait for weights.
     pub fn open(args: &EngineArgs, trial: Option<Conversation>, save: bool) -> Result<Self> {
-        let (text, loaded) = load_both(args, trial)?;
+        let (text, engine) = load_both(args, trial)?;
         let spill = save.then(|| Spill::new(args.model.state_dir()));
         let config = Config { spill, ..Config::default() };
-        Ok(Self {
-            scheduler: Scheduler::start(loaded.engine.clone(), Arc::new(text), config)?,
-            loaded,
-        })
+        Ok(Self { scheduler: Scheduler::start(engine, Arc::new(text), config)? })
     }
 
     /// A file name for what is saved of this model.
     pub fn state_key(&self) -> &str {
-        self.loaded.engine.state_key()
+        self.scheduler.engine().state_key()
     }
 
     pub fn begin(&self, conversation: &Conversation) -> Result<Answer> {
@@ -73,7 +68,7 @@ impl Local {
     }
 
     fn refuse_huge(&self, texts: &[&str]) -> Result<()> {
-        let context = self.loaded.engine.context();
+        let context = self.scheduler.engine().context();
         if let Some(tokens) = self.scheduler.text().far_too_long(texts, context) {
             bail!(
                 "the prompt has about {tokens} tokens, but the context holds {context}; \
@@ -92,7 +87,7 @@ impl Local {
         ignore_eos: bool,
         printer: &mut Printer,
     ) -> Result<(Finish, Report)> {
-        let before = self.loaded.engine.stats();
+        let before = self.scheduler.engine().stats();
         let generation = self.scheduler.submit(Job {
             prompt: answer.tokens.clone(),
             turn_start: answer.turn_start,
@@ -126,7 +121,8 @@ impl Local {
         let computed = turn.prefill_tok_s().map_or(0, |_| turn.prompt_tokens - turn.cached_tokens);
         let prefill = Pace { tokens: computed, time: turn.prefill };
         let decode = Pace { tokens: turn.generated_tokens, time: turn.decode };
-        let mut report = Report::new(prefill, decode, self.loaded.engine.stats().since(before));
+        let mut report =
+            Report::new(prefill, decode, self.scheduler.engine().stats().since(before));
         // The first token comes with the prefill, so it counts as a token but not toward the speed.
         report.decode_tok_s = turn.decode_tok_s();
         report
@@ -134,7 +130,7 @@ impl Local {
 }
 
 /// Loads the tokenizer and the weights side by side. A fault of the first does not wait for the second.
-fn load_both(args: &EngineArgs, trial: Option<Conversation>) -> Result<(TextModel, Loaded)> {
+fn load_both(args: &EngineArgs, trial: Option<Conversation>) -> Result<(TextModel, Arc<Engine>)> {
     let folder = args.model.folder()?;
     // A folder that is no model at all is best described by what reads its weights.
     let explain = |error| Weights::open(&folder).err().unwrap_or(error);
@@ -144,6 +140,6 @@ fn load_both(args: &EngineArgs, trial: Option<Conversation>) -> Result<(TextMode
     };
     let text = TextModel::open(&folder).map_err(explain)?;
     trial.map(|conversation| text.render(&conversation)).transpose().map_err(explain)?;
-    let loaded = weights.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-    Ok((text, loaded))
+    let engine = weights.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+    Ok((text, engine))
 }
