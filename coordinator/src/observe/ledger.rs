@@ -90,6 +90,11 @@ mod tests {
             work: Default::default(),
         });
         assert_eq!(ledger.generated_tokens(&[job(1, 9), job(2, 4)]), 14);
-        assert_eq!((ledger.first_token.sum(), ledger.token_interval.sum()), (3.0, 2.0));
+        let (mut registry, mut text) =
+            (prometheus_client::registry::Registry::default(), String::new());
+        registry.register("first", "", ledger.first_token.clone());
+        registry.register("interval", "", ledger.token_interval.clone());
+        prometheus_client::encoding::text::encode(&mut text, &registry).unwrap();
+        assert!(text.contains("first_sum 3.0\n") && text.contains("interval_sum 2.0\n"), "{text}");
     }
 }
