@@ -24,8 +24,9 @@ pub fn pull_dense_only(lan: &Lan) -> (MockHub, PathBuf) {
 /// Returns the workers' logs.
 fn answer_with_two_workers(lan: &Lan) -> String {
     let coordinator = lan.coordinator(2, &[]);
-    let workers =
-        TRANSPORTS.map(|name| lan.start(coordinator.worker(name).args(["--transport", name])));
+    // Neither has room for all, so each gets a share however slow it seemed when it joined.
+    let flags = |name| ["--transport", name, "--store-gb", "0.0004"];
+    let workers = TRANSPORTS.map(|name| lan.start(coordinator.worker(name).args(flags(name))));
     coordinator.gives_the_same_logits();
     workers.map(|worker| worker.log()).concat()
 }

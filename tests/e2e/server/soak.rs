@@ -54,7 +54,7 @@ fn a_soak_has_no_server_error_no_hang_and_flat_memory() {
     let sandbox = Sandbox::new();
     let cluster = ["--cluster-listen", "127.0.0.1:0", "--min-workers", "1", "--no-local-experts"];
     let server = Server::launch(&sandbox, &cluster);
-    let address = server.daemon.logged_after("workers on ");
+    let address = server.daemon.logged_after("cluster listening on ");
     assert_eq!(server.get("/health").answers(200)["phase"], "loading");
     server.get("/ready").answers(503);
     assert_eq!(server.post(CHAT).json(&known()).answers(503)["error"]["code"], "model_loading");
@@ -82,7 +82,7 @@ fn a_soak_has_no_server_error_no_hang_and_flat_memory() {
             }
             let passed = |count| (next.load(Ordering::Relaxed) > count).then_some(());
             eventually("requests", || passed(80));
-            worker = None;
+            drop(worker.take());
             eventually("requests without a worker", || passed(120));
             worker = Some(start_worker());
         });
