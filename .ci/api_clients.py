@@ -1,4 +1,4 @@
-"""The official clients against `$COLI serve` on real Granite. `api-clients` runs this."""
+"""The official clients against `$COLI serve` on $COLI_MODEL. `api-clients` runs this."""
 
 import json
 import os
@@ -62,12 +62,12 @@ def setUpModule():
         log += line
     base_url = address[1]
     threading.Thread(target=server.stderr.read, daemon=True).start()
-    for _ in range(LOAD_SECONDS):
+    for _ in range(10 * LOAD_SECONDS):
         try:
             urllib.request.urlopen(f"{base_url}/ready").close()
             return
         except urllib.error.HTTPError:
-            time.sleep(1)
+            time.sleep(0.1)
     raise TimeoutError("the model did not load")
 
 

@@ -1,64 +1,53 @@
 # shellcheck shell=bash
-# What the cluster checks share: a scratch folder, a token, and processes that end with the script.
-set -euo pipefail
-COLI=$(realpath "${COLI:?set it to the coli binary}")
-GRANITE=ibm-granite/granite-3.1-1b-a400m-instruct
-work=$(mktemp -d)
-COLI_CLUSTER_TOKEN=$("$COLI" cluster token)
-export COLI_CLUSTER_TOKEN GRANITE
+# What the cluster checks share: a token, and processes that end with the script.
+source .ci/tools.sh
+COLI_CLUSTER_TOKEN=$("${COLI:?set it to the coli binary}" cluster token)
+export COLI_CLUSTER_TOKEN COLI_STATE_DIR=$scratch/state
+export COLI_MODEL=${COLI_INT4_MODEL:?set it to Granite in int4}
 # A prefix for commands on the coordinator's machine, and its address there.
 at_coordinator=()
 host=127.0.0.1
 workers=()
 
 stop_workers() {
-  for worker in "${workers[@]}"; do kill -9 "$worker" 2>/dev/null || true; done
-  wait "${workers[@]}" 2>/dev/null || true
+  ((${#workers[@]} > 0)) || return 0
+  { kill -9 "${workers[@]}"; wait "${workers[@]}"; } 2>/dev/null || true
   workers=()
 }
 
 clean_up() {
   local status=$?
-  [ "$status" = 0 ] || tail -n 20 "$work"/*.log >&2
+  [ "$status" = 0 ] || tail -n 20 "$scratch"/*.log >&2
   mapfile -t workers < <(jobs -p)
   stop_workers
-  rm -rf "$work"
+  rm -rf "$scratch"
 }
 trap clean_up EXIT
 
-# eventually COMMAND...: retries for two minutes.
-eventually() {
-  local deadline=$((SECONDS + 120))
-  until "$@"; do
-    [ "$SECONDS" -lt "$deadline" ] || { echo "gave up waiting for: $*" >&2; return 1; }
-    sleep 0.05
-  done
-}
-
 # expect TOKENS FLAGS...: makes that many ids, and their logits from a single process.
 expect() {
-  echo "[$(seq -s, 1000 37 $((1000 + 37 * ($1 - 1))))]" >"$work/tokens.json"
+  echo "[$(seq -s, 1000 37 $((1000 + 37 * ($1 - 1))))]" >"$scratch/tokens.json"
   shift
-  "$COLI" score --tokens "$work/tokens.json" --logits "$work/expected.f32" "$@" >"$work/alone.log" 2>&1
+  "$COLI" score --tokens "$scratch/tokens.json" --logits "$scratch/expected.f32" "$@" >"$scratch/alone.log" 2>&1
 }
 
 # coordinate FLAGS...: starts scoring those ids, and sets $address.
 coordinate() {
-  rm -f "$work/logits.f32"
-  : >"$work/coordinator.log"
-  "${at_coordinator[@]}" "$COLI" score --tokens "$work/tokens.json" --logits "$work/logits.f32" --json \
-    --cluster-listen "$host:${port:-0}" --no-local-experts "$@" >"$work/result.json" 2>"$work/coordinator.log" &
+  rm -f "$scratch/logits.f32"
+  : >"$scratch/coordinator.log"
+  "${at_coordinator[@]}" "$COLI" score --tokens "$scratch/tokens.json" --logits "$scratch/logits.f32" --json \
+    --cluster-listen "$host:${port:-0}" --no-local-experts "$@" >"$scratch/result.json" 2>"$scratch/coordinator.log" &
   coordinator=$!
-  eventually grep -q 'cluster listening on' "$work/coordinator.log"
-  address=$(sed -n 's/.*cluster listening on //p' "$work/coordinator.log")
+  eventually grep -q 'cluster listening on' "$scratch/coordinator.log"
+  address=$(sed -n 's/.*cluster listening on //p' "$scratch/coordinator.log")
 }
 
 # start_worker NAME FLAGS...: on the machine that the prefix $at_worker leads to.
 start_worker() {
   local name=$1
   shift
-  ${at_worker:-} "$COLI" worker --coordinator "$address" --name "$name" --store "$work/$name" "$@" \
-    2>"$work/$name.log" &
+  ${at_worker:-} "$COLI" worker --coordinator "$address" --name "$name" --store "$scratch/$name" "$@" \
+    2>"$scratch/$name.log" &
   workers+=($!)
 }
 
@@ -71,7 +60,7 @@ same_logits() {
   local share='1\.0'
   [ "$2" = all ] || share='(0\.0*[1-9]|[1-9][.0-9]*e-)'
   wait "$coordinator"
-  cmp "$work/expected.f32" "$work/logits.f32"
-  grep -Eq "\"remote_share\":$share" "$work/result.json" || { cat "$work/result.json" >&2; return 1; }
-  echo "ok: $1 ($(grep -Eo '"(prefill|decode)_tok_s":[0-9]+' "$work/result.json" | tr -d '"'))"
+  cmp "$scratch/expected.f32" "$scratch/logits.f32"
+  grep -Eq "\"remote_share\":$share" "$scratch/result.json" || { cat "$scratch/result.json" >&2; return 1; }
+  echo "ok: $1 ($(grep -Eo '"(prefill|decode)_tok_s":[0-9]+' "$scratch/result.json" | tr -d '"'))"
 }
