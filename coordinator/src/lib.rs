@@ -8,6 +8,8 @@ pub mod convert;
 pub mod draft;
 pub mod engine;
 mod families;
+#[cfg(test)]
+mod fuzz;
 mod layers;
 pub mod model;
 pub mod observe;

@@ -2,6 +2,7 @@
 
 mod access;
 mod anthropic;
+mod fuzz;
 pub mod harness;
 mod openai;
 mod prefixes;

@@ -1,6 +1,7 @@
 //! One call: its parts go out, the answers are pieced together, and the engine's thread waits.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -28,7 +29,7 @@ const MOST_REPORTED: u64 = 1 << 44;
 
 /// A call in flight, as the network's tasks see it.
 pub struct Call {
-    flight: Flight,
+    pub(super) flight: Flight,
     outputs: ExpertOutputs,
     /// The output row at which each need starts.
     first_rows: Vec<usize>,
@@ -42,6 +43,27 @@ pub struct Call {
 }
 
 impl Call {
+    pub fn new(needs: Vec<Need>, outputs: ExpertOutputs) -> Self {
+        let starts =
+            needs.iter().scan(0, |row, need| Some(std::mem::replace(row, *row + need.rows)));
+        Self {
+            first_rows: starts.collect(),
+            flight: Flight::new(needs),
+            outputs,
+            cursors: Vec::new(),
+            latest: None,
+            last_failure: None,
+            wake: Arc::default(),
+        }
+    }
+
+    /// As [`Flight::advance`].
+    pub fn advance(&mut self, members: &mut [Member], now: f64) -> Result<Range<usize>, Stranded> {
+        let fresh = self.flight.advance(members, now)?;
+        self.cursors.resize(fresh.end, (0, 0));
+        Ok(fresh)
+    }
+
     pub fn waits_for(&self, member: usize) -> bool {
         self.flight.attempts().iter().any(|attempt| attempt.member == member && attempt.is_open())
     }
@@ -226,7 +248,6 @@ impl Ticket {
             need(&cluster.shared, id, group.rows.len(), outputs.row_bytes())
         };
         let needs: Vec<Need> = call.groups.iter().map(need).collect::<Result<_>>()?;
-        let wake = Arc::new(Notify::new());
 
         let mut state = cluster.shared.state.lock();
         for need in &needs {
@@ -235,15 +256,8 @@ impl Ticket {
         refresh_resident(&cluster.shared, &mut state.members[COORDINATOR], &needs);
         state.next_call += 1;
         let id = state.next_call;
-        let record = Call {
-            flight: Flight::new(needs),
-            first_rows: call.first_outputs().collect(),
-            outputs,
-            cursors: Vec::new(),
-            latest: None,
-            last_failure: None,
-            wake: wake.clone(),
-        };
+        let record = Call::new(needs, outputs);
+        let wake = record.wake.clone();
         state.calls.insert(id, record);
         drop(state);
         Ok(Self { cluster, id, call, wake, local: VecDeque::new() })
@@ -259,13 +273,12 @@ impl Ticket {
         if call.flight.is_done() && self.call.hints.is_empty() {
             return Ok(None);
         }
-        let fresh = match call.flight.advance(&mut state.members, now) {
+        let fresh = match call.advance(&mut state.members, now) {
             Ok(fresh) => fresh,
             Err(Stranded(experts)) => {
                 return Err(state.explain(&state.calls[&self.id], &shared.numbering, &experts));
             }
         };
-        call.cursors.resize(fresh.end, (0, 0));
         let (earlier, attempts) = call.flight.attempts().split_at(fresh.start);
         for before in earlier {
             let is_repeated = |need| attempts.iter().any(|attempt| attempt.needs.contains(need));

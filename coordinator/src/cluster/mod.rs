@@ -3,6 +3,8 @@
 //! [`policy`] makes the decisions. The other modules carry them out, around one shared [`State`].
 
 mod call;
+#[cfg(test)]
+mod fuzz;
 mod joining;
 mod planner;
 pub(crate) mod policy;

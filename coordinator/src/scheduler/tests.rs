@@ -373,3 +373,20 @@ fn unfit_jobs_are_refused_and_a_reply_ends_with_the_context() {
     let (reply, turn) = run(&scheduler, job(&prompt(0, 990), usize::MAX));
     assert_eq!((reply.len(), turn.finish), (10, Finish::Length));
 }
+
+#[test]
+fn a_fuzzed_prefix_is_refused_or_can_be_continued() {
+    // One family whose state can be cut, and one with windows and fixed parts.
+    for model in ["granitemoe", "inkling"] {
+        let (rig, saved) = (Rig::new(model), tempfile::NamedTempFile::new().unwrap());
+        let state = rig.engine.extend(rig.engine.new_sequence(), &prompt(0, 5), Logits::None);
+        file::write(saved.as_file(), &state.unwrap().sequence, index::Reuse::Whole).unwrap();
+        let sound = fs::read(&saved).unwrap();
+        coli_fuzz::run(100, [&sound[..sound.len() - 8]], |body| {
+            let checksum = xxhash_rust::xxh3::xxh3_64(body).to_le_bytes();
+            fs::write(&saved, [body, &checksum].concat()).unwrap();
+            let state = file::read(saved.path(), &rig.engine);
+            state.and_then(|state| rig.engine.extend(state, &[7], Logits::Last)).is_ok()
+        });
+    }
+}

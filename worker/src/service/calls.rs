@@ -233,8 +233,11 @@ fn slices(mut call: ExpertCall, record_bytes: usize) -> Vec<ExpertCall> {
 mod tests {
     use coli_common::expert::{Activation, Catalog, ExpertLayer, ExpertNames};
     use coli_common::format::Encoding;
+    use coli_common::{Buffer, Team};
+    use prost::Message as _;
 
     use super::*;
+    use crate::{Job, compute};
 
     const WIDTH: usize = 64;
 
@@ -297,5 +300,47 @@ mod tests {
         assert_eq!(shapes(2, 1000), [(3, 1)]);
         assert_eq!(shapes(5000, 1000), [(2, 0), (1, 1)]);
         assert_eq!(shapes(2, SLICE_WEIGHT_BYTES), [(1, 0), (1, 0), (1, 1)]);
+    }
+
+    #[test]
+    fn a_fuzzed_call_is_refused_or_computed() {
+        let (numbering, team) = (numbering(), Team::new(1));
+        let layer = numbering.layer_of(0);
+        let record = Buffer::zeroed(layer.resident_bytes()).unwrap();
+        coli_fuzz::run(2000, [call(1), call(2)].map(|call| call.encode_to_vec()), |bytes| {
+            let Ok(call) = wire::Call::decode(bytes) else { return false };
+            let Ok(call) = check(call, &numbering) else { return false };
+            for slice in slices(call, record.len()) {
+                let groups = slice.groups.iter().zip(slice.first_outputs());
+                let expert = layer.view(&record);
+                let jobs: Vec<_> = groups
+                    .map(|(group, first_output)| Job { expert, rows: &group.rows, first_output })
+                    .collect();
+                compute(&team, &slice.input, &jobs, &mut slice.empty_outputs());
+            }
+            true
+        });
+    }
+
+    #[test]
+    fn a_fuzzed_catalog_is_refused_or_describes_experts_that_run() {
+        let mut catalog = Catalog::clone(numbering().catalog());
+        let int4 = r#"{"integer": {"codes": "int4", "group": 64, "scale": "f16"}}"#;
+        catalog.layers[0].encodings = [
+            Encoding::Packed(serde_json::from_str(int4).unwrap()),
+            Encoding::Colibri { bits: 4, group: 64 },
+            Encoding::Nvfp4,
+        ];
+        let team = Team::new(1);
+        coli_fuzz::run(2000, [serde_json::to_vec(&catalog).unwrap()], |json| {
+            let Ok(catalog) = serde_json::from_slice(json) else { return false };
+            let Ok(numbering) = Numbering::new(catalog) else { return false };
+            assert!(numbering.catalog().stored_bytes() > 0);
+            let layer = numbering.layer_of(0);
+            if layer.resident_bytes() < 1 << 16 {
+                assert!(crate::service::compute_rate(&team, layer).unwrap() > 0.0);
+            }
+            true
+        });
     }
 }

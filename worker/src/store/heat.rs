@@ -244,4 +244,22 @@ mod tests {
             assert_eq!(parse(foreign), None);
         }
     }
+
+    #[test]
+    fn fuzzed_heat_gives_usable_counts_or_none() {
+        let sample = encode(&[1.0, 0.0, 2.5]);
+        coli_fuzz::run(2000, [&sample[..sample.len() - 8]], |body| {
+            let sealed = [body, &xxh3_64(body).to_le_bytes()].concat();
+            let Contents::Counts(counts) = decode(&sealed) else { return false };
+            assert!(counts.iter().all(|count| count.is_finite() && *count >= 0.0));
+            true
+        });
+    }
+
+    #[test]
+    fn fuzzed_colibri_usage_is_read_or_ignored() {
+        coli_fuzz::run(2000, ["-1 78 256\n-2 1 3815245270\n3 17 4021\n78 5 12\n"], |text| {
+            parse_usage(str::from_utf8(text).ok(), "glm_moe_dsa", 78, 256).is_some()
+        });
+    }
 }

@@ -134,3 +134,25 @@ proptest! {
         prop_assert_eq!(streamed, &plain[..first.map_or(plain.len(), |(_, at)| at)]);
     }
 }
+
+#[test]
+fn a_fuzzed_reply_has_only_calls_whose_arguments_are_json() {
+    for Family { model, reply, .. } in families() {
+        let conversation = with_weather().check().unwrap();
+        let prompt = model.render(&conversation).unwrap();
+        let tokens = model.encode(&reply.concat()).unwrap();
+        // A byte stands for a token, so that markers move as wholes.
+        let mut alphabet =
+            [&tokens[..], &model.encode("{}[]<>\\\"':,=/ \n-.0e世").unwrap()].concat();
+        alphabet.sort_unstable();
+        alphabet.dedup();
+        let letter = |token| alphabet.binary_search(token).unwrap() as u8;
+        coli_fuzz::run(100, [tokens.iter().map(letter).collect::<Vec<_>>()], |letters| {
+            let token = |&letter: &u8| alphabet[usize::from(letter) % alphabet.len()];
+            let parser = model.reply_parser(&conversation, &prompt, vec!["i.x".into()]);
+            let calls = gather(parser, &letters.iter().map(token).collect::<Vec<_>>()).calls;
+            assert!(calls.iter().all(|(_, arguments)| arguments.is_object()), "{calls:?}");
+            calls.len() == 2
+        });
+    }
+}

@@ -95,3 +95,28 @@ fn the_committed_version_1_shelf_opens() {
     shelf.read(id(1, 6), &mut record, &mut Reader::default()).unwrap();
     assert!(record.iter().enumerate().all(|(index, &byte)| byte == index as u8));
 }
+
+#[test]
+fn a_fuzzed_record_is_served_whole_or_not_at_all() {
+    let (model, root) = (Model::container(), tempfile::tempdir().unwrap());
+    let id = id(LAYERS[0], 3);
+    let record = model.catalog.layers[0].read(&model.checkpoint, id.expert).unwrap();
+    let open = || Shelf::open(root.path(), "model", model.catalog.clone()).unwrap();
+    open().put(id, &record).unwrap();
+    let folder = open().folder().to_owned();
+    let name = fs::read_dir(&folder).unwrap().next().unwrap().unwrap().file_name();
+    let serves = |name: &str, contents: &[u8]| {
+        fs::remove_dir_all(&folder).and_then(|()| fs::create_dir(&folder)).unwrap();
+        let is_written =
+            !name.contains(['/', '\\', ':']) && fs::write(folder.join(name), contents).is_ok();
+        let (shelf, mut read) = (open(), Buffer::zeroed(record.len()).unwrap());
+        shelf.remove_leftovers().unwrap();
+        let is_read = |&id: &ExpertId| shelf.read(id, &mut read, &mut Reader::default()).is_ok();
+        let is_served = is_written && shelf.held().iter().any(is_read);
+        assert!(!is_served || *read == *record);
+        is_served
+    };
+    let name = name.to_str().unwrap();
+    coli_fuzz::run(100, [name], |name| serves(&String::from_utf8_lossy(name), &record));
+    coli_fuzz::run(100, [&record], |contents| serves(name, contents));
+}
