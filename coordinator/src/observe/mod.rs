@@ -7,6 +7,7 @@ mod dashboard;
 mod ledger;
 mod metrics;
 mod profile;
+mod readings;
 
 use std::sync::{Arc, OnceLock, Weak};
 
