@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::{CLUSTER, worker};
-use crate::server::harness::{CHAT, Daemon, Server, eventually, saying};
+use crate::server::harness::{Answer, CHAT, Daemon, Server, eventually, saying};
 use crate::support::Sandbox;
 
 /// Each series, without the `coli_` that starts it.
@@ -37,6 +37,11 @@ fn counts_agree_with_the_usage_of_replies() {
     ] {
         assert_eq!(metrics[series], expected, "{series}");
     }
+    let turns = server.get("/dashboard/state").answers(200)["turns"].take();
+    let seconds = |key| (0..3).map(|turn| turns[turn][key].as_f64().unwrap()).sum::<f64>();
+    let waited = seconds("queue_s") + seconds("prefill_s");
+    assert!((metrics["first_token_seconds_sum"] - waited).abs() < 1e-6);
+    assert!((metrics["token_interval_seconds_sum"] - seconds("decode_s") / 11.0).abs() < 1e-6);
     assert!(metrics[r#"tokens_per_second{phase="decode"}"#] > 0.0);
     // Each miss reads three BF16 matrices of 64 by 96.
     let misses = metrics["expert_uses_total"] - metrics["expert_hits_total"];
