@@ -86,16 +86,12 @@ class OpenAI(unittest.TestCase):
             messages=CAPITAL, stream_options={"include_usage": True}, **self.greedy
         ) as stream:
             streamed = stream.get_final_completion()
-        self.assertEqual(
-            streamed.choices[0].message.content, plain.choices[0].message.content
-        )
+        self.assertEqual(streamed.choices[0].message.content, plain.choices[0].message.content)
         cached = streamed.usage.prompt_tokens_details.cached_tokens
         self.assertEqual(cached, plain.usage.prompt_tokens - 1)
 
     def test_completion_stops_at_a_string(self):
-        reply = self.client.completions.create(
-            prompt="1, 2, 3, 4,", stop=" 7", **self.greedy
-        )
+        reply = self.client.completions.create(prompt="1, 2, 3, 4,", stop=" 7", **self.greedy)
         self.assertEqual(reply.choices[0].text, " 5, 6,")
 
     def test_tool_round_trip(self):
@@ -103,9 +99,7 @@ class OpenAI(unittest.TestCase):
         function["parameters"] = PARAMETERS
         request = {"tools": [{"type": "function", "function": function}], **self.greedy}
         for choice in ["auto", "required"]:
-            with self.chat.stream(
-                messages=WEATHER, tool_choice=choice, **request
-            ) as stream:
+            with self.chat.stream(messages=WEATHER, tool_choice=choice, **request) as stream:
                 first = stream.get_final_completion().choices[0]
             self.assertEqual(first.finish_reason, "tool_calls")
             call = first.message.tool_calls[0]
@@ -148,9 +142,7 @@ class Anthropic(unittest.TestCase):
         self.assertEqual(streamed.content[0].text, plain.content[0].text)
         counted = self.messages.count_tokens(model="any", messages=CAPITAL)
         usage = streamed.usage
-        self.assertEqual(
-            usage.input_tokens + usage.cache_read_input_tokens, counted.input_tokens
-        )
+        self.assertEqual(usage.input_tokens + usage.cache_read_input_tokens, counted.input_tokens)
 
     def test_tool_round_trip(self):
         tool = {"name": "get_weather", "description": DESCRIPTION}
@@ -171,9 +163,7 @@ class Anthropic(unittest.TestCase):
         self.assertIn("17", second.content[0].text)
 
     def test_pydantic_schema_with_defs(self):
-        reply = self.messages.parse(
-            messages=PERSON, output_format=Person, **self.greedy
-        )
+        reply = self.messages.parse(messages=PERSON, output_format=Person, **self.greedy)
         self.assertEqual(reply.parsed_output.address.zip_code, "02134")
 
 

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from harness import Figure, Setup, benchmark, output_of
@@ -21,28 +21,26 @@ def peer(setup: Setup, flag: str, *test: object) -> float:
     return float(output_of([*map(str, command), "-o", "json"])[0]["avg_ts"])
 
 
+def against_peers(
+    setup: Setup, ours: Callable[[], float], test: str, over_ik: float, over_llama: float
+) -> Iterator[Figure]:
+    rounds = setup.alternate(
+        coli=ours,
+        ik=lambda: peer(setup, "ik-llama-bench", *test.split()),
+        llama=lambda: peer(setup, "llama-bench", *test.split()),
+    )
+    yield Figure("× ik_llama.cpp", rounds.ratio("coli", "ik"), over_ik, detail=rounds.describe())
+    yield Figure("× llama.cpp", rounds.ratio("coli", "llama"), over_llama)
+
+
 @benchmark
 def decode(setup: Setup) -> Iterator[Figure]:
-    test = ("-p", 0, "-n", 128)
-    rounds = setup.alternate(
-        coli=setup.decode,
-        ik=lambda: peer(setup, "ik-llama-bench", *test),
-        llama=lambda: peer(setup, "llama-bench", *test),
-    )
-    yield Figure("× ik_llama.cpp", rounds.ratio("coli", "ik"), 1.25, detail=rounds.describe())
-    yield Figure("× llama.cpp", rounds.ratio("coli", "llama"), 1.4)
+    return against_peers(setup, setup.decode, "-p 0 -n 128", 1.25, 1.4)
 
 
 @benchmark
 def prefill(setup: Setup) -> Iterator[Figure]:
-    test = ("-p", 512, "-n", 0)
-    rounds = setup.alternate(
-        coli=setup.prefill,
-        ik=lambda: peer(setup, "ik-llama-bench", *test),
-        llama=lambda: peer(setup, "llama-bench", *test),
-    )
-    yield Figure("× ik_llama.cpp", rounds.ratio("coli", "ik"), 1.3, detail=rounds.describe())
-    yield Figure("× llama.cpp", rounds.ratio("coli", "llama"), 2.5)
+    return against_peers(setup, setup.prefill, "-p 512 -n 0", 1.3, 2.5)
 
 
 @benchmark

@@ -1,6 +1,7 @@
 """What the benchmarks share. A benchmark is a function that takes a Setup and yields Figures."""
 
 import json
+import os
 import statistics
 import subprocess
 import time
@@ -115,6 +116,14 @@ def output_of(command: list[str]) -> Any:
     if done.returncode != 0:
         raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")
     return json.loads(done.stdout)
+
+
+def forget(weights: Path) -> None:
+    """Drops a file, or a folder's files, from the page cache."""
+    for path in weights.iterdir() if weights.is_dir() else [weights]:
+        with path.open("rb") as file:
+            os.fsync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -4,9 +4,8 @@ import os
 import shutil
 import subprocess
 from collections.abc import Iterator
-from pathlib import Path
 
-from harness import GRANITE, Figure, Setup, benchmark, output_of, seconds
+from harness import GRANITE, Figure, Setup, benchmark, forget, output_of, seconds
 
 TOLERANCE = 0.25
 
@@ -45,13 +44,6 @@ def deepseek(setup: Setup) -> Iterator[Figure]:
 @benchmark
 def qwen(setup: Setup) -> Iterator[Figure]:
     yield from shape(setup, "qwen3.6")
-
-
-def forget(folder: Path) -> None:
-    """Drops a folder's files from the page cache."""
-    for path in folder.glob("*.safetensors"):
-        with open(path, "rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 @benchmark

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from harness import Figure, Setup, Unavailable, benchmark, output_of
+from harness import Figure, Setup, Unavailable, benchmark, forget, output_of
 from processes import token_ids
 
 CONTAINER_BYTES = 450_000_000
@@ -134,14 +134,6 @@ def image_of(*programs: Path) -> Iterator[str]:
         subprocess.run(["docker", "rmi", image], check=False, stdout=subprocess.DEVNULL)
 
 
-def forget(weights: Path) -> None:
-    """Drops a file, or a folder's files, from the page cache."""
-    for path in weights.iterdir() if weights.is_dir() else [weights]:
-        with path.open("rb") as file:
-            os.fsync(file)
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
 @benchmark
 def container(setup: Setup) -> Iterator[Figure]:
     peer, gguf, tokens = setup.file("llama-bench"), setup.file("gguf"), 32
@@ -151,7 +143,9 @@ def container(setup: Setup) -> Iterator[Figure]:
             forget(weights)
             limits = [f"--{flag}={CONTAINER_BYTES}" for flag in ("memory", "memory-swap")]
             mount = f"--volume={weights}:{weights}:ro"
-            return output_of(["docker", "run", "--rm", "--network=none", *limits, mount, image, *command])
+            return output_of(
+                ["docker", "run", "--rm", "--network=none", *limits, mount, image, *command]
+            )
 
         def ours() -> float:
             job = ["--prompt-tokens", 0, "--ngen", tokens, "--json"]

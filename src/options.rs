@@ -37,7 +37,7 @@ pub struct ModelArgs {
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Resources")]
 pub struct ResourceArgs {
-    /// Threads for arithmetic; 0 is one for each physical core
+    /// Threads for arithmetic, at most one for each CPU; 0 is one for each physical core
     #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(0..=1024))]
     pub threads: Option<usize>,
     /// A ceiling on the whole process, in GB of 10^9 bytes; 0 is automatic
@@ -247,8 +247,8 @@ fn log_settings(model: &str, local: &Local) {
     }
     let experts = catalog.resident_bytes();
     tracing::info!(
-        "{} threads ({}), RAM ceiling {}, dense weights {}, cache for {} of {} of experts, context {}, chunk {}, draft {}",
-        local.team.threads(),
+        "{} ({}), RAM ceiling {}, dense weights {}, cache for {} of {} of experts, context {}, chunk {}, draft {}",
+        local.team,
         Kernel::selected().name(),
         DecimalBytes(local.ceiling),
         DecimalBytes(blueprint.dense_bytes(None)),

@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 use std::any::Any;
+use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
@@ -120,9 +121,12 @@ impl Shared {
 }
 
 impl Team {
-    /// If the system refuses a thread, the others take over its share.
+    /// Work is cut into a share for each of `threads`. Threads beyond the CPUs at hand are not
+    /// started, since they would only interrupt each other's tasks. The others take their shares,
+    /// as they do that of a thread which the system refuses.
     pub fn new(threads: usize) -> Self {
         let threads = threads.max(1);
+        let running = thread::available_parallelism().map_or(threads, usize::from).min(threads);
         let shared = Arc::new(Shared {
             task: AtomicPtr::default(),
             shares: (0..threads).map(|_| Share::default()).collect(),
@@ -139,7 +143,7 @@ impl Team {
                 .spawn(move || shared.help(home))
                 .ok()
         };
-        let helpers = (1..threads).filter_map(spawn).collect();
+        let helpers = (1..running).filter_map(|index| spawn(index * threads / running)).collect();
         Self { shared, helpers, in_use: Mutex::new(()) }
     }
 
@@ -182,6 +186,14 @@ impl Team {
         if let Some(panic) = panic {
             resume_unwind(panic);
         }
+    }
+}
+
+impl fmt::Display for Team {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (threads, running) = (self.threads(), self.helpers.len() + 1);
+        write!(out, "{threads} threads")?;
+        if running < threads { write!(out, ", {running} at a time") } else { Ok(()) }
     }
 }
 

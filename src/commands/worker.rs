@@ -60,8 +60,7 @@ pub fn run(args: Args) -> Result<()> {
         resources.ram_bytes().unwrap_or_else(|| budget::default_ceiling(host::available_memory()));
     let name = args.name.unwrap_or_else(|| folder.default_name());
     tracing::info!(
-        "worker {name}: {} threads ({}), RAM ceiling {}, store {}",
-        team.threads(),
+        "worker {name}: {team} ({}), RAM ceiling {}, store {}",
         Kernel::selected().name(),
         DecimalBytes(ceiling),
         folder.path().display()

@@ -13,6 +13,9 @@ pub struct Args {
     /// Threads for arithmetic [default: one for each physical core]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
+    /// Measure only the memory bandwidth and the f32 peak, not the expert kernels
+    #[arg(long)]
+    peaks: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -23,8 +26,9 @@ pub fn run(args: Args) -> Result<()> {
     let team = Team::new(args.threads.map_or_else(host::default_threads, usize::from));
     let (bandwidth, peak) = (measure::memory_bandwidth(&team)?, measure::multiply_adds(&team)?);
     let experts = measure::expert_formats()
-        .map(|format| measure::experts(&team, format))
         .into_iter()
+        .filter(|_| !args.peaks)
+        .map(|format| measure::experts(&team, format))
         .collect::<Result<Vec<_>>>()?;
     if args.json {
         return output::json(&json!({
@@ -36,12 +40,13 @@ pub fn run(args: Args) -> Result<()> {
         }));
     }
     output::line(format_args!(
-        "{} threads ({kernel}): memory {:.1} GB/s, f32 {:.0} G multiply-adds/s",
-        team.threads(),
+        "{team} ({kernel}): memory {:.1} GB/s, f32 {:.0} G multiply-adds/s",
         bandwidth / 1e9,
         peak / 1e9
     ))?;
-    output::line("\nSynthetic experts     one row  of memory  four rows cost  96 rows")?;
+    if !experts.is_empty() {
+        output::line("\nSynthetic experts     one row  of memory  four rows cost  96 rows")?;
+    }
     for ExpertSpeed { format, bytes_s, bandwidth_share, four_rows_cost, multiply_adds_s } in experts
     {
         let (gigabytes, share, giga) =
