@@ -1,7 +1,7 @@
 //! A matrix in panels, and its product with a batch of vectors.
 
 use crate::format::{Column, Element, FP8_GROUP, FP8_GROUP_BYTES, FP8_SCALE_BYTES, Format, PANEL};
-use crate::kernels::{IntegerPanels, Kernel, Lanes, PREFETCH_BYTES, Tile};
+use crate::kernels::{Kernel, Lanes, PREFETCH_BYTES, STREAMED_TOKENS, STREAMS, Tile};
 use crate::{Activations, Precision, Rows, Team, vector};
 
 /// The most weights in a task. Each of its streams must be long enough to get going.
@@ -10,11 +10,6 @@ const TASK_WEIGHT_BYTES: usize = 320 * 1024;
 const LEAST_TASK_WEIGHT_BYTES: usize = 32 * 1024;
 /// A task's share of the activations, which must stay in the second cache.
 const TASK_INPUT_BYTES: usize = 128 * 1024;
-/// Panels read side by side while memory is the limit. Four distant streams deliver about 40%
-/// more than one.
-const STREAMS: usize = 4;
-/// With more tokens arithmetic is the limit, and a single panel stays in the first cache.
-const STREAMED_TOKENS: usize = 8;
 
 /// Borrowed weights in a [`Format`]; `rows` are outputs and `cols` inputs.
 #[derive(Clone, Copy)]
@@ -143,27 +138,7 @@ impl<'a> Matrix<'a> {
         let Format::Integer(format) = self.format else {
             panic!("{} weights take no integer activations", self.format);
         };
-        let streams = if inputs.len() > STREAMED_TOKENS { 1 } else { STREAMS };
-        let (count, size) = (self.rows.div_ceil(PANEL), format.panel_bytes(self.cols));
-        let run = count.div_ceil(streams);
-        let mut sums = vec![[0.0; PANEL]; inputs.len() * streams];
-        let mut panels = Vec::with_capacity(streams);
-        for first in 0..run {
-            let indices = (first..count).step_by(run);
-            panels.clear();
-            panels.extend(indices.clone().map(|index| &self.bytes[index * size..][..size]));
-            let sums = &mut sums[..inputs.len() * panels.len()];
-            sums.fill([0.0; PANEL]);
-            let weights =
-                IntegerPanels { format, cols: self.cols, block: block.into(), panels: &panels };
-            kernel.multiply_integers(&weights, &inputs, sums);
-            for (token, sums) in sums.chunks_exact(panels.len()).enumerate() {
-                indices
-                    .clone()
-                    .zip(sums)
-                    .for_each(|(index, sums)| store(sums, index * PANEL, out.row(token)));
-            }
-        }
+        kernel.multiply_integers((format, self.cols, self.bytes), block.into(), &inputs, out);
     }
 
     fn multiply_floats(&self, kernel: Kernel, inputs: &[&[f32]], out: &mut Tile<f32>) {
@@ -227,18 +202,12 @@ impl<'a> Matrix<'a> {
     }
 }
 
-/// Copies sums to column `first` of a row, but for those of a last panel's padding.
-#[inline(always)]
-fn store(sums: &[f32], first: usize, row: &mut [f32]) {
-    let row = &mut row[first..];
-    match row.get_mut(..sums.len()) {
-        Some(whole) => whole.copy_from_slice(sums),
-        None => row.copy_from_slice(&sums[..row.len()]),
-    }
-}
-
+/// Copies each token's `width` sums to column `first`, but for those of a last panel's padding.
 fn store_all(sums: &[f32], width: usize, first: usize, out: &mut Tile<f32>) {
-    sums.chunks_exact(width)
-        .enumerate()
-        .for_each(|(token, sums)| store(sums, first, out.row(token)));
+    for (token, sums) in sums.chunks_exact(width).enumerate() {
+        let columns = (first..out.cols()).step_by(PANEL);
+        for (column, sums) in columns.zip(sums.as_chunks::<PANEL>().0) {
+            out.store(token, column, sums);
+        }
+    }
 }

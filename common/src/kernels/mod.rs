@@ -19,10 +19,15 @@ use anyhow::{Result, anyhow};
 pub use tile::Tile;
 
 use crate::activations::BLOCK_HEADER;
-use crate::format::{Column, Element, Integer, PANEL};
+use crate::format::{Element, Integer, PANEL};
 
 /// Far enough ahead to hide the latency of memory, near enough to stay in the first cache.
 pub(crate) const PREFETCH_BYTES: usize = 1024;
+/// Panels read side by side while memory is the limit. Four distant streams deliver about 40%
+/// more than one.
+pub(crate) const STREAMS: usize = 4;
+/// With more tokens arithmetic is the limit, and a single panel stays in the first cache.
+pub(crate) const STREAMED_TOKENS: usize = 8;
 
 /// A kernel set. Holding one proves that this CPU can run it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,20 +57,18 @@ pub struct Lanes<'a> {
     pub prefetch: usize,
 }
 
-/// Integer panels that are read side by side, since memory serves several streams faster than one.
-pub(crate) struct IntegerPanels<'a> {
-    pub format: Integer,
-    pub cols: usize,
+/// Integer panels that are read side by side.
+struct IntegerPanels<'a> {
+    format: Integer,
+    cols: usize,
     /// The block in which the activations were rounded.
-    pub block: usize,
-    pub panels: &'a [&'a [u8]],
+    block: usize,
+    blocks: usize,
+    blocks_per_group: usize,
+    panels: &'a [&'a [u8]],
 }
 
 impl IntegerPanels<'_> {
-    fn blocks(&self) -> usize {
-        self.cols.div_ceil(self.block)
-    }
-
     fn block_words(&self) -> usize {
         BLOCK_HEADER + self.block / 4
     }
@@ -75,10 +78,10 @@ impl IntegerPanels<'_> {
     #[inline(always)]
     fn block_offsets(&self) -> impl Iterator<Item = (usize, usize)> {
         let Integer { codes, scale, .. } = self.format;
-        let per_group = self.format.group_cols(self.cols) / self.block;
+        let per_group = self.blocks_per_group;
         let block_bytes = self.block / crate::format::UNIT * codes.unit_bytes();
         let (mut scales, mut next, mut left_in_group) = (0, scale.header_bytes(), 0);
-        (0..self.blocks()).map(move |_| {
+        (0..self.blocks).map(move |_| {
             if left_in_group == 0 {
                 (scales, next, left_in_group) = (next, next + scale.group_bytes(), per_group);
             }
@@ -151,28 +154,49 @@ impl Kernel {
         }
     }
 
-    /// Adds to `out[token * panels + panel]` the product of each panel and row of activations.
+    /// Sets each row of `out` to the product of a matrix and that row of activations, which were
+    /// rounded in blocks of `block`.
     pub(crate) fn multiply_integers(
         self,
-        weights: &IntegerPanels,
+        (format, cols, bytes): (Integer, usize, &[u8]),
+        block: usize,
         inputs: &[&[u32]],
-        out: &mut [Column],
+        out: &mut Tile<f32>,
     ) {
-        let IntegerPanels { format, cols, block, panels } = *weights;
         assert!(matches!(block, 16 | 32 | 64) && block <= format.block());
         assert!(format.group_cols(cols).is_multiple_of(block));
-        let (bytes, words) = (format.panel_bytes(cols), weights.blocks() * weights.block_words());
-        assert!(!panels.is_empty() && panels.iter().all(|panel| panel.len() == bytes));
-        assert!(inputs.iter().all(|input| input.len() == words));
-        assert_eq!(out.len(), inputs.len() * panels.len());
-        match self.0 {
-            Isa::Scalar => scalar::multiply_integers(weights, inputs, out),
-            #[cfg(target_arch = "x86_64")]
-            // SAFETY: `self` proves the CPU's features, and the lengths were asserted above.
-            Isa::Avx2 => unsafe { avx2::multiply_integers(weights, inputs, out) },
-            #[cfg(target_arch = "aarch64")]
-            // SAFETY: as for AVX2.
-            Isa::Neon => unsafe { neon::multiply_integers(weights, inputs, out) },
+        let (blocks, blocks_per_group) = (cols.div_ceil(block), format.group_cols(cols) / block);
+        let layout = IntegerPanels { format, cols, block, blocks, blocks_per_group, panels: &[] };
+        assert!(inputs.iter().all(|input| input.len() == blocks * layout.block_words()));
+
+        let streams = if inputs.len() > STREAMED_TOKENS { 1 } else { STREAMS };
+        let (count, size) = (out.cols().div_ceil(PANEL), format.panel_bytes(cols));
+        let run = count.div_ceil(streams);
+        let mut sums = vec![[0.0; PANEL]; inputs.len() * streams];
+        for first in 0..run {
+            let (mut panels, mut used) = ([&bytes[..0]; STREAMS], 0);
+            while used < streams && first + used * run < count {
+                panels[used] = &bytes[(first + used * run) * size..][..size];
+                used += 1;
+            }
+            let weights = IntegerPanels { panels: &panels[..used], ..layout };
+            let sums = &mut sums[..inputs.len() * used];
+            match self.0 {
+                Isa::Scalar => scalar::multiply_integers(&weights, inputs, sums),
+                #[cfg(target_arch = "x86_64")]
+                // SAFETY: `self` proves the CPU's features. Each panel and input holds `blocks`
+                // blocks, and `sums` has a column for each token and panel.
+                Isa::Avx2 => unsafe { avx2::multiply_integers(&weights, inputs, sums) },
+                #[cfg(target_arch = "aarch64")]
+                // SAFETY: as for AVX2.
+                Isa::Neon => unsafe { neon::multiply_integers(&weights, inputs, sums) },
+            }
+            for token in 0..inputs.len() {
+                for stream in 0..used {
+                    let sums = std::mem::take(&mut sums[token * used + stream]);
+                    out.store(token, (first + stream * run) * PANEL, &sums);
+                }
+            }
         }
     }
 }

@@ -176,7 +176,7 @@ unsafe fn tile<const BYTES: bool, const T: usize>(
 ) {
     let IntegerPanels { format, block, panels, .. } = *weights;
     let mut inputs: [*const u32; T] = from_fn(|t| inputs[t].as_ptr());
-    // SAFETY: the caller checked that every panel and input holds `blocks()` blocks.
+    // SAFETY: the caller checked that every panel and input holds `blocks` blocks.
     unsafe {
         let table = vld1q_s8(format.codes.values().as_ptr());
         for (scales_at, codes_at) in weights.block_offsets() {

@@ -22,14 +22,14 @@ pub(super) fn accumulate(lanes: &Lanes, inputs: &[&[f32]], start: usize, out: &m
 /// A block's integer dot product is exact. Blocks join the sum in column order, each by one
 /// fused multiply-add with the product of the two scales.
 pub(super) fn multiply_integers(weights: &IntegerPanels, inputs: &[&[u32]], out: &mut [Column]) {
-    let IntegerPanels { format, cols, block, panels } = *weights;
+    let IntegerPanels { format, cols, block, panels, .. } = *weights;
     let (unit_bytes, words) = (format.codes.unit_bytes(), weights.block_words());
     let mut codes = [[0; 64]; PANEL];
     for (panel, bytes) in panels.iter().enumerate() {
         let blocks = format.groups(bytes, cols).flat_map(|(scales, units)| {
             units.chunks_exact(block / UNIT * unit_bytes).map(move |units| (scales, units))
         });
-        for (index, (scales, units)) in blocks.take(weights.blocks()).enumerate() {
+        for (index, (scales, units)) in blocks.take(weights.blocks).enumerate() {
             for (unit, bytes) in units.chunks_exact(unit_bytes).enumerate() {
                 for (row, decoded) in codes.iter_mut().zip(format.codes.decode_unit(bytes)) {
                     row[unit * UNIT..][..UNIT].copy_from_slice(&decoded);

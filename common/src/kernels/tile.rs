@@ -35,6 +35,25 @@ impl<'a, T> Tile<'a, T> {
         unsafe { std::slice::from_raw_parts_mut(self.start.add(row * self.stride), self.cols) }
     }
 
+    /// Copies as many of `values` as fit to column `first` of a row.
+    #[inline(always)]
+    pub fn store<const N: usize>(&mut self, row: usize, first: usize, values: &[T; N])
+    where
+        T: Copy,
+    {
+        // Out of line, or the compiler would make both copies one call of unknown length.
+        #[cold]
+        #[inline(never)]
+        fn store_part<T: Copy>(cells: &mut [T], values: &[T]) {
+            cells.copy_from_slice(&values[..cells.len()]);
+        }
+        let cells = &mut self.row(row)[first..];
+        match cells.first_chunk_mut() {
+            Some(whole) => *whole = *values,
+            None => store_part(cells, values),
+        }
+    }
+
     /// The columns from `first` on.
     pub fn skip_cols(&mut self, first: usize) -> Tile<'_, T> {
         Tile {

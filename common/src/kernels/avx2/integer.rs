@@ -192,7 +192,7 @@ unsafe fn tile<const C: u8, const UNITS: usize, const T: usize>(
     let (table, offset) = weights.format.codes.offset_values();
     let mut inputs: [*const i32; T] = std::array::from_fn(|t| inputs[t].as_ptr().cast());
     let (kind, panels, out) = (weights.format.scale, weights.panels, out.as_mut_ptr());
-    // SAFETY: the caller checked that every panel and input holds `blocks()` blocks, and that
+    // SAFETY: the caller checked that every panel and input holds `blocks` blocks, and that
     // `out` has a column for each token and panel.
     unsafe {
         let table = _mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast()));
