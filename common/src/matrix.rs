@@ -1,7 +1,7 @@
 //! A matrix in panels, and its product with a batch of vectors.
 
 use crate::format::{Column, Element, FP8_GROUP, FP8_GROUP_BYTES, FP8_SCALE_BYTES, Format, PANEL};
-use crate::kernels::{Kernel, Lanes, PREFETCH_BYTES, STREAMED_TOKENS, STREAMS, Tile};
+use crate::kernels::{Kernel, Lanes, PREFETCH_BYTES, STREAMED_TOKENS, Tile};
 use crate::{Activations, Precision, Rows, Team, vector};
 
 /// The most weights in a task. Each of its streams must be long enough to get going.
@@ -10,6 +10,8 @@ const TASK_WEIGHT_BYTES: usize = 320 * 1024;
 const LEAST_TASK_WEIGHT_BYTES: usize = 32 * 1024;
 /// A task's share of the activations, which must stay in the second cache.
 const TASK_INPUT_BYTES: usize = 128 * 1024;
+/// Float panels read side by side for one token, so that eight sums are in flight.
+const STREAMS: usize = 4;
 
 /// Borrowed weights in a [`Format`]; `rows` are outputs and `cols` inputs.
 #[derive(Clone, Copy)]

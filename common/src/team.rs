@@ -15,10 +15,14 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-/// Longer than the serial gaps within a decode step, so that helpers sleep only between steps.
-const HELPER_SPIN: Duration = Duration::from_micros(200);
+/// Longer than the gaps within a decode step, a small call to a worker included, so that helpers
+/// sleep only between steps.
+const HELPER_SPIN: Duration = Duration::from_millis(1);
 /// A task that is this late has lost its core; sleeping offers it ours.
 const CALLER_SPIN: Duration = Duration::from_micros(50);
+/// After this, a spinning helper lets any other thread have its core. A busy neighbour then runs
+/// between our tasks, and not in the middle of one.
+const SELFISH_SPIN: Duration = Duration::from_micros(10);
 
 type Task<'a> = &'a (dyn Fn(usize) + Sync);
 
@@ -66,7 +70,7 @@ struct Signal {
 }
 
 impl Signal {
-    fn wait(&self, spin: Duration, ready: impl Fn() -> bool) {
+    fn wait(&self, selfish: Duration, spin: Duration, ready: impl Fn() -> bool) {
         let start = Instant::now();
         while start.elapsed() < spin {
             for _ in 0..32 {
@@ -74,6 +78,9 @@ impl Signal {
                     return;
                 }
                 std::hint::spin_loop();
+            }
+            if start.elapsed() >= selfish {
+                thread::yield_now();
             }
         }
         let mut guard = self.lock.lock();
@@ -115,7 +122,7 @@ impl Shared {
         while !self.stopping.load(SeqCst) {
             self.work(home);
             let called = || self.shares[home].is_open() || self.stopping.load(SeqCst);
-            self.work_arrived.wait(HELPER_SPIN, called);
+            self.work_arrived.wait(SELFISH_SPIN, HELPER_SPIN, called);
         }
     }
 }
@@ -181,7 +188,7 @@ impl Team {
         }
         shared.work_arrived.notify();
         shared.work(0);
-        shared.work_done.wait(CALLER_SPIN, || shared.unfinished.load(SeqCst) == 0);
+        shared.work_done.wait(Duration::MAX, CALLER_SPIN, || shared.unfinished.load(SeqCst) == 0);
         let panic = shared.panic.lock().take();
         if let Some(panic) = panic {
             resume_unwind(panic);

@@ -5,21 +5,18 @@
 //! or waits. A caretaker thread takes over when it stays away, so a long computation delays
 //! neither heartbeats nor transfers.
 
-use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::Notify;
 
 /// The event loop is left alone for between one and two of these.
-const ABSENCE: Duration = Duration::from_millis(2);
-/// How long a waiting thread polls before it sleeps.
-const POLLING: Duration = Duration::from_millis(1);
+const ABSENCE: Duration = Duration::from_millis(4);
 
 pub struct Reactor {
     shared: Arc<Shared>,
@@ -68,25 +65,6 @@ impl Reactor {
             let output = future.await;
             tokio::task::yield_now().await;
             output
-        })
-    }
-
-    /// As [`Self::block_on`], for something that is expected within microseconds.
-    pub fn wait<F: Future>(&self, future: F) -> F::Output {
-        let polling = async {
-            let start = Instant::now();
-            while start.elapsed() < POLLING {
-                thread::yield_now();
-                tokio::task::yield_now().await;
-            }
-        };
-        self.block_on(async {
-            let mut future = pin!(future);
-            tokio::select! {
-                biased;
-                output = &mut future => output,
-                () = polling => future.await,
-            }
         })
     }
 }

@@ -367,7 +367,7 @@ impl Pending for Ticket {
                 let idle_from = shared.now();
                 let limit = Duration::from_secs_f64((deadline - idle_from).max(0.0));
                 let woken = async { tokio::time::timeout(limit, self.wake.notified()).await.ok() };
-                cluster.reactor.wait(woken);
+                cluster.reactor.block_on(woken);
                 waited += shared.now() - idle_from;
             }
         }

@@ -45,7 +45,7 @@ pub fn serve(
             Some(call) => server.answer(call)?,
             None => {
                 let next = while_alive(server.session_alive, server.link.receiver.recv());
-                let message = reactor.wait(next)?;
+                let message = reactor.block_on(next)?;
                 server.note(message)?;
                 server.read_ahead(None)?;
             }
