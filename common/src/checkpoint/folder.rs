@@ -23,6 +23,10 @@ impl Files for Folder {
         // Opening is cheap beside a read, and hundreds of shards would exhaust some fd limits.
         Ok(host::read_exact_at(&File::open(self.0.join(file))?, buffer, offset)?)
     }
+
+    fn read_once(&self, file: &str, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        Ok(host::read_uncached(&self.0.join(file), buffer, offset)?)
+    }
 }
 
 impl Folder {

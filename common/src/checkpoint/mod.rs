@@ -26,12 +26,22 @@ pub use stored::Stored;
 
 use crate::format::Element;
 
+/// Reads this long from files this large bypass the page cache, which would halve their speed to
+/// keep a second copy of weights that stay in memory anyway.
+const BULK_READ_BYTES: usize = 4 << 20;
+const BULK_FILE_BYTES: u64 = 1 << 30;
+
 const SAMPLES_PER_FILE: u64 = 16;
 const SAMPLE_BYTES: u64 = 256;
 
 /// Where a checkpoint's bytes come from: a folder, or a server that serves ranges.
 pub trait Files: Send + Sync {
     fn read_at(&self, file: &str, offset: u64, buffer: &mut [u8]) -> Result<()>;
+
+    /// For bytes that are not worth the system's cache.
+    fn read_once(&self, file: &str, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        self.read_at(file, offset, buffer)
+    }
 
     /// False for a range that was left out of a partial download.
     fn holds(&self, _file: &str, _offset: u64, _len: u64) -> bool {
@@ -210,16 +220,17 @@ impl Checkpoint {
         if buffer.is_empty() {
             return Ok(());
         }
-        self.source.read_at(&self.shards[extent.file].name, extent.offset, buffer).with_context(
-            || {
-                let path = self.path(extent.file);
-                format!(
-                    "cannot read {} at byte {}; check the drive, or fetch the file again",
-                    path.display(),
-                    extent.offset
-                )
-            },
-        )
+        let shard = &self.shards[extent.file];
+        let is_bulk = buffer.len() >= BULK_READ_BYTES && shard.len >= BULK_FILE_BYTES;
+        let read = if is_bulk { Files::read_once } else { Files::read_at };
+        read(&*self.source, &shard.name, extent.offset, buffer).with_context(|| {
+            let path = self.path(extent.file);
+            format!(
+                "cannot read {} at byte {}; check the drive, or fetch the file again",
+                path.display(),
+                extent.offset
+            )
+        })
     }
 
     pub fn read(&self, extent: Extent) -> Result<Vec<u8>> {

@@ -9,6 +9,8 @@ use crate::format::{Encoding, Format, PANEL, Source};
 
 /// Large enough for a drive's full speed, small enough to be repacked while still in cache.
 const READ_BYTES: usize = 1 << 20;
+/// Panels go straight to their place, so their reads cost no scratch.
+const PANEL_READ_BYTES: usize = 32 << 20;
 
 /// A matrix in a checkpoint.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -79,7 +81,9 @@ impl Stored {
             Matrix::new(own, self.rows, self.cols, &panels).convert_into(format, out);
             return Ok(());
         }
-        let rows_per_read = READ_BYTES.div_ceil(own.panel_bytes(self.cols)) * PANEL;
+        let is_ready = self.encoding == Encoding::Packed(format);
+        let read_bytes = if is_ready { PANEL_READ_BYTES } else { READ_BYTES };
+        let rows_per_read = read_bytes.div_ceil(own.panel_bytes(self.cols)) * PANEL;
         let pieces = out.par_chunks_mut(format.matrix_bytes(rows_per_read, self.cols)).enumerate();
         pieces.try_for_each_init(Scratch::default, |scratch, (index, out)| {
             let first = index * rows_per_read;

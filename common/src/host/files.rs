@@ -103,6 +103,22 @@ pub fn open_direct(path: &Path) -> io::Result<File> {
     Ok(file)
 }
 
+/// Fills `buffer`, past the page cache where the file system allows. Nothing need be aligned.
+pub fn read_uncached(path: &Path, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+    let file = File::open(path)?;
+    // The whole blocks land on an aligned address within the buffer, and then move into place.
+    let landing = buffer.as_ptr().addr().wrapping_neg() % DIRECT_ALIGN;
+    let head = (offset.wrapping_neg() % DIRECT_ALIGN as u64) as usize;
+    let len = buffer.len().saturating_sub(landing.max(head)) / DIRECT_ALIGN * DIRECT_ALIGN;
+    let read = |direct| read_exact_at(&direct, &mut buffer[landing..][..len], offset + head as u64);
+    if len == 0 || open_direct(path).and_then(read).is_err() {
+        return read_exact_at(&file, buffer, offset);
+    }
+    buffer.copy_within(landing..landing + len, head);
+    read_exact_at(&file, &mut buffer[..head], offset)?;
+    read_exact_at(&file, &mut buffer[head + len..], offset + (head + len) as u64)
+}
+
 /// Drops the file's clean pages from the page cache, and says whether the system can.
 pub fn drop_cached(file: &File) -> bool {
     #[cfg(target_os = "linux")]
@@ -181,6 +197,21 @@ mod os {
 #[cfg(test)]
 pub(super) mod tests {
     use super::*;
+
+    #[test]
+    fn an_uncached_read_needs_no_alignment() {
+        let bytes: Vec<u8> = (0..40_000).map(|index| (index % 251) as u8).collect();
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, &bytes).unwrap();
+        let mut buffer = crate::Buffer::zeroed(50_000).unwrap();
+        for (start, offset, len) in [(0, 0, 8192), (64, 8, 39_992), (4000, 4000, 9000), (1, 2, 30)]
+        {
+            let window = &mut buffer[start..][..len];
+            read_uncached(file.path(), window, offset as u64).unwrap();
+            assert!(*window == bytes[offset..][..len], "{len} bytes from {offset} to {start}");
+        }
+        assert!(read_uncached(file.path(), &mut buffer, 0).is_err());
+    }
 
     /// A temporary folder that holds the given files.
     pub fn tree(files: &[(&str, &str)]) -> tempfile::TempDir {

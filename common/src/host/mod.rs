@@ -14,7 +14,7 @@ mod topology;
 
 pub use files::{
     DIRECT_ALIGN, default_state_dir, drop_cached, free_space, open_direct, read_at_least,
-    read_exact_at, write_all_at, write_atomic,
+    read_exact_at, read_uncached, write_all_at, write_atomic,
 };
 pub use memory::{
     available_memory, peak_rss_bytes, prepare_resident, release_free_memory, rss_bytes,

@@ -8,11 +8,21 @@ use rayon::prelude::*;
 
 use super::{Blueprint, MatrixPlan, Stage, TensorPlan};
 
+/// A container needs no repacking, so its threads mostly wait, and a drive wants several reads.
+const CONTAINER_READERS: usize = 8;
+
 impl Blueprint {
     /// Reads the dense weights on every core, from the checkpoint that was described.
     pub(crate) fn load(&self, checkpoint: &Checkpoint) -> Result<()> {
-        self.load_stage(checkpoint, &self.model, false)?;
-        self.drafter().map_or(Ok(()), |drafter| self.load_stage(checkpoint, drafter, true))
+        let load = || {
+            self.load_stage(checkpoint, &self.model, false)?;
+            self.drafter().map_or(Ok(()), |drafter| self.load_stage(checkpoint, drafter, true))
+        };
+        if checkpoint.manifest().is_none() || rayon::current_num_threads() >= CONTAINER_READERS {
+            return load();
+        }
+        let readers = rayon::ThreadPoolBuilder::new().num_threads(CONTAINER_READERS).build();
+        readers.map_or_else(|_| load(), |readers| readers.install(load))
     }
 
     fn load_stage(&self, checkpoint: &Checkpoint, stage: &Stage, draft: bool) -> Result<()> {
