@@ -201,6 +201,14 @@ impl Kernel {
     }
 }
 
+/// Widens as many leading F16 values as the CPU has an instruction for, and returns their count.
+/// `half` would make a call for each eight, unless the whole program is compiled for F16C.
+#[cfg(target_arch = "x86_64")]
+pub(crate) fn widen_leading_f16(bytes: &[u8], values: &mut [f32]) -> usize {
+    // SAFETY: the CPU's features are checked first.
+    if avx2::detected() { unsafe { avx2::widen_f16(bytes, values) } } else { 0 }
+}
+
 /// Runs plain Rust compiled for the widest vectors at hand; its results cannot change. Only code
 /// that is inlined gains, so mark the closure `#[inline(always)]`.
 #[inline(always)]

@@ -18,6 +18,7 @@ const BLOCK: usize = 48;
 /// One token's entries are shared between at most this many threads.
 const MAX_SEGMENTS: usize = 16;
 const LEAST_SEGMENT: usize = 2 * BLOCK;
+const HEADS_PER_MERGE: usize = 8;
 const LINE_BYTES: usize = PANEL * 4;
 
 /// A log and an index in it.
@@ -71,15 +72,13 @@ impl Gathered {
             let first_head = col / value_width;
             let queries =
                 self.transposed(&queries[row][first_head * key_width..][..group * key_width]);
-            let mut sums = self.attend(compute.team, &queries, first_head / group, &entries(row));
-            for (head, out) in out.row(0).chunks_mut(value_width).enumerate() {
-                if let Some(sinks) = sinks {
-                    sums.add_sink(head, sinks[first_head + head]);
+            let parts = self.attend(compute.team, &queries, first_head / group, &entries(row));
+            let bands = out.row(0).chunks_mut(HEADS_PER_MERGE * value_width).enumerate();
+            compute.team.for_each(bands, |(band, out)| {
+                for (head, out) in (band * HEADS_PER_MERGE..).zip(out.chunks_mut(value_width)) {
+                    merge(&parts, head, sinks.map(|sinks| sinks[first_head + head]), out);
                 }
-                let total = sums.totals[head];
-                let factor = if total == 0.0 { 0.0 } else { 1.0 / total };
-                vector::combine(out, &sums.values[head][..value_width], |_, sum| sum * factor);
-            }
+            });
         });
         output
     }
@@ -101,15 +100,21 @@ impl Gathered {
         panels
     }
 
-    fn attend(&self, team: &Team, queries: &Aligned, kv_head: usize, entries: &[Entry]) -> Sums {
+    /// The sums of each segment.
+    fn attend(
+        &self,
+        team: &Team,
+        queries: &Aligned,
+        kv_head: usize,
+        entries: &[Entry],
+    ) -> Vec<Sums> {
         let length =
             entries.len().div_ceil(MAX_SEGMENTS).next_multiple_of(BLOCK).max(LEAST_SEGMENT);
         let mut parts: Vec<_> = entries.chunks(length).map(|segment| (segment, None)).collect();
         team.for_each(&mut parts, |(segment, sums)| {
             *sums = Some(self.attend_segment(queries, kv_head, segment));
         });
-        let merged = parts.into_iter().flat_map(|(_, sums)| sums).reduce(Sums::merge);
-        merged.unwrap_or_else(|| Sums::new(self.group(), self.value.len()))
+        parts.into_iter().flat_map(|(_, sums)| sums).collect()
     }
 
     fn attend_segment(&self, queries: &Aligned, kv_head: usize, entries: &[Entry]) -> Sums {
@@ -180,25 +185,25 @@ impl Sums {
         if score > self.peaks[head] {
             let factor = vector::exp(self.peaks[head] - score);
             self.peaks[head] = score;
-            self.totals[head] *= factor;
-            vector::scale(&mut self.values[head], factor);
+            // Before the first entry there is nothing to scale.
+            if self.totals[head] != 0.0 {
+                self.totals[head] *= factor;
+                vector::scale(&mut self.values[head], factor);
+            }
         }
     }
+}
 
-    fn add_sink(&mut self, head: usize, score: f32) {
-        self.raise_peak(head, score);
-        self.totals[head] += vector::exp(score - self.peaks[head]);
+/// Finishes one head's softmax over all segments, into zeroed values.
+fn merge(parts: &[Sums], head: usize, sink: Option<f32>, out: &mut [f32]) {
+    let peak = parts.iter().map(|part| part.peaks[head]).chain(sink).fold(f32::MIN, f32::max);
+    let mut total = sink.map_or(0.0, |sink| vector::exp(sink - peak));
+    for part in parts {
+        let factor = vector::exp(part.peaks[head] - peak);
+        total += part.totals[head] * factor;
+        vector::add_scaled(out, factor, &part.values[head][..out.len()]);
     }
-
-    fn merge(mut self, other: Self) -> Self {
-        for (head, &peak) in other.peaks.iter().enumerate() {
-            self.raise_peak(head, peak);
-            let factor = vector::exp(peak - self.peaks[head]);
-            self.totals[head] += other.totals[head] * factor;
-            vector::add_scaled(&mut self.values[head], factor, &other.values[head]);
-        }
-        self
-    }
+    vector::scale(out, if total == 0.0 { 0.0 } else { 1.0 / total });
 }
 
 /// Values that start on a cache line, so that no vector load spans two.
