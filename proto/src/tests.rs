@@ -119,7 +119,7 @@ fn tasks_run_while_the_reactors_owner_is_away() {
             if stamp % 2 == 0 {
                 has_echoed.recv().unwrap();
             }
-            assert_eq!(reactor.wait(near.receiver.recv()).unwrap(), ping);
+            assert_eq!(reactor.block_on(near.receiver.recv()).unwrap(), ping);
             has_echoed.try_recv().ok();
         }
     }

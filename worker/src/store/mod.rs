@@ -283,7 +283,7 @@ impl Experts for Store {
     }
 
     fn wants_hints(&self) -> bool {
-        self.lookahead && !self.shared.state.lock().everything_fits()
+        self.lookahead && self.shared.state.lock().wants_hints()
     }
 }
 

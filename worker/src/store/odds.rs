@@ -6,6 +6,8 @@ use std::time::Duration;
 const RECENT: f64 = 1.0 / 32.0;
 /// Hints come likeliest first, and each eighth of the list is judged on its own record.
 const GRADES: usize = 8;
+/// Guessing takes a few hundredths of a layer's time, and a right guess saves one layer's at most.
+const FEWEST_MISSES: f64 = 0.08;
 
 /// How far down its list a hint came.
 #[derive(Clone, Copy, Default)]
@@ -40,6 +42,10 @@ impl Odds {
 
     pub fn note_misses(&mut self, misses: usize) {
         self.misses += (misses as f64 - self.misses) * RECENT;
+    }
+
+    pub fn is_worth_guessing(&self) -> bool {
+        self.misses >= FEWEST_MISSES
     }
 
     pub fn note_lead(&mut self, lead: Duration) {
@@ -84,5 +90,15 @@ mod tests {
         // A drive that is seldom needed has time for mistakes.
         (0..400).for_each(|_| odds.note_misses(0));
         assert_eq!(verdicts(&odds, 8), [true, true, false]);
+    }
+
+    #[test]
+    fn guessing_pauses_while_misses_are_rare() {
+        let mut odds = Odds::default();
+        let mut with_a_miss_in = |calls: usize| {
+            (1..=400).for_each(|call| odds.note_misses(usize::from(call % calls == 0)));
+            odds.is_worth_guessing()
+        };
+        assert_eq!([2, 40, 4].map(&mut with_a_miss_in), [true, false, true]);
     }
 }

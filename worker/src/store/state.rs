@@ -148,6 +148,10 @@ impl State {
         self.cacheable_bytes <= self.policy.budget()
     }
 
+    pub fn wants_hints(&self) -> bool {
+        !self.everything_fits() && self.odds.is_worth_guessing()
+    }
+
     pub fn is_resident(&self, key: usize) -> bool {
         matches!(self.slots[key].stage, Stage::Ready(_)) && self.policy.contains(key)
     }
