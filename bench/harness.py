@@ -54,6 +54,11 @@ class Setup:
         result = self.result("bench", "speed", "--prompt-tokens", 0, "--ngen", tokens, *flags)
         return float(result["stats"]["decode_tok_s"])
 
+    def reply(self, *flags: object, tokens: int = 128) -> float:
+        """The decode speed of a greedy answer to a question."""
+        job = ("--temp", 0, "--ignore-eos", "--ngen", tokens, "--draft", 0, "Why is the sky blue?")
+        return float(self.result("run", *job, *flags)["stats"]["decode_tok_s"])
+
     def prefill(self, *flags: object, tokens: int = 512) -> float:
         result = self.result("bench", "speed", "--prompt-tokens", tokens, "--ngen", 0, *flags)
         return float(result["stats"]["prefill_tok_s"])

@@ -11,8 +11,10 @@ TOLERANCE = 0.25
 
 
 def compare(setup: Setup, what: str, tokens: int, *flags: object) -> Figure:
+    # A trained router sends random tokens to fewer experts than it does text.
+    speed = setup.decode if "--shape" in flags else setup.reply
     rounds = setup.alternate(
-        measured=lambda: setup.decode(*flags, tokens=tokens),
+        measured=lambda: speed(*flags, tokens=tokens),
         predicted=lambda: float(setup.result("plan", *flags)["decode_tok_s"]["expected"]),
     )
     error = abs(rounds.ratio("predicted", "measured") - 1)

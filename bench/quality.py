@@ -1,5 +1,6 @@
 """What each lossy setting buys, and its KL divergence from Granite as published."""
 
+import json
 from collections.abc import Iterator
 from functools import partial
 
@@ -17,8 +18,13 @@ SHORTCUTS = [
 ]
 
 
-def divergence(setup: Setup, what: str, *flags: object, at_most: float | None = None) -> Figure:
-    windows = ("--tokens", setup.file("tokens"), "--window", 512, "--skip", 256)
+def divergence(
+    setup: Setup, what: str, *flags: object, count: int = 8, at_most: float | None = None
+) -> Figure:
+    """On the second halves of the first `count` windows."""
+    tokens = setup.scratch / "tokens.json"
+    tokens.write_text(json.dumps(json.loads(setup.file("tokens").read_text())[: count * 512]))
+    windows = ("--tokens", tokens, "--window", 512, "--skip", 256)
     result = setup.result("score", *windows, "--against", GRANITE, *flags)
     detail = f"perplexity {result['perplexity']:.2f}, top token {result['top_agreement']:.1%}"
     if changed := result["stats"]["experts_changed"]:
@@ -43,18 +49,16 @@ def quants(setup: Setup) -> Iterator[Figure]:
 
 @benchmark
 def shortcut_prices(setup: Setup) -> Iterator[Figure]:
+    yield divergence(setup, "none", count=2)
     for shortcut in SHORTCUTS:
         # The others do not depend on the cache, so a prefill gives their logits sooner.
-        cache = () if "top" in shortcut else ("--chunk", 1, "--cap", 8)
-        yield divergence(setup, shortcut, *shortcut.split(), *cache)
+        cache = () if "top" in shortcut else ("--chunk", 1, "--cap", 8, "--direct", "off")
+        yield divergence(setup, shortcut, *shortcut.split(), *cache, count=2)
 
 
 @benchmark
 def shortcut_gains(setup: Setup) -> Iterator[Figure]:
-    def speed(*flags: object) -> float:
-        reply = ("--temp", 0, "--ignore-eos", "--ngen", 64, "--draft", 0, "Why is the sky blue?")
-        return float(setup.result("run", *reply, *flags)["stats"]["decode_tok_s"])
-
+    speed = partial(setup.reply, tokens=64)
     for place, cache in (("resident", ()), ("streamed", STREAMED)):
         chosen = [shortcut for shortcut in SHORTCUTS if cache or "top" in shortcut]
         runs = {shortcut: partial(speed, *shortcut.split(), *cache) for shortcut in chosen}

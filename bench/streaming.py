@@ -15,7 +15,6 @@ from harness import Figure, Setup, Unavailable, benchmark, forget, output_of
 from processes import token_ids
 
 CONTAINER_BYTES = 450_000_000
-OVERLAP_CAP = 26
 OVERLAP_TOKENS = 96
 
 
@@ -50,6 +49,11 @@ def hit_rate(setup: Setup) -> Iterator[Figure]:
 
 @benchmark
 def overlap(setup: Setup) -> Iterator[Figure]:
+    for cap in 26, 20:
+        yield from overlap_at(setup, cap)
+
+
+def overlap_at(setup: Setup, cap: int) -> Iterator[Figure]:
     def stats(*flags: object) -> Any:
         shutil.rmtree(setup.scratch / "state", ignore_errors=True)
         job = ["--prompt-tokens", 0, "--depth", 64, "--ngen", OVERLAP_TOKENS]
@@ -59,10 +63,10 @@ def overlap(setup: Setup) -> Iterator[Figure]:
         return float(1 / stats(*flags)["decode_tok_s"])
 
     # Without lookahead, exactly what a token needs is read.
-    needed = stats("--cap", OVERLAP_CAP, "--no-lookahead")["bytes_read"] / OVERLAP_TOKENS
+    needed = stats("--cap", cap, "--no-lookahead")["bytes_read"] / OVERLAP_TOKENS
     disk = min(seconds(), seconds())
     limit = needed / disk / 1e6
-    streamed = ["--cap", OVERLAP_CAP, "--disk-limit", limit]
+    streamed = ["--cap", cap, "--disk-limit", limit]
     times = setup.alternate(
         compute_plus_disk=lambda: seconds() + disk,
         lookahead=lambda: seconds(*streamed),
@@ -72,7 +76,7 @@ def overlap(setup: Setup) -> Iterator[Figure]:
         "a token's time / its compute time plus its disk time",
         times.ratio("lookahead", "compute_plus_disk"),
         at_most=0.75,
-        detail=f"--cap {OVERLAP_CAP} --disk-limit {limit:.0f}; s: {times.describe()}",
+        detail=f"--cap {cap} --disk-limit {limit:.0f}; s: {times.describe()}",
     )
     yield Figure("speed there with lookahead / without", times.ratio("without", "lookahead"))
 
@@ -81,7 +85,7 @@ def overlap(setup: Setup) -> Iterator[Figure]:
 def lookahead(setup: Setup) -> Iterator[Figure]:
     """Where guessing can gain least: the disk is always busy, or never the limit."""
     cases: list[tuple[int, list[object]]] = [
-        (12, ["--cap", 8, "--disk-limit", 600]),
+        (24, ["--cap", 8, "--disk-limit", 600]),
         (48, ["--cap", 8]),
         (128, ["--cap", 31]),
     ]
@@ -154,6 +158,8 @@ def container(setup: Setup) -> Iterator[Figure]:
 
         def theirs() -> float:
             job = ["-p", 0, "-n", tokens, "-r", 1, "-t", setup.threads, "-o", "json"]
+            # Repacked weights cannot be paged out, so with them it is killed at the limit.
+            job += ["--repack", 0]
             return float(run(gguf, [*map(str, [peer, "-m", gguf, *job])])[0]["avg_ts"])
 
         speeds = setup.alternate(coli=ours, llama=theirs)

@@ -9,8 +9,8 @@ use rand_chacha::ChaCha8Rng;
 
 const SIMULATED_LAYERS: usize = 2000;
 /// What a layer costs beside its matrices in decoding: norms, routing, attention to a short
-/// context and waking the team.
-const LAYER_SECONDS: f64 = 40e-6;
+/// context, and threads waiting for each other. Fitted to Granite.
+const LAYER_SECONDS: f64 = 120e-6;
 /// The share of prefill that the matrices take; the rest is attention and rounding.
 const PREFILL_EFFICIENCY: f64 = 0.75;
 
