@@ -55,13 +55,13 @@ impl Odds {
         self.lead = Some(mean + (lead.min(4.0 * mean) - mean) * 2.0 * RECENT);
     }
 
-    /// A right guess saves the lead. A wrong one holds the drive for `committed`, and what is left
-    /// of that after the lead delays a needed read, if one comes; on average it comes halfway.
+    /// A right guess saves the lead at most. A wrong one holds the drive for `committed`, which is
+    /// felt as far as needed reads come meanwhile.
     pub fn favour(&self, grade: Grade, committed: Duration) -> bool {
         let (right, committed) = (self.right[usize::from(grade.0)], committed.as_secs_f64());
         self.lead.is_some_and(|lead| {
-            let felt = (0.5 * self.misses * committed / lead).min(1.0);
-            right > 0.4 && right * lead > (1.0 - right) * (committed - lead) * felt
+            let felt = (self.misses * committed / lead).min(1.0);
+            right > 0.4 && right * lead > (1.0 - right) * committed * felt
         })
     }
 }
