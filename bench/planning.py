@@ -27,8 +27,8 @@ def granite(setup: Setup) -> Iterator[Figure]:
     yield compare(setup, "a quarter cached, 300 MB/s", 32, "--cap", 8, "--disk-limit", 300)
 
 
-def shape(setup: Setup, name: str) -> Iterator[Figure]:
-    flags = ("--shape", name, "--shape-layers", 4, "--shape-experts", 32)
+def shape(setup: Setup, name: str, layers: int = 4) -> Iterator[Figure]:
+    flags = ("--shape", name, "--shape-layers", layers, "--shape-experts", 32)
     yield compare(setup, "resident", 16, *flags)
     yield compare(setup, "a quarter cached, 500 MB/s", 6, *flags, "--cap", 8, "--disk-limit", 500)
 
@@ -36,6 +36,11 @@ def shape(setup: Setup, name: str) -> Iterator[Figure]:
 @benchmark
 def glm(setup: Setup) -> Iterator[Figure]:
     yield from shape(setup, "glm-5.2")
+
+
+@benchmark
+def kimi(setup: Setup) -> Iterator[Figure]:
+    yield from shape(setup, "kimi-k3", layers=2)
 
 
 @benchmark
