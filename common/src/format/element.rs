@@ -59,7 +59,7 @@ impl Element {
         }
         let bytes = &bytes[..values.len() * self.bytes()];
         #[cfg(target_arch = "x86_64")]
-        if self == Self::F16 && crate::kernels::widen_leading_f16(bytes, values) == values.len() {
+        if self == Self::F16 && crate::kernels::try_widen_f16(bytes, values) {
             return;
         }
         if let (Self::F16, Ok(halves)) = (self, bytemuck::try_cast_slice::<u8, f16>(bytes)) {

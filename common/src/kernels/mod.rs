@@ -201,12 +201,16 @@ impl Kernel {
     }
 }
 
-/// Widens as many leading F16 values as the CPU has an instruction for, and returns their count.
+/// Widens F16 values if the CPU can and they come in whole runs of eight, and says whether it did.
 /// `half` would make a call for each eight, unless the whole program is compiled for F16C.
 #[cfg(target_arch = "x86_64")]
-pub(crate) fn widen_leading_f16(bytes: &[u8], values: &mut [f32]) -> usize {
-    // SAFETY: the CPU's features are checked first.
-    if avx2::detected() { unsafe { avx2::widen_f16(bytes, values) } } else { 0 }
+pub(crate) fn try_widen_f16(bytes: &[u8], values: &mut [f32]) -> bool {
+    let suits = avx2::detected() && values.len().is_multiple_of(8);
+    if suits {
+        // SAFETY: the CPU's features were just checked.
+        unsafe { avx2::widen_f16(bytes, values) };
+    }
+    suits
 }
 
 /// Runs plain Rust compiled for the widest vectors at hand; its results cannot change. Only code

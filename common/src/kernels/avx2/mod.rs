@@ -20,15 +20,12 @@ pub(super) fn with_features<R>(work: impl FnOnce() -> R) -> R {
     work()
 }
 
-/// Widens the whole runs of eight F16 values, and returns how many values that was.
+/// Widens whole runs of eight F16 values.
 #[target_feature(enable = "avx2,fma,f16c")]
-pub(super) fn widen_f16(bytes: &[u8], values: &mut [f32]) -> usize {
-    let runs = values.as_chunks_mut::<8>().0.iter_mut().zip(bytes.as_chunks::<16>().0);
-    let count = runs.len() * 8;
-    for (values, bytes) in runs {
+pub(super) fn widen_f16(bytes: &[u8], values: &mut [f32]) {
+    for (values, bytes) in values.as_chunks_mut::<8>().0.iter_mut().zip(bytes.as_chunks::<16>().0) {
         *values = bytemuck::cast(_mm256_cvtph_ps(bytemuck::cast(*bytes)));
     }
-    count
 }
 
 /// Sixteen FP8 bytes as 1/256 of their values.
