@@ -176,13 +176,23 @@ fn a_flipped_byte_fails_the_calls_that_need_it_until_it_is_repaired() {
 }
 
 #[test]
-fn a_file_cut_or_lost_mid_run_fails_only_its_own_calls() {
+fn a_file_cut_mid_run_fails_only_its_own_calls() {
     for model in [Model::publishers(), Model::container()] {
         let store = model.store(capped(0));
         let file = std::fs::File::options().write(true).open(model.file(2)).unwrap();
         file.set_len(file.metadata().unwrap().len() - 100).unwrap();
         let error = run(&model, &store, 2, &ALL).unwrap_err().to_string();
         assert!(error.contains("2.safetensors is truncated"), "{error}");
+        run(&model, &store, 1, &ALL).unwrap();
+    }
+}
+
+#[test]
+fn a_file_lost_mid_run_fails_only_its_own_calls() {
+    for model in [Model::publishers(), Model::container()] {
+        let store = model.store(capped(0));
+        // Only a call that succeeds leaves no read under way, which could still serve the next.
+        run(&model, &store, 2, &ALL).unwrap();
         std::fs::remove_file(model.file(2)).unwrap();
         let error = run(&model, &store, 2, &[0]).unwrap_err().to_string();
         assert!(
