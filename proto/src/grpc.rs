@@ -16,6 +16,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use crate::link::{FRAME_BYTES, outbox};
 use crate::listener::Door;
+use crate::socket::Socket;
 use crate::tls::{CERTIFICATE_ALERTS, PEER_NAME, wrong_token};
 use crate::wire::Frame;
 use crate::wire::cluster_client::ClusterClient;
@@ -25,8 +26,7 @@ use crate::{Credentials, Link, Receiver, SILENCE_LIMIT, Transport, WINDOW_BYTES}
 const ALPN: &[u8] = b"h2";
 
 pub(crate) async fn dial(peer: SocketAddr, credentials: &Credentials) -> Result<Link> {
-    let socket = TcpStream::connect(peer).await?;
-    socket.set_nodelay(true)?;
+    let socket = Socket::new(TcpStream::connect(peer).await?)?;
     let connector = TlsConnector::from(credentials.client(ALPN));
     let mut stream = Some(connector.connect(PEER_NAME.try_into()?, socket).await.map_err(explain)?);
     // The handshake is ours, so that its failure can be told apart; tonic gets the result once.
@@ -59,8 +59,7 @@ pub(crate) async fn serve(listener: TcpListener, credentials: Credentials, door:
             };
             let (acceptor, secured) = (acceptor.clone(), secured.clone());
             door.admit(peer, async move {
-                socket.set_nodelay(true)?;
-                let stream = acceptor.accept(socket).await.map_err(explain)?;
+                let stream = acceptor.accept(Socket::new(socket)?).await.map_err(explain)?;
                 secured.send(io::Result::Ok(stream)).await.map_err(|_| anyhow!("shutting down"))
             });
         }

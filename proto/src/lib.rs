@@ -9,6 +9,7 @@ mod link;
 mod listener;
 mod quic;
 mod reactor;
+mod socket;
 mod tls;
 mod token;
 
