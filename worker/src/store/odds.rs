@@ -6,8 +6,10 @@ use std::time::Duration;
 const RECENT: f64 = 1.0 / 32.0;
 /// Hints come likeliest first, and each eighth of the list is judged on its own record.
 const GRADES: usize = 8;
-/// Guessing takes a few hundredths of a layer's time, and a right guess saves one layer's at most.
-const FEWEST_MISSES: f64 = 0.08;
+/// In layers' time, of which guessing itself takes a few hundredths.
+const LEAST_EARNINGS: f64 = 0.08;
+/// While guessing is paused, one call in this many still tries it. A prime visits every layer.
+const CALLS_PER_TRIAL: u32 = 17;
 
 /// How far down its list a hint came.
 #[derive(Clone, Copy, Default)]
@@ -26,11 +28,14 @@ pub struct Odds {
     lead: Option<f64>,
     /// In one call.
     misses: f64,
+    /// The expected gain of the reads that one call's hints start.
+    earnings: f64,
+    calls_since_hints: u32,
 }
 
 impl Default for Odds {
     fn default() -> Self {
-        Self { right: [0.7; GRADES], lead: None, misses: 1.0 }
+        Self { right: [0.7; GRADES], lead: None, misses: 1.0, earnings: 1.0, calls_since_hints: 0 }
     }
 }
 
@@ -40,12 +45,22 @@ impl Odds {
         *right += (f64::from(came_true) - *right) * RECENT;
     }
 
-    pub fn note_misses(&mut self, misses: usize) {
+    pub fn note_call(&mut self, misses: usize) {
         self.misses += (misses as f64 - self.misses) * RECENT;
+        self.calls_since_hints = self.calls_since_hints.saturating_add(1);
+    }
+
+    pub fn note_hints(&mut self) {
+        self.earnings -= self.earnings * RECENT;
+        self.calls_since_hints = 0;
+    }
+
+    pub fn note_read(&mut self, gain: f64) {
+        self.earnings += gain * RECENT;
     }
 
     pub fn is_worth_guessing(&self) -> bool {
-        self.misses >= FEWEST_MISSES
+        self.earnings >= LEAST_EARNINGS || self.calls_since_hints >= CALLS_PER_TRIAL - 1
     }
 
     pub fn note_lead(&mut self, lead: Duration) {
@@ -55,14 +70,14 @@ impl Odds {
         self.lead = Some(mean + (lead.min(4.0 * mean) - mean) * 2.0 * RECENT);
     }
 
-    /// A right guess saves the lead at most. A wrong one holds the drive for `committed`, which is
-    /// felt as far as needed reads come meanwhile.
-    pub fn favour(&self, grade: Grade, committed: Duration) -> bool {
-        let (right, committed) = (self.right[usize::from(grade.0)], committed.as_secs_f64());
-        self.lead.is_some_and(|lead| {
-            let felt = (self.misses * committed / lead).min(1.0);
-            right > 0.4 && right * lead > (1.0 - right) * committed * felt
-        })
+    /// What reading a guess is expected to save, in leads, if it is a good bet. A right one saves
+    /// the lead at most. A wrong one holds the drive for `committed`, which is felt as far as
+    /// needed reads come meanwhile.
+    pub fn gain(&self, grade: Grade, committed: Duration) -> Option<f64> {
+        let (right, held) =
+            (self.right[usize::from(grade.0)], committed.as_secs_f64() / self.lead?);
+        let gain = right - (1.0 - right) * held * (self.misses * held).min(1.0);
+        (right > 0.4 && gain > 0.0).then_some(gain)
     }
 }
 
@@ -77,28 +92,37 @@ mod tests {
         odds.note_lead(millis(500));
         for call in 0..400 {
             odds.note_lead(millis(1));
-            odds.note_misses(2);
+            odds.note_call(2);
             odds.note_outcome(sure, call % 50 > 0);
             odds.note_outcome(fair, call % 4 > 0);
             odds.note_outcome(poor, call % 10 == 0);
         }
-        let verdicts =
-            |odds: &Odds, read| [sure, fair, poor].map(|grade| odds.favour(grade, millis(read)));
+        let verdicts = |odds: &Odds, read| {
+            [sure, fair, poor].map(|grade| odds.gain(grade, millis(read)).is_some())
+        };
         assert_eq!(verdicts(&odds, 1), [true, true, false]);
         assert_eq!(verdicts(&odds, 8), [true, false, false]);
         assert_eq!(verdicts(&odds, 500), [false; 3]);
         // A drive that is seldom needed has time for mistakes.
-        (0..400).for_each(|_| odds.note_misses(0));
+        (0..400).for_each(|_| odds.note_call(0));
         assert_eq!(verdicts(&odds, 8), [true, true, false]);
     }
 
     #[test]
-    fn guessing_pauses_while_misses_are_rare() {
+    fn guessing_pauses_while_it_gains_little_and_resumes_by_trials() {
         let mut odds = Odds::default();
-        let mut with_a_miss_in = |calls: usize| {
-            (1..=400).for_each(|call| odds.note_misses(usize::from(call % calls == 0)));
-            odds.is_worth_guessing()
+        let mut hinted_of_last_170 = |gain: f64| {
+            let call = |_| {
+                let is_hinted = odds.is_worth_guessing();
+                odds.note_call(1);
+                if is_hinted {
+                    odds.note_hints();
+                    odds.note_read(gain);
+                }
+                is_hinted
+            };
+            (0..470).map(call).skip(300).filter(|&is_hinted| is_hinted).count()
         };
-        assert_eq!([2, 40, 4].map(&mut with_a_miss_in), [true, false, true]);
+        assert_eq!([0.5, 0.02, 0.3, 0.0].map(&mut hinted_of_last_170), [170, 10, 170, 10]);
     }
 }

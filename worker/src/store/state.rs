@@ -221,7 +221,7 @@ impl State {
         let mut evicted = Vec::new();
         self.policy.record(&weighted, &mut evicted);
         evicted.into_iter().for_each(|key| self.tidy(key));
-        self.odds.note_misses(call.len() - (self.stats.hits - hits_before) as usize);
+        self.odds.note_call(call.len() - (self.stats.hits - hits_before) as usize);
         self.settle_guesses(layer, now);
     }
 
@@ -241,6 +241,9 @@ impl State {
     }
 
     pub fn hint(&mut self, keys: &[usize], now: Instant) {
+        if !keys.is_empty() {
+            self.odds.note_hints();
+        }
         let mut taken = 0;
         for (position, &key) in keys.iter().enumerate() {
             let slot = &mut self.slots[key];
@@ -338,9 +341,9 @@ impl State {
         }) {
             self.warming.pop_front();
         }
-        let (key, reason, most) = match (self.next_guess(), self.warming.front()) {
-            (Some(key), _) => (key, Reason::Guess, GUESSES_IN_FLIGHT),
-            (None, Some(&key)) => (key, Reason::Warm, self.most_warming),
+        let (key, reason, most, gain) = match (self.next_guess(), self.warming.front()) {
+            (Some((key, gain)), _) => (key, Reason::Guess, GUESSES_IN_FLIGHT, gain),
+            (None, Some(&key)) => (key, Reason::Warm, self.most_warming, 0.0),
             (None, None) => return Next::Wait(None),
         };
         let [demanded, guessing, warming] = self.in_flight;
@@ -351,15 +354,20 @@ impl State {
         }
         match self.drives.free_at() {
             Some(later) if later > now => Next::Wait(Some(later)),
-            _ => self.start(key, reason),
+            _ => {
+                self.odds.note_read(gain);
+                self.start(key, reason)
+            }
         }
     }
 
-    fn next_guess(&self) -> Option<usize> {
-        self.guesses.iter().copied().find(|&key| {
-            let (slot, bytes) = (&self.slots[key], self.keys.record_bytes(key));
+    /// With its expected gain.
+    fn next_guess(&self) -> Option<(usize, f64)> {
+        let is_absent = |&&key: &&usize| matches!(self.slots[key].stage, Stage::Absent);
+        self.guesses.iter().filter(is_absent).find_map(|&key| {
+            let bytes = self.keys.record_bytes(key);
             let committed = self.drives.commitment(bytes as u64, bytes.min(GUESS_PIECE) as u64);
-            matches!(slot.stage, Stage::Absent) && self.odds.favour(slot.grade, committed)
+            Some((key, self.odds.gain(self.slots[key].grade, committed)?))
         })
     }
 
