@@ -13,6 +13,7 @@ pub mod kernels;
 mod matrix;
 pub mod progress;
 mod rows;
+mod scratch;
 mod team;
 pub mod trace;
 pub mod vector;
@@ -21,6 +22,7 @@ pub use activations::{Activations, Form, Precision};
 pub use buffer::Buffer;
 pub use matrix::Matrix;
 pub use rows::Rows;
+pub use scratch::Scratch;
 pub use team::Team;
 
 /// Rises whenever the bits of any result change, so that machines and saved state of different

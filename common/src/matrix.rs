@@ -2,7 +2,7 @@
 
 use crate::format::{Column, Element, FP8_GROUP, FP8_GROUP_BYTES, FP8_SCALE_BYTES, Format, PANEL};
 use crate::kernels::{Kernel, Lanes, PREFETCH_BYTES, STREAMED_TOKENS, Tile};
-use crate::{Activations, Precision, Rows, Team, vector};
+use crate::{Activations, Precision, Rows, Scratch, Team, vector};
 
 /// The most weights in a task. Each of its streams must be long enough to get going.
 const TASK_WEIGHT_BYTES: usize = 320 * 1024;
@@ -168,18 +168,14 @@ impl<'a> Matrix<'a> {
             });
         };
         let width = panels * PANEL;
-        let mut sums = vec![0.0; inputs.len() * width];
-        let mut partial = if element == Element::Fp8 { sums.clone() } else { Vec::new() };
+        let mut sums = Scratch::zeros(inputs.len(), width);
+        let mut partial = Scratch::zeros(inputs.len(), width);
         for (index, run) in self.bytes.chunks(panels * panel_bytes).enumerate() {
             let groups = run.len() / panel_bytes;
-            sums.fill(0.0);
+            sums.values_mut().fill(0.0);
             if element != Element::Fp8 {
-                kernel.accumulate(
-                    &lanes(element, run, self.cols, groups),
-                    inputs,
-                    0,
-                    &mut Tile::new(&mut sums, width),
-                );
+                let weights = lanes(element, run, self.cols, groups);
+                kernel.accumulate(&weights, inputs, 0, &mut sums.tile());
             } else {
                 // Each group of columns is summed alone and joins the total with its scale.
                 for start in (0..self.cols).step_by(FP8_GROUP) {
@@ -190,16 +186,16 @@ impl<'a> Matrix<'a> {
                         FP8_GROUP.min(self.cols - start),
                         groups,
                     );
-                    partial.fill(0.0);
-                    kernel.accumulate(&codes, inputs, start, &mut Tile::new(&mut partial, width));
+                    partial.values_mut().fill(0.0);
+                    kernel.accumulate(&codes, inputs, start, &mut partial.tile());
                     let mut scales = [0.0; STREAMS * PANEL];
                     for (scales, panel) in scales.chunks_mut(PANEL).zip(group.chunks(panel_bytes)) {
                         bytemuck::cast_slice_mut(scales).copy_from_slice(&panel[..FP8_SCALE_BYTES]);
                     }
-                    vector::add_products(&mut sums, &partial, &scales[..width]);
+                    vector::add_products(sums.values_mut(), partial.values(), &scales[..width]);
                 }
             }
-            store_all(&sums, width, index * width, out);
+            store_all(sums.values(), width, index * width, out);
         }
     }
 }

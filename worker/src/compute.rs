@@ -2,7 +2,7 @@
 
 use coli_common::expert::Expert;
 use coli_common::kernels::{Kernel, Tile};
-use coli_common::{Activations, Precision, Rows, Team, vector};
+use coli_common::{Activations, Precision, Rows, Scratch, Team, vector};
 
 use crate::interface::{ExpertOutputs, Values};
 
@@ -52,7 +52,7 @@ fn activate(team: &Team, input: &Activations, jobs: &[Job]) -> Rows {
     team.for_each(tasks, |(job, (token, row, mut gate))| {
         let (kernel, expert, count) = (Kernel::selected(), job.expert, gate.cols());
         let tokens = job.rows[token..][..gate.rows()].iter().map(|&row| row as usize);
-        let mut up = Rows::zeros(gate.rows(), count);
+        let mut up = Scratch::zeros(gate.rows(), count);
         expert.gate.slice(row, count).multiply(kernel, input, tokens.clone(), &mut gate);
         expert.up.slice(row, count).multiply(kernel, input, tokens, &mut up.tile());
         for (token, up) in up.iter().enumerate() {
@@ -82,7 +82,7 @@ fn project<T: Send>(
             .map(move |(token, row, out)| (job, first_inner + token, row, out))
     });
     team.for_each(tasks, |(job, token, row, mut out)| {
-        let mut sums = Rows::zeros(out.rows(), out.cols());
+        let mut sums = Scratch::zeros(out.rows(), out.cols());
         let tokens = token..token + out.rows();
         job.expert.down.slice(row, out.cols()).multiply(
             Kernel::selected(),

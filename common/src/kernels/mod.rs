@@ -19,10 +19,10 @@ use anyhow::{Result, anyhow};
 pub use tile::Tile;
 
 use crate::activations::BLOCK_HEADER;
-use crate::format::{Element, Integer, PANEL};
+use crate::format::{Column, Element, Integer, PANEL};
 
 /// Far enough ahead to hide the latency of memory, near enough to stay in the first cache.
-pub(crate) const PREFETCH_BYTES: usize = 1024;
+pub(crate) const PREFETCH_BYTES: usize = 768;
 /// Integer panels read side by side while memory is the limit. Two distant streams deliver about
 /// 15% more than one, and four less again, since their prefetches crowd each other out.
 const STREAMS: usize = 2;
@@ -66,11 +66,21 @@ struct IntegerPanels<'a> {
     blocks: usize,
     blocks_per_group: usize,
     panels: &'a [&'a [u8]],
+    /// Output columns from one panel's sums to the next one's.
+    spacing: usize,
 }
 
 impl IntegerPanels<'_> {
     fn block_words(&self) -> usize {
         BLOCK_HEADER + self.block / 4
+    }
+
+    /// Writes one panel's sums for each token.
+    #[inline(always)]
+    fn store(&self, panel: usize, sums: &[Column], out: &mut Tile<f32>) {
+        for (token, sums) in sums.iter().enumerate() {
+            out.store(token, panel * self.spacing, sums);
+        }
     }
 
     /// For each block in turn, where its scales and its codes lie in a panel.
@@ -165,14 +175,15 @@ impl Kernel {
     ) {
         assert!(matches!(block, 16 | 32 | 64) && block <= format.block());
         assert!(format.group_cols(cols).is_multiple_of(block));
-        let (blocks, blocks_per_group) = (cols.div_ceil(block), format.group_cols(cols) / block);
-        let layout = IntegerPanels { format, cols, block, blocks, blocks_per_group, panels: &[] };
-        assert!(inputs.iter().all(|input| input.len() == blocks * layout.block_words()));
-
         let streams = if inputs.len() > STREAMED_TOKENS { 1 } else { STREAMS };
         let (count, size) = (out.cols().div_ceil(PANEL), format.panel_bytes(cols));
         let run = count.div_ceil(streams);
-        let mut sums = vec![[0.0; PANEL]; inputs.len() * streams];
+        let (blocks, blocks_per_group) = (cols.div_ceil(block), format.group_cols(cols) / block);
+        let spacing = run * PANEL;
+        let layout =
+            IntegerPanels { format, cols, block, blocks, blocks_per_group, panels: &[], spacing };
+        assert!(inputs.iter().all(|input| input.len() == blocks * layout.block_words()));
+
         for first in 0..run {
             let (mut panels, mut used) = ([&bytes[..0]; STREAMS], 0);
             while used < streams && first + used * run < count {
@@ -180,22 +191,16 @@ impl Kernel {
                 used += 1;
             }
             let weights = IntegerPanels { panels: &panels[..used], ..layout };
-            let sums = &mut sums[..inputs.len() * used];
+            let out = out.skip_cols(first * PANEL);
             match self.0 {
-                Isa::Scalar => scalar::multiply_integers(&weights, inputs, sums),
+                Isa::Scalar => scalar::multiply_integers(&weights, inputs, out),
                 #[cfg(target_arch = "x86_64")]
-                // SAFETY: `self` proves the CPU's features. Each panel and input holds `blocks`
-                // blocks, and `sums` has a column for each token and panel.
-                Isa::Avx2 => unsafe { avx2::multiply_integers(&weights, inputs, sums) },
+                // SAFETY: `self` proves the CPU's features. There are one or two panels, and each
+                // panel and input holds `blocks` blocks.
+                Isa::Avx2 => unsafe { avx2::multiply_integers(&weights, inputs, out) },
                 #[cfg(target_arch = "aarch64")]
                 // SAFETY: as for AVX2.
-                Isa::Neon => unsafe { neon::multiply_integers(&weights, inputs, sums) },
-            }
-            for token in 0..inputs.len() {
-                for stream in 0..used {
-                    let sums = std::mem::take(&mut sums[token * used + stream]);
-                    out.store(token, (first + stream * run) * PANEL, &sums);
-                }
+                Isa::Neon => unsafe { neon::multiply_integers(&weights, inputs, out) },
             }
         }
     }

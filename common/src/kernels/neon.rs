@@ -4,9 +4,9 @@ use std::arch::aarch64::*;
 use std::arch::asm;
 use std::array::from_fn;
 
-use super::{IntegerPanels, Lanes, Tile};
+use super::{IntegerPanels, Lanes, STREAMS, Tile};
 use crate::activations::BLOCK_HEADER;
-use crate::format::{Codes, Column, Element, PANEL, Scale, UNIT};
+use crate::format::{Codes, Element, PANEL, Scale, UNIT};
 
 /// Sixteen sums and their operands fit the 32 registers.
 const MAX_TOKENS: usize = 4;
@@ -128,11 +128,9 @@ unsafe fn float_tile<const T: usize>(
 pub(super) unsafe fn multiply_integers(
     weights: &IntegerPanels,
     inputs: &[&[u32]],
-    out: &mut [Column],
+    mut out: Tile<f32>,
 ) {
-    for (inputs, out) in
-        inputs.chunks(MAX_TOKENS).zip(out.chunks_mut(MAX_TOKENS * weights.panels.len()))
-    {
+    for inputs in inputs.chunks(MAX_TOKENS) {
         let tiles = match weights.format.codes {
             Codes::Int8 => {
                 [tile::<true, 1>, tile::<true, 2>, tile::<true, 3>, tile::<true, MAX_TOKENS>]
@@ -140,7 +138,7 @@ pub(super) unsafe fn multiply_integers(
             _ => [tile::<false, 1>, tile::<false, 2>, tile::<false, 3>, tile::<false, MAX_TOKENS>],
         };
         // SAFETY: the caller's promise is passed on.
-        unsafe { tiles[inputs.len() - 1](weights, inputs, out) };
+        unsafe { tiles[inputs.len() - 1](weights, inputs, out.take_rows(MAX_TOKENS)) };
     }
 }
 
@@ -172,15 +170,16 @@ unsafe fn load_scales(kind: Scale, header: *const u8, at: *const u8) -> Floats {
 unsafe fn tile<const BYTES: bool, const T: usize>(
     weights: &IntegerPanels,
     inputs: &[&[u32]],
-    out: &mut [Column],
+    mut out: Tile<f32>,
 ) {
     let IntegerPanels { format, block, panels, .. } = *weights;
     let mut inputs: [*const u32; T] = from_fn(|t| inputs[t].as_ptr());
+    let mut sums = [[[0.0; PANEL]; T]; STREAMS];
     // SAFETY: the caller checked that every panel and input holds `blocks` blocks.
     unsafe {
         let table = vld1q_s8(format.codes.values().as_ptr());
         for (scales_at, codes_at) in weights.block_offsets() {
-            for (index, panel) in panels.iter().enumerate() {
+            for (panel, sums) in panels.iter().zip(&mut sums) {
                 let mut dots = [[vdupq_n_s32(0); 4]; T];
                 for unit in 0..block / UNIT {
                     let at = panel.as_ptr().add(codes_at + unit * if BYTES { 128 } else { 64 });
@@ -205,9 +204,7 @@ unsafe fn tile<const BYTES: bool, const T: usize>(
                 let scales =
                     load_scales(format.scale, panel.as_ptr(), panel.as_ptr().add(scales_at));
                 for t in 0..T {
-                    for (quarter, sum) in
-                        out[t * panels.len() + index].chunks_exact_mut(4).enumerate()
-                    {
+                    for (quarter, sum) in sums[t].chunks_exact_mut(4).enumerate() {
                         let scale = vmulq_n_f32(scales[quarter], f32::from_bits(*inputs[t]));
                         vst1q_f32(
                             sum.as_mut_ptr(),
@@ -222,5 +219,8 @@ unsafe fn tile<const BYTES: bool, const T: usize>(
             }
             inputs = inputs.map(|input| input.add(weights.block_words()));
         }
+    }
+    for (panel, sums) in sums[..panels.len()].iter().enumerate() {
+        weights.store(panel, sums, &mut out);
     }
 }

@@ -2,7 +2,7 @@
 
 use super::{IntegerPanels, Lanes, Tile};
 use crate::activations::BLOCK_HEADER;
-use crate::format::{Column, PANEL, UNIT};
+use crate::format::{PANEL, UNIT};
 
 pub(super) fn accumulate(lanes: &Lanes, inputs: &[&[f32]], start: usize, out: &mut Tile<f32>) {
     let mut weights = [0.0; PANEL];
@@ -21,11 +21,12 @@ pub(super) fn accumulate(lanes: &Lanes, inputs: &[&[f32]], start: usize, out: &m
 
 /// A block's integer dot product is exact. Blocks join the sum in column order, each by one
 /// fused multiply-add with the product of the two scales.
-pub(super) fn multiply_integers(weights: &IntegerPanels, inputs: &[&[u32]], out: &mut [Column]) {
+pub(super) fn multiply_integers(weights: &IntegerPanels, inputs: &[&[u32]], mut out: Tile<f32>) {
     let IntegerPanels { format, cols, block, panels, .. } = *weights;
     let (unit_bytes, words) = (format.codes.unit_bytes(), weights.block_words());
     let mut codes = [[0; 64]; PANEL];
     for (panel, bytes) in panels.iter().enumerate() {
+        let mut sums = vec![[0.0; PANEL]; inputs.len()];
         let blocks = format.groups(bytes, cols).flat_map(|(scales, units)| {
             units.chunks_exact(block / UNIT * unit_bytes).map(move |units| (scales, units))
         });
@@ -35,10 +36,10 @@ pub(super) fn multiply_integers(weights: &IntegerPanels, inputs: &[&[u32]], out:
                     row[unit * UNIT..][..UNIT].copy_from_slice(&decoded);
                 }
             }
-            for (input, sums) in inputs.iter().zip(out.chunks_mut(panels.len())) {
+            for (input, sums) in inputs.iter().zip(&mut sums) {
                 let (header, values) = input[index * words..][..words].split_at(BLOCK_HEADER);
                 let values: &[i8] = bytemuck::cast_slice(values);
-                for (row, sum) in sums[panel].iter_mut().enumerate() {
+                for (row, sum) in sums.iter_mut().enumerate() {
                     let dot: i32 = codes[row]
                         .iter()
                         .zip(values)
@@ -48,5 +49,6 @@ pub(super) fn multiply_integers(weights: &IntegerPanels, inputs: &[&[u32]], out:
                 }
             }
         }
+        weights.store(panel, &sums, &mut out);
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::{Result, ensure};
 use coli_common::format::{Element, PANEL};
 use coli_common::kernels::Tile;
-use coli_common::{Rows, vector};
+use coli_common::{Rows, Scratch, vector};
 
 use crate::model::{Batch, Compute, Scope};
 use crate::state::{LogId, LogShape, Order, Sequence};
@@ -114,7 +114,7 @@ impl Attention {
         };
         let queries: Vec<&[f32]> = (0..tokens).flat_map(own_heads).collect();
 
-        let mut scores = Rows::zeros(queries.len(), span.len().next_multiple_of(PANEL));
+        let mut scores = Scratch::zeros(queries.len(), span.len().next_multiple_of(PANEL));
         task.sequence.log(self.keys).scores(
             task.kv_head,
             span.clone(),
@@ -135,7 +135,7 @@ impl Attention {
             totals.push(vector::exponentiate(scores, vector::max(scores)));
         }
 
-        let mut mixed = Rows::zeros(queries.len(), head_dim.next_multiple_of(PANEL));
+        let mut mixed = Scratch::zeros(queries.len(), head_dim.next_multiple_of(PANEL));
         let weights: Vec<&[f32]> = scores.iter().collect();
         task.sequence.log(self.values).mix(task.kv_head, span, &weights, &mut mixed.tile());
         for (query, (mixed, total)) in mixed.iter_mut().zip(totals).enumerate() {

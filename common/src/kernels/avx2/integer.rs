@@ -10,7 +10,7 @@ use std::arch::x86_64::*;
 use super::widen_fp8;
 use crate::activations::BLOCK_HEADER;
 use crate::format::{Codes, Column, Scale};
-use crate::kernels::{IntegerPanels, PREFETCH_BYTES};
+use crate::kernels::{IntegerPanels, PREFETCH_BYTES, STREAMS, Tile};
 
 /// How codes become numbers.
 const BYTES: u8 = 0;
@@ -28,7 +28,7 @@ type Pair = [__m256i; 2];
 pub(in crate::kernels) unsafe fn multiply_integers(
     weights: &IntegerPanels,
     inputs: &[&[u32]],
-    out: &mut [Column],
+    out: Tile<f32>,
 ) {
     let run = match (weights.format.codes, weights.block) {
         (Codes::Int8, 64) => all_tokens::<BYTES, 8>,
@@ -46,20 +46,21 @@ pub(in crate::kernels) unsafe fn multiply_integers(
 unsafe fn all_tokens<const C: u8, const UNITS: usize>(
     weights: &IntegerPanels,
     inputs: &[&[u32]],
-    out: &mut [Column],
+    mut out: Tile<f32>,
 ) {
-    for (inputs, out) in
-        inputs.chunks(MAX_TOKENS).zip(out.chunks_mut(MAX_TOKENS * weights.panels.len()))
-    {
+    for inputs in inputs.chunks(MAX_TOKENS) {
+        let run = match (inputs.len(), weights.panels.len()) {
+            (1, 1) => tile::<C, UNITS, 1, 1>,
+            (2, 1) => tile::<C, UNITS, 2, 1>,
+            (3, 1) => tile::<C, UNITS, 3, 1>,
+            (_, 1) => tile::<C, UNITS, MAX_TOKENS, 1>,
+            (1, _) => tile::<C, UNITS, 1, STREAMS>,
+            (2, _) => tile::<C, UNITS, 2, STREAMS>,
+            (3, _) => tile::<C, UNITS, 3, STREAMS>,
+            (_, _) => tile::<C, UNITS, MAX_TOKENS, STREAMS>,
+        };
         // SAFETY: the caller's promise is passed on.
-        unsafe {
-            match inputs.len() {
-                1 => tile::<C, UNITS, 1>(weights, inputs, out),
-                2 => tile::<C, UNITS, 2>(weights, inputs, out),
-                3 => tile::<C, UNITS, 3>(weights, inputs, out),
-                _ => tile::<C, UNITS, MAX_TOKENS>(weights, inputs, out),
-            }
-        }
+        unsafe { run(weights, inputs, out.take_rows(MAX_TOKENS)) };
     }
 }
 
@@ -183,22 +184,24 @@ unsafe fn byte_dots<const UNITS: usize, const T: usize>(
     sums
 }
 
+/// `T` tokens times `P` panels. The sums are written once, at the end: while weights stream in, a
+/// store that misses the cache holds up every later one.
 #[target_feature(enable = "avx2,fma,f16c")]
-unsafe fn tile<const C: u8, const UNITS: usize, const T: usize>(
+unsafe fn tile<const C: u8, const UNITS: usize, const T: usize, const P: usize>(
     weights: &IntegerPanels,
     inputs: &[&[u32]],
-    out: &mut [Column],
+    mut out: Tile<f32>,
 ) {
     let (table, offset) = weights.format.codes.offset_values();
     let mut inputs: [*const i32; T] = std::array::from_fn(|t| inputs[t].as_ptr().cast());
-    let (kind, panels, out) = (weights.format.scale, weights.panels, out.as_mut_ptr());
-    // SAFETY: the caller checked that every panel and input holds `blocks` blocks, and that
-    // `out` has a column for each token and panel.
+    let (kind, panels) = (weights.format.scale, &weights.panels[..P]);
+    let mut sums = [[[_mm256_setzero_ps(); 2]; T]; P];
+    // SAFETY: the caller checked that every panel and input holds `blocks` blocks.
     unsafe {
         let table = _mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast()));
         let minus_offset = _mm256_set1_epi16(-i16::from(*offset));
         for (scales_at, codes_at) in weights.block_offsets() {
-            for (index, panel) in panels.iter().enumerate() {
+            for panel in panels {
                 let codes = panel.as_ptr().add(codes_at);
                 let dots = match C {
                     BYTES => byte_dots::<UNITS, T>(codes, inputs),
@@ -207,18 +210,20 @@ unsafe fn tile<const C: u8, const UNITS: usize, const T: usize>(
                 let scales = load_scales(kind, panel.as_ptr(), panel.as_ptr().add(scales_at));
                 for t in 0..T {
                     let input_scale = _mm256_set1_ps(*inputs[t].cast());
-                    for half in 0..2 {
-                        let sum = out.add(t * panels.len() + index).cast::<f32>().add(8 * half);
-                        let (dot, scale) = (
-                            _mm256_cvtepi32_ps(dots[t][half]),
-                            _mm256_mul_ps(scales[half], input_scale),
-                        );
-                        _mm256_storeu_ps(sum, _mm256_fmadd_ps(dot, scale, _mm256_loadu_ps(sum)));
+                    for (half, sum) in sums[0][t].iter_mut().enumerate() {
+                        let scale = _mm256_mul_ps(scales[half], input_scale);
+                        *sum = _mm256_fmadd_ps(_mm256_cvtepi32_ps(dots[t][half]), scale, *sum);
                     }
                 }
+                // The panels take turns in first place, since an index would keep sums in memory.
+                const { assert!(P <= 2) };
+                sums.swap(0, P - 1);
             }
             inputs = inputs.map(|input| input.add(BLOCK_HEADER + 2 * UNITS));
         }
+    }
+    for (panel, sums) in sums.into_iter().enumerate() {
+        weights.store(panel, &sums.map(bytemuck::cast::<_, Column>), &mut out);
     }
 }
 
