@@ -1,5 +1,6 @@
 """Resident Granite against its peers, and on a crowded machine."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -7,10 +8,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from harness import Figure, Setup, benchmark, output_of
+from harness import Figure, Setup, Unavailable, benchmark, output_of
 
 DEPTH = 4096
 TOKENS_AT_DEPTH = 64
+PR_SET_THP_DISABLE = 41
 
 
 def peer(setup: Setup, flag: str, *test: object) -> float:
@@ -76,6 +78,18 @@ def crowded(setup: Setup) -> Iterator[Figure]:
     )
     yield Figure("a busy core", rounds.ratio("busy", "idle"), 0.5, detail=rounds.describe())
     yield Figure("four threads for each core", rounds.ratio("many", "idle"), 0.8)
+
+
+@benchmark
+def huge_pages(setup: Setup) -> Iterator[Figure]:
+    def decode(disabled: bool) -> float:
+        # Children inherit the setting.
+        if ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, disabled, 0, 0, 0):
+            raise Unavailable("the system cannot switch huge pages off")
+        return setup.decode()
+
+    rounds = setup.alternate(small=lambda: decode(True), huge=lambda: decode(False))
+    yield Figure("decode with / without", rounds.ratio("huge", "small"), detail=rounds.describe())
 
 
 @benchmark

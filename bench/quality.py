@@ -1,6 +1,8 @@
 """What each lossy setting buys, and its KL divergence from Granite as published."""
 
 import json
+import math
+from array import array
 from collections.abc import Iterator
 from functools import partial
 
@@ -30,6 +32,25 @@ def divergence(
     if changed := result["stats"]["experts_changed"]:
         detail += f", experts changed {changed:.1%}"
     return Figure(f"{what}: KL", result["kl_divergence"], at_most=at_most, detail=detail)
+
+
+@benchmark
+def exact(setup: Setup) -> Iterator[Figure]:
+    expected = json.loads(setup.file("logprobs").read_text())
+    ids = json.loads(setup.file("tokens").read_text())[: len(expected) + 1]
+    tokens, written = setup.scratch / "tokens.json", setup.scratch / "logits.f32"
+    tokens.write_text(json.dumps(ids))
+    setup.result("score", "--model", GRANITE, "--exact", "--tokens", tokens, "--logits", written)
+    logits = array("f", written.read_bytes())
+    width = len(logits) // len(ids)
+
+    def error(position: int) -> float:
+        row = logits[position * width : (position + 1) * width]
+        ours = row[ids[position + 1]] - math.log(math.fsum(map(math.exp, row)))
+        return float(abs(ours - expected[position]))
+
+    worst = max(map(error, range(len(expected))))
+    yield Figure("--exact: the largest error of a log-probability", worst, at_most=5e-3)
 
 
 @benchmark

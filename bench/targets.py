@@ -13,6 +13,7 @@ FILES = {
     "llama-bench": "llama.cpp's llama-bench",
     "gguf": "Granite in Q4_0, for the peers",
     "tokens": "a JSON list of 4,096 of Granite's token ids from English text",
+    "logprobs": "a JSON list of a reference's log-probabilities for those ids, from the second on",
 }
 
 
