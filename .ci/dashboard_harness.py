@@ -59,6 +59,8 @@ class PageTest(unittest.TestCase):
         self.model = self.folder / "tiny"
         for fixture in ["granitemoe", "tiny-chat"]:
             shutil.copytree(FIXTURES / fixture, self.model, dirs_exist_ok=True)
+        # The page sends no seed, and a sampled reply could end at any token.
+        (self.model / "generation_config.json").write_text('{"do_sample": false}')
         context = self.enterContext(browser().new_context(locale="en-GB"))
         self.page: Page = context.new_page()
         self.page.set_default_timeout(PATIENCE_SECONDS * 1000)
@@ -125,6 +127,8 @@ def widen(model: Path, layers: int, experts: int) -> None:
     # With these high bytes, any low byte makes a BF16 of magnitude 1/32 to 1/8.
     values = bytearray(random.Random(0).randbytes(2 * sum(map(math.prod, dense.values()))))
     values[1::2] = values[1::2].translate(b"\x3d\xbd" * 128)
+    # The six control tokens get a logit of zero, so a greedy reply is text without end.
+    values[: 6 * 2 * width] = bytes(6 * 2 * width)
     with (model / "model.safetensors").open("wb") as file:
         file.write(struct.pack("<Q", len(text)) + text + values)
         file.truncate(8 + len(text) + end)

@@ -3,10 +3,11 @@
 import json
 import re
 import signal
+import time
 import unittest
 from typing import Any
 
-from dashboard_harness import CLUSTER, SLOW, PageTest, widen
+from dashboard_harness import CLUSTER, PATIENCE_SECONDS, SLOW, PageTest, widen
 from playwright.sync_api import Route, expect
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
@@ -57,7 +58,6 @@ class Chat(PageTest):
         return sent
 
     def test_a_reply_streams_until_it_is_stopped_and_is_then_profiled(self) -> None:
-        (self.model / "generation_config.json").write_text('{"do_sample": false}')
         self.open(*SLOW)
         self.ask("hello")
         figures = self.page.locator(".answer > .note")
@@ -220,11 +220,11 @@ class Instruments(PageTest):
 
         self.ask("hello")
         expect(self.page.locator(".answer > .note")).to_contain_text("tok/s")
-        for _ in range(100):
-            if 0 < (lit := self.page.locator("#flashes").evaluate(COUNT_LIT)) <= 92 * 16:
-                break
+        # A decoded token lights 16 cells of each layer; the prompt's flashes may still show.
+        deadline, flashes = time.monotonic() + PATIENCE_SECONDS, self.page.locator("#flashes")
+        while (lit := flashes.evaluate(COUNT_LIT)) not in range(16, 92 * 16 + 1, 16):
+            self.assertLess(time.monotonic(), deadline, f"{lit} cells flash")
             self.page.wait_for_timeout(100)
-        self.assertTrue(0 < lit <= 92 * 16 and lit % 16 == 0, f"{lit} cells flash")
         expect(self.page.locator("#brain-legend")).to_contain_text("in RAM")
         self.screenshot("k3")
         self.page.locator("#grid").hover()
