@@ -47,10 +47,10 @@ impl Setup {
         }
     }
 
-    /// Damages every expert of layer 1, or only its first, and returns the file.
-    fn damage_experts(&self, count: u64) -> PathBuf {
+    /// Damages the first `count` experts of a layer, and returns the file.
+    fn damage_experts(&self, layer: u32, count: u64) -> PathBuf {
         let checkpoint = Checkpoint::open(&self.model).unwrap();
-        let tensor = &checkpoint.manifest().unwrap().experts[&1].tensor;
+        let tensor = &checkpoint.manifest().unwrap().experts[&layer].tensor;
         let records = checkpoint.tensor(tensor).unwrap().extent;
         let path = checkpoint.path(records.file);
         (0..count).for_each(|expert| flip(&path, records.offset + expert * records.len / 8 + 99));
@@ -144,10 +144,12 @@ fn a_flipped_byte_is_named_and_a_mirror_covers_for_it_with_one_warning() {
     let setup = Setup::new();
     let expected = setup.logits("");
     setup.copy_to("mirror");
-    let file = setup.damage_experts(8);
+    let file = setup.damage_experts(1, 8);
     let name = file.file_name().unwrap().to_str().unwrap();
     setup.score("").fails_with(&[name, "of layer 1 fails its checksum", "doctor --deep"]);
 
+    // Only the very first read is sure to try the model's own folder; the rest follow speed.
+    setup.damage_experts(0, 8);
     let mut mirrored = setup.score("--cap 0 --chunk 1");
     let log = mirrored.env("COLI_MODEL_MIRROR", "mirror").succeeds().stderr;
     assert_eq!(log.matches("using the copy in mirror").count(), 1, "{log}");
@@ -180,7 +182,7 @@ fn staging_takes_the_hottest_within_the_budget_resumes_and_repairs() {
     assert_eq!(mirror("stage").json()["copy_bytes"], record);
 
     let expected = setup.logits("");
-    setup.damage_experts(8);
+    setup.damage_experts(1, 8);
     assert!(setup.logits("--cap 0 --mirror second") == expected);
     setup.coli("mirror stage --mirror third --reserve-gib 1e9").fails_with(&["--reserve-gib"]);
     setup.coli("mirror stage --mirror model").fails_with(&["own folder"]);
@@ -205,7 +207,7 @@ fn verify_finds_a_byte_that_differs_in_a_copy_without_checksums() {
 fn doctor_finds_damage_only_when_deep_and_says_what_to_do() {
     let setup = Setup::new();
     assert_eq!(finding(&setup.coli("doctor --deep --json").json(), "checksums").0, "ok");
-    let file = setup.damage_experts(1);
+    let file = setup.damage_experts(1, 1);
     assert_eq!(setup.coli("doctor --json").json()["ok"], true);
     let failing =
         |line| serde_json::from_str::<Value>(&setup.coli(line).exits_with(1).stdout).unwrap();
