@@ -169,7 +169,8 @@ impl<'a> Matrix<'a> {
         };
         let width = panels * PANEL;
         let mut sums = Scratch::zeros(inputs.len(), width);
-        let mut partial = Scratch::zeros(inputs.len(), width);
+        let partial_rows = if element == Element::Fp8 { inputs.len() } else { 0 };
+        let mut partial = Scratch::zeros(partial_rows, width);
         for (index, run) in self.bytes.chunks(panels * panel_bytes).enumerate() {
             let groups = run.len() / panel_bytes;
             sums.values_mut().fill(0.0);
