@@ -267,6 +267,7 @@ mod tests {
             let calls = trace(400, sticky, 1);
             for slots in [12, 26, 40, 96, 192] {
                 let (ours, lru) = (hit_rate(&calls, slots), lru_hit_rate(&calls, slots));
+                println!("sticky {sticky}, {slots} slots: {:+.1} points", 100.0 * (ours - lru));
                 assert!(ours > lru - 0.02, "sticky {sticky}, {slots} slots: {ours} < {lru}");
             }
         }
