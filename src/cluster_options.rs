@@ -6,12 +6,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::builder::RangedU64ValueParser;
-use coli_common::json;
-use coli_coordinator::cluster::{Cluster, Config};
-use coli_coordinator::engine::Local;
+use coli_cluster::{Cluster, Config};
+use coli_engine::Local;
+use coli_host::json;
 use coli_proto::{Credentials, Dialer, Token, Transport};
-use coli_worker::Experts;
-use coli_worker::store::StoreOptions;
+use coli_store::{Experts, StoreOptions};
 
 use crate::options::amount;
 

@@ -31,7 +31,7 @@ fn run() -> anyhow::Result<()> {
 }
 
 fn main() -> ExitCode {
-    coli_common::host::tune_allocator();
+    coli_host::tune_allocator();
     match run() {
         Ok(()) => ExitCode::SUCCESS,
         // Whoever read our output, such as `head`, has seen enough.

@@ -5,13 +5,12 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use clap::builder::RangedU64ValueParser;
-use coli_common::host;
-use coli_common::kernels::Kernel;
-use coli_coordinator::draft::Draft;
-use coli_coordinator::engine::{CacheRoute, Engine, Local, Options, Shortcuts, Weights};
-use coli_coordinator::model::{Blueprint, Quant};
-use coli_coordinator::{convert, source};
-use coli_worker::store::StoreOptions;
+use coli_convert::source;
+use coli_engine::draft::Draft;
+use coli_engine::{CacheRoute, Engine, Local, Options, Shortcuts, Weights};
+use coli_kernels::simd::Kernel;
+use coli_models::model::{Blueprint, Quant};
+use coli_store::StoreOptions;
 use indicatif::DecimalBytes;
 
 use crate::cluster_options::{self, Link};
@@ -139,7 +138,7 @@ fn unless_zero<T: Default + PartialEq>(value: Option<T>) -> Option<T> {
 
 impl ModelArgs {
     pub fn state_dir(&self) -> PathBuf {
-        self.state_dir.clone().unwrap_or_else(host::default_state_dir)
+        self.state_dir.clone().unwrap_or_else(coli_host::default_state_dir)
     }
 
     /// The model's own folder, downloaded first if need be.
@@ -152,7 +151,8 @@ impl ModelArgs {
         let weights = Weights::open(folder)?;
         let Some(quant) = self.quant else { return Ok(weights) };
         let blueprint = Blueprint::new(&weights.dense)?;
-        let container = convert::quantised(&weights.dense, &blueprint, quant, &self.state_dir())?;
+        let container =
+            coli_convert::quantised(&weights.dense, &blueprint, quant, &self.state_dir())?;
         weights.converted(&container)
     }
 }
@@ -248,7 +248,7 @@ fn log_settings(model: &str, local: &Local) {
     let experts = catalog.resident_bytes();
     tracing::info!(
         "{} ({}), RAM ceiling {}, dense weights {}, cache for {} of {} of experts, context {}, chunk {}, draft {}",
-        local.team,
+        local.thread_pool,
         Kernel::selected().name(),
         DecimalBytes(local.ceiling),
         DecimalBytes(blueprint.dense_bytes(None)),

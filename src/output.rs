@@ -5,8 +5,7 @@ use std::io::Write;
 use std::time::Duration;
 
 use anyhow::Result;
-use coli_common::host;
-use coli_coordinator::engine::Stats;
+use coli_engine::Stats;
 use indicatif::DecimalBytes;
 use serde::Serialize;
 use serde_json::{Map, Value};
@@ -66,7 +65,7 @@ impl Report {
             hit_rate: stats.experts.hit_rate(),
             bytes_read: stats.experts.bytes_read,
             remote_share: stats.experts.remote_share(),
-            peak_rss_bytes: host::peak_rss_bytes(),
+            peak_rss_bytes: coli_host::peak_rss_bytes(),
             experts_changed: stats.routes.share_changed(),
             seconds: seconds.into_iter().collect(),
             stats,

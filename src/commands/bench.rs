@@ -6,7 +6,7 @@ mod quiz;
 mod speed;
 
 use anyhow::Result;
-use coli_coordinator::quiz::Task;
+use coli_engine::quiz::Task;
 
 #[derive(clap::Args)]
 pub struct Args {

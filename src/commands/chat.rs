@@ -5,8 +5,8 @@ mod input;
 mod saved;
 
 use anyhow::Result;
-use coli_coordinator::scheduler::Finish;
-use coli_coordinator::text::{Conversation, Message, Role};
+use coli_engine::scheduler::Finish;
+use coli_text::{Conversation, Message, Role};
 
 use super::run::interrupt;
 use super::run::local::{Answer, Local};

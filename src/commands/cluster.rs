@@ -1,7 +1,7 @@
 //! `coli cluster`: tokens, status, and another name for `coli worker`.
 
 use anyhow::{Context, Result};
-use coli_coordinator::cluster::{self, Status, WorkerState, WorkerStatus};
+use coli_cluster::{Status, WorkerState, WorkerStatus};
 use coli_proto::Token;
 use indicatif::DecimalBytes;
 
@@ -51,7 +51,7 @@ pub fn run(args: Args) -> Result<()> {
         Command::Status { dial, json } => {
             let dialer = dial.dialer()?;
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            let status = runtime.block_on(cluster::query(&dialer)).with_context(|| {
+            let status = runtime.block_on(coli_cluster::query(&dialer)).with_context(|| {
                 format!(
                     "no status from {}, which must be a coordinator's --cluster-listen address",
                     dialer.address

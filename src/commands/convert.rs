@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::Result;
-use coli_coordinator::convert::{Summary, convert};
-use coli_coordinator::model::Quant;
+use coli_convert::{Summary, convert};
+use coli_models::model::Quant;
 use indicatif::DecimalBytes;
 
 use crate::options::DEFAULT_MODEL;

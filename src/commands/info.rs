@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::Result;
-use coli_common::checkpoint::Checkpoint;
-use coli_common::expert::ExpertLayer;
-use coli_coordinator::model::{Blueprint, MatrixPlan, Role};
-use coli_coordinator::{convert, source};
+use coli_checkpoint::Checkpoint;
+use coli_checkpoint::expert::ExpertLayer;
+use coli_convert::source;
+use coli_models::model::{Blueprint, MatrixPlan, Role};
 use indicatif::{DecimalBytes, HumanCount};
 use serde::Serialize;
 
@@ -128,7 +128,7 @@ impl<'a> Info<'a> {
             expert_formats,
             state_bytes_per_token: blueprint.state.bytes_per_token(),
             state_fixed_bytes: blueprint.state.fixed_bytes(),
-            holds_experts: convert::holds_experts(checkpoint, blueprint)?,
+            holds_experts: coli_convert::holds_experts(checkpoint, blueprint)?,
         })
     }
 

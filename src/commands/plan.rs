@@ -4,13 +4,11 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::builder::RangedU64ValueParser;
-use coli_common::host;
-use coli_common::kernels::Kernel;
-use coli_coordinator::budget;
-use coli_coordinator::plan::{
-    self, Forecast, Machine, PROMPT_TOKENS, Placed, Plan, Range, Rates, Setup, Shape, Workers,
-    Workload,
+use coli_kernels::simd::Kernel;
+use coli_plan::{
+    Forecast, Machine, PROMPT_TOKENS, Placed, Plan, Range, Rates, Setup, Shape, Workers, Workload,
 };
+use coli_store::budget;
 use indicatif::DecimalBytes;
 use serde::Serialize;
 
@@ -109,7 +107,7 @@ impl Args {
                 cores: resources.threads().filter(|_| self.memory_speed.is_some()),
                 disk_speed: resources.store_options().disk_limit,
             },
-            default_ram: budget::default_ceiling(host::available_memory()),
+            default_ram: budget::default_ceiling(coli_host::available_memory()),
             workers: self.worker.clone(),
             replicas: self.replicas,
             local_experts: !self.no_local_experts,
@@ -128,11 +126,11 @@ pub fn run(args: Args) -> Result<()> {
     );
     let setup = args.setup();
     let (model, workload) = args.workload()?;
-    host::release_free_memory();
-    let threads = host::default_threads().min(args.resources.threads().unwrap_or(usize::MAX));
+    coli_host::release_free_memory();
+    let threads = coli_host::default_threads().min(args.resources.threads().unwrap_or(usize::MAX));
     let rates = Rates::measure(&workload, threads)?;
     let plan = Plan::new(&workload, &setup, &rates, || {
-        plan::disk_speed(&workload, &args.model.state_dir())
+        coli_plan::disk_speed(&workload, &args.model.state_dir())
     })?;
     let report = Report { model, assumed: workload.assumption, plan };
     if args.json { output::json(&report) } else { print_rows(&report.rows()) }

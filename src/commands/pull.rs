@@ -1,7 +1,7 @@
 //! `coli pull`
 
 use anyhow::{Result, bail};
-use coli_coordinator::source::{self, Source};
+use coli_convert::source::{self, Source};
 use coli_hub::Hub;
 
 use crate::options::DEFAULT_MODEL;

@@ -8,8 +8,8 @@ pub(super) mod settings;
 use std::io::{IsTerminal, Read};
 
 use anyhow::{Context, Result, ensure};
-use coli_coordinator::scheduler::Finish;
-use coli_coordinator::text::{Message, Role};
+use coli_engine::scheduler::Finish;
+use coli_text::{Message, Role};
 use serde_json::json;
 
 use crate::options::EngineArgs;

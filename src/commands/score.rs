@@ -7,12 +7,14 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use coli_common::{Rows, host, json};
-use coli_coordinator::draft::Draft;
-use coli_coordinator::engine::{Engine, Options, Weights};
-use coli_coordinator::score::{self, Score, Windows};
-use coli_coordinator::text::TextModel;
-use coli_coordinator::{budget, source};
+use coli_convert::source;
+use coli_engine::draft::Draft;
+use coli_engine::score::{self, Score, Windows};
+use coli_engine::{Engine, Options, Weights};
+use coli_host::json;
+use coli_kernels::Rows;
+use coli_store::budget;
+use coli_text::TextModel;
 use serde_json::json;
 
 use crate::options::EngineArgs;
@@ -100,7 +102,7 @@ fn logits_writer(path: Option<&Path>) -> impl FnMut(&Rows) -> Result<()> {
 pub fn run(args: Args) -> Result<()> {
     let folder = args.engine.model.folder()?;
     let tokens = args.input(&folder)?;
-    let available = budget::default_ceiling(host::available_memory());
+    let available = budget::default_ceiling(coli_host::available_memory());
     let adjust = |options: &mut Options| {
         options.all_logits = true;
         options.draft = Draft::OFF;

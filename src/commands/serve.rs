@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::{BoolishValueParser, RangedU64ValueParser};
-use coli_coordinator::engine::Engine;
-use coli_coordinator::observe::Observer;
-use coli_coordinator::scheduler::{self, Scheduler, Spill, Turn};
-use coli_coordinator::server::{self, Access, Server};
-use coli_coordinator::text::TextModel;
+use coli_engine::Engine;
+use coli_engine::scheduler::{self, Scheduler, Spill, Turn};
+use coli_server::observe::Observer;
+use coli_server::{Access, Server};
+use coli_text::TextModel;
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 
@@ -101,7 +101,7 @@ async fn serve(args: Args, listening: impl FnOnce(SocketAddr)) -> Result<Option<
     let (server, observer) = (Server::new(config), Arc::<Observer>::default());
     let (close, closing) = oneshot::channel::<()>();
     let router = server.router(observer.routes());
-    let http = tokio::spawn(server::serve(listener, router, async { drop(closing.await) }));
+    let http = tokio::spawn(coli_server::serve(listener, router, async { drop(closing.await) }));
 
     let (finish, loading) = oneshot::channel();
     std::thread::spawn(move || finish.send(args.load(observer)).is_ok());
@@ -124,13 +124,13 @@ async fn serve(args: Args, listening: impl FnOnce(SocketAddr)) -> Result<Option<
 }
 
 impl Args {
-    fn server_config(&self) -> server::Config {
+    fn server_config(&self) -> coli_server::Config {
         let model = &self.engine.model.model;
         let folder = Path::new(model).canonicalize().ok();
         let name = folder.and_then(|folder| Some(folder.file_name()?.to_str()?.to_owned()));
         let key = self.api_key.as_deref().map(str::trim).filter(|key| !key.is_empty());
         let hosts = self.allowed_host.iter().chain([&self.host]);
-        server::Config {
+        coli_server::Config {
             model_id: self.model_id.clone().or(name).unwrap_or_else(|| model.clone()),
             max_tokens: self.ngen,
             access: Access {

@@ -4,12 +4,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
-use coli_common::expert::Catalog;
-use coli_common::kernels::Kernel;
-use coli_common::{Team, host};
-use coli_coordinator::{budget, cluster, source};
-use coli_worker::service::{self, Config, Folder, ModelCopy};
-use coli_worker::store::StoreOptions;
+use coli_checkpoint::expert::Catalog;
+use coli_convert::source;
+use coli_kernels::ThreadPool;
+use coli_kernels::simd::Kernel;
+use coli_service::{Config, Folder, ModelCopy};
+use coli_store::{StoreOptions, budget};
 use indicatif::DecimalBytes;
 
 use super::serve::stop_signal;
@@ -46,7 +46,7 @@ pub fn run(args: Args) -> Result<()> {
     let folder = match &args.store {
         Some(path) => Folder::open(path)?,
         None => Folder::first_free(
-            &args.state_dir.unwrap_or_else(host::default_state_dir).join("workers"),
+            &args.state_dir.unwrap_or_else(coli_host::default_state_dir).join("workers"),
         )?,
     };
     let copy = args.model.as_deref().map(open_copy).transpose()?;
@@ -55,12 +55,14 @@ pub fn run(args: Args) -> Result<()> {
         resources.mirror.is_empty() || matches!(copy, Some(ModelCopy::Local(_))),
         "--mirror needs --model with the folder that it is a copy of"
     );
-    let team = Arc::new(Team::new(resources.threads().unwrap_or_else(host::default_threads)));
-    let ceiling =
-        resources.ram_bytes().unwrap_or_else(|| budget::default_ceiling(host::available_memory()));
+    let thread_pool =
+        Arc::new(ThreadPool::new(resources.threads().unwrap_or_else(coli_host::default_threads)));
+    let ceiling = resources
+        .ram_bytes()
+        .unwrap_or_else(|| budget::default_ceiling(coli_host::available_memory()));
     let name = args.name.unwrap_or_else(|| folder.default_name());
     tracing::info!(
-        "worker {name}: {team} ({}), RAM ceiling {}, store {}",
+        "worker {name}: {thread_pool} ({}), RAM ceiling {}, store {}",
         Kernel::selected().name(),
         DecimalBytes(ceiling),
         folder.path().display()
@@ -71,11 +73,11 @@ pub fn run(args: Args) -> Result<()> {
         folder,
         store_bytes: args.store_gb.map(|gigabytes| (gigabytes * 1e9) as u64),
         copy,
-        team,
+        thread_pool,
         sizing: Box::new(move |catalog| size_store(catalog, ceiling, resources.store_options())),
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(async { service::run(config, stop_signal()?).await });
+    let outcome = runtime.block_on(async { coli_service::run(config, stop_signal()?).await });
     // A download in progress is not worth waiting for: records appear atomically.
     runtime.shutdown_background();
     outcome
@@ -89,7 +91,7 @@ fn open_copy(model: &str) -> Result<ModelCopy> {
 
 /// Gives the cache what the ceiling leaves over.
 fn size_store(catalog: &Catalog, ceiling: u64, options: StoreOptions) -> Result<StoreOptions> {
-    let budget = cluster::worker_budget(catalog, ceiling).map_err(|refusal| {
+    let budget = coli_cluster::worker_budget(catalog, ceiling).map_err(|refusal| {
         let (needed, ceiling) = (DecimalBytes(refusal.needed), DecimalBytes(ceiling));
         anyhow!("a worker for this model needs {needed} of RAM but has {ceiling}; raise its --ram")
     })?;

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use coli_common::{host, trace};
+use coli_host::trace;
 use opentelemetry::KeyValue;
 use opentelemetry::propagation::TextMapPropagator;
 use opentelemetry::trace::{TraceContextExt, TracerProvider};
@@ -46,7 +46,7 @@ fn is_wanted() -> bool {
 fn resource() -> Resource {
     let defaults = Resource::builder_empty().with_service_name("coli").with_attributes([
         KeyValue::new("service.version", env!("CARGO_PKG_VERSION")),
-        KeyValue::new("host.name", host::name()),
+        KeyValue::new("host.name", coli_host::name()),
     ]);
     defaults
         .with_detector(Box::new(TelemetryResourceDetector))

@@ -315,10 +315,8 @@ fn a_dense_only_pull_has_the_whole_models_identity_and_no_experts() {
     let folder = PathBuf::from(pull().succeeds().stdout.trim());
     assert_eq!(weight_bytes(&folder), 0);
 
-    let (partial, whole) = (
-        coli_coordinator::source::open(&folder).unwrap(),
-        coli_coordinator::source::open(&model).unwrap(),
-    );
+    let (partial, whole) =
+        (coli_convert::source::open(&folder).unwrap(), coli_convert::source::open(&model).unwrap());
     assert_eq!(partial.fingerprint().unwrap(), whole.fingerprint().unwrap());
     for (name, tensor) in whole.tensors() {
         let expected = (!name.contains(".experts.")).then(|| whole.read(tensor.extent).unwrap());
@@ -338,7 +336,7 @@ fn a_dense_only_download_of_version_1_still_opens() {
     let sandbox = Sandbox::new();
     let (partial, whole) = (fixture("dense-only-v1"), fixture("granitemoe"));
     let fingerprint =
-        |folder: &Path| coli_coordinator::source::open(folder).unwrap().fingerprint().unwrap();
+        |folder: &Path| coli_convert::source::open(folder).unwrap().fingerprint().unwrap();
     assert_eq!(fingerprint(&partial), fingerprint(&whole));
     let copy = sandbox.copy(&["dense-only-v1"], "cut");
     fs::write(copy.join("model.safetensors.ranges"), "cut").unwrap();

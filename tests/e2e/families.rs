@@ -3,6 +3,7 @@
 mod colibri;
 mod downloads;
 mod drafter;
+mod kimi;
 mod rehearsal;
 mod sequences;
 

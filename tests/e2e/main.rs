@@ -4,6 +4,7 @@ mod bad_input;
 mod cluster;
 mod convert;
 mod families;
+mod fuzz;
 mod observe;
 mod plan;
 mod score;

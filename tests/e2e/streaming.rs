@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use coli_common::checkpoint::Checkpoint;
+use coli_checkpoint::Checkpoint;
 use serde_json::Value;
 
 use crate::support::{Outcome, Sandbox, bits, fixture};

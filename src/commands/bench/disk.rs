@@ -6,10 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::builder::RangedU64ValueParser;
-use coli_common::host;
-use coli_common::progress::Progress;
-use coli_coordinator::model::Blueprint;
-use coli_worker::store::ReadTest;
+use coli_host::progress::Progress;
+use coli_models::model::Blueprint;
+use coli_store::ReadTest;
 use indicatif::DecimalBytes;
 use rand::{RngCore, SeedableRng};
 use serde_json::json;
@@ -95,7 +94,7 @@ pub fn run(args: Args) -> Result<()> {
 
 /// Random bytes, since some drives and file systems compress or share blocks.
 fn test_file(folder: &Path, read_bytes: usize) -> Result<NamedTempFile> {
-    let mut block = vec![0; read_bytes.next_multiple_of(host::DIRECT_ALIGN)];
+    let mut block = vec![0; read_bytes.next_multiple_of(coli_host::DIRECT_ALIGN)];
     let total = (block.len() * READS_IN_TEST_FILE) as u64;
     coli_hub::ensure_space(folder, total, "make room, or lower --read-mb")?;
     let mut random = rand::rngs::SmallRng::seed_from_u64(0);

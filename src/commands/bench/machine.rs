@@ -1,9 +1,9 @@
 //! `coli bench machine`
 
 use anyhow::Result;
-use coli_common::kernels::Kernel;
-use coli_common::{Team, host};
-use coli_worker::measure::{self, ExpertSpeed};
+use coli_kernels::ThreadPool;
+use coli_kernels::simd::Kernel;
+use coli_store::measure::{self, ExpertSpeed};
 use serde_json::json;
 
 use crate::output;
@@ -23,24 +23,26 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let kernel = Kernel::from_env()?.name();
-    let team = Team::new(args.threads.map_or_else(host::default_threads, usize::from));
-    let (bandwidth, peak) = (measure::memory_bandwidth(&team)?, measure::multiply_adds(&team)?);
+    let thread_pool =
+        ThreadPool::new(args.threads.map_or_else(coli_host::default_threads, usize::from));
+    let (bandwidth, peak) =
+        (measure::memory_bandwidth(&thread_pool)?, measure::multiply_adds(&thread_pool)?);
     let experts = measure::expert_formats()
         .into_iter()
         .filter(|_| !args.peaks)
-        .map(|format| measure::experts(&team, format))
+        .map(|format| measure::experts(&thread_pool, format))
         .collect::<Result<Vec<_>>>()?;
     if args.json {
         return output::json(&json!({
             "kernel": kernel,
-            "threads": team.threads(),
+            "threads": thread_pool.threads(),
             "memory_bytes_s": bandwidth,
             "f32_multiply_adds_s": peak,
             "experts": experts,
         }));
     }
     output::line(format_args!(
-        "{team} ({kernel}): memory {:.1} GB/s, f32 {:.0} G multiply-adds/s",
+        "{thread_pool} ({kernel}): memory {:.1} GB/s, f32 {:.0} G multiply-adds/s",
         bandwidth / 1e9,
         peak / 1e9
     ))?;

@@ -4,9 +4,9 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use coli_coordinator::draft::Draft;
-use coli_coordinator::quiz::{self, Task};
-use coli_coordinator::text::TextModel;
+use coli_engine::draft::Draft;
+use coli_engine::quiz::{self, Task};
+use coli_text::TextModel;
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;

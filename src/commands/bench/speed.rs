@@ -4,10 +4,10 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use clap::builder::RangedU64ValueParser;
-use coli_common::progress::Progress;
-use coli_coordinator::draft::{Draft, Leeway, Pacer, Speculator};
-use coli_coordinator::engine::{Engine, Logits, Sequence};
-use coli_coordinator::plan::Workload;
+use coli_engine::draft::{Draft, Leeway, Pacer, Speculator};
+use coli_engine::{Engine, Logits, Sequence};
+use coli_host::progress::Progress;
+use coli_plan::Workload;
 use indicatif::DecimalBytes;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use coli_coordinator::scheduler::Finish;
-use coli_coordinator::text::{Conversation, Effort, ReplyEvent};
+use coli_engine::scheduler::Finish;
+use coli_text::{Conversation, Effort, ReplyEvent};
 use reqwest::{Client, RequestBuilder, Response, StatusCode};
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;

@@ -4,8 +4,8 @@ use std::fs::DirBuilder;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use coli_common::{host, json};
-use coli_coordinator::text::{Message, Role};
+use coli_host::json;
+use coli_text::{Message, Role};
 use serde::{Deserialize, Serialize};
 
 use crate::commands::run::settings::Settings;
@@ -108,7 +108,8 @@ impl Folder {
     pub fn save(&self, transcript: &Transcript) {
         let messages = transcript.messages.iter().map(WireMessage::from).collect();
         let stored = Stored { version: VERSION, cut: transcript.cut, messages };
-        let write = || host::write_atomic(&self.transcript, &serde_json::to_vec_pretty(&stored)?);
+        let write =
+            || coli_host::write_atomic(&self.transcript, &serde_json::to_vec_pretty(&stored)?);
         if let Err(error) = write() {
             tracing::warn!("the conversation is not saved: {error:#}");
         }

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use coli_common::Buffer;
-use coli_common::checkpoint::{Checkpoint, Stored};
-use coli_common::progress::Progress;
-use coli_worker::store::{Files, Reader, Source};
+use coli_checkpoint::{Checkpoint, Stored};
+use coli_host::Buffer;
+use coli_host::progress::Progress;
+use coli_store::{Files, Reader, Source};
 use indicatif::DecimalBytes;
 use rayon::prelude::*;
 

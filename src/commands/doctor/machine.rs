@@ -1,8 +1,7 @@
 //! The checks that need no model.
 
-use coli_common::host;
-use coli_common::kernels::Kernel;
-use coli_coordinator::budget;
+use coli_kernels::simd::Kernel;
+use coli_store::budget;
 use indicatif::DecimalBytes;
 
 use super::{Args, Findings};
@@ -20,7 +19,7 @@ pub fn check(args: &Args, findings: &mut Findings) -> u64 {
 
 fn cpu(args: &Args, findings: &mut Findings) {
     let Some(kernel) = findings.unless_failed("cpu", Kernel::from_env()) else { return };
-    let (name, cores) = (kernel.name(), host::default_threads());
+    let (name, cores) = (kernel.name(), coli_host::default_threads());
     let threads = args.resources.threads().unwrap_or(cores);
     let kernels = Kernel::supported();
     let fastest = kernels.last().map_or(name, |kernel| kernel.name());
@@ -39,7 +38,7 @@ fn cpu(args: &Args, findings: &mut Findings) {
 }
 
 fn memory(args: &Args, findings: &mut Findings) -> u64 {
-    let (total, available) = (host::total_memory(), host::available_memory());
+    let (total, available) = (coli_host::total_memory(), coli_host::available_memory());
     let ceiling = args.resources.ram_bytes().unwrap_or(budget::default_ceiling(available));
     let mut summary = format!(
         "{} of {} available, ceiling {}",
@@ -47,7 +46,7 @@ fn memory(args: &Args, findings: &mut Findings) -> u64 {
         DecimalBytes(total),
         DecimalBytes(ceiling)
     );
-    if let nodes @ 2.. = host::numa_nodes().len() {
+    if let nodes @ 2.. = coli_host::numa_nodes().len() {
         summary += &format!(", interleaved over {nodes} nodes");
     }
     if ceiling > available {
@@ -63,7 +62,7 @@ fn state(args: &Args, findings: &mut Findings) {
     let folder = args.model.state_dir();
     let (shown, remedy) = (folder.display(), "choose another --state-dir");
     let writable = std::fs::create_dir_all(&folder).and_then(|()| tempfile::tempfile_in(&folder));
-    match writable.map_err(Into::into).and_then(|_| host::free_space(&folder)) {
+    match writable.map_err(Into::into).and_then(|_| coli_host::free_space(&folder)) {
         Err(error) => findings.warning(
             "state",
             format!("cannot write in {shown} ({error:#}), so nothing is remembered; {remedy}"),

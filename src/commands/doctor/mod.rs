@@ -7,7 +7,7 @@ mod model;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use coli_common::checkpoint::Checkpoint;
+use coli_checkpoint::Checkpoint;
 use serde::Serialize;
 use serde_json::json;
 

@@ -5,14 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use coli_coordinator::budget::{Budget, Limits};
-use coli_coordinator::convert;
-use coli_coordinator::engine::Weights;
-use coli_coordinator::model::Blueprint;
-use coli_coordinator::source::Source as Named;
-use coli_coordinator::text::TextModel;
+use coli_convert::source::Source as Named;
+use coli_engine::Weights;
 use coli_hub::Hub;
-use coli_worker::store::{Mirror, ReadTest, Source};
+use coli_models::model::Blueprint;
+use coli_store::budget::{Budget, Limits};
+use coli_store::{Mirror, ReadTest, Source};
+use coli_text::TextModel;
 use indicatif::DecimalBytes;
 
 use super::{Args, Findings, deep, files_of};
@@ -79,7 +78,7 @@ fn open(args: &Args, folder: &Path) -> Result<Model> {
     };
     let source = describe(Weights::open(folder)?)?;
     let Some(quant) = args.model.quant else { return Ok(source) };
-    match convert::existing(
+    match coli_convert::existing(
         &source.weights.dense,
         &source.blueprint,
         quant,

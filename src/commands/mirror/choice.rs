@@ -1,6 +1,6 @@
 //! Which experts a mirror should hold.
 
-use coli_common::expert::ExpertId;
+use coli_checkpoint::expert::ExpertId;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Candidate {

@@ -7,11 +7,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use coli_common::expert::{Catalog, ExpertId};
-use coli_common::progress::Progress;
-use coli_common::{Buffer, Team, host};
-use coli_coordinator::model::Blueprint;
-use coli_worker::store::{Mirror, Reader, Source, Store, StoreOptions};
+use coli_checkpoint::expert::{Catalog, ExpertId};
+use coli_host::Buffer;
+use coli_host::progress::Progress;
+use coli_kernels::ThreadPool;
+use coli_models::model::Blueprint;
+use coli_store::{Mirror, Reader, Source, Store, StoreOptions};
 use indicatif::DecimalBytes;
 use rayon::prelude::*;
 use serde::Serialize;
@@ -86,7 +87,8 @@ pub fn run(args: Args) -> Result<()> {
         Mirror::open(&args.mirror, &weights.experts, &weights.experts.fingerprint()?, &catalog)?;
     let state_dir = Some(args.model.state_dir());
     let options = StoreOptions { reads_in_flight: 1, state_dir, ..StoreOptions::default() };
-    let original = Store::open(weights.experts, catalog.clone(), Arc::new(Team::new(1)), options)?;
+    let original =
+        Store::open(weights.experts, catalog.clone(), Arc::new(ThreadPool::new(1)), options)?;
     let job = Job { catalog, original, mirror };
     if args.action == Action::Verify {
         return job.verify(&args);
@@ -118,7 +120,7 @@ impl Job {
 
     fn plan(&self, args: &Args) -> Result<(Choice, Summary)> {
         let Mirror { files, shelf, .. } = &self.mirror;
-        let (free, heat) = (host::free_space(&args.mirror)?, self.original.heat());
+        let (free, heat) = (coli_host::free_space(&args.mirror)?, self.original.heat());
         let budget = if args.budget_gib > 0.0 { (args.budget_gib * GIB) as u64 } else { u64::MAX };
         // What is staged is never deleted merely because something else has filled the drive.
         let room = budget.min(shelf.bytes() + free.saturating_sub((args.reserve_gib * GIB) as u64));

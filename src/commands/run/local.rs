@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, bail};
-use coli_common::progress::Progress;
-use coli_coordinator::engine::{Engine, Stats, Weights};
-use coli_coordinator::scheduler::{Config, Event, Finish, Job, Scheduler, Spill, Turn};
-use coli_coordinator::text::{Conversation, ReplyParser, TextModel};
+use coli_engine::scheduler::{Config, Event, Finish, Job, Scheduler, Spill, Turn};
+use coli_engine::{Engine, Stats, Weights};
+use coli_host::progress::Progress;
+use coli_text::{Conversation, ReplyParser, TextModel};
 
 use super::interrupt::Armed;
 use super::printer::Printer;

@@ -3,7 +3,7 @@
 use std::io::{self, IsTerminal, Write};
 
 use anyhow::Result;
-use coli_coordinator::text::ReplyEvent;
+use coli_text::ReplyEvent;
 
 #[derive(Default)]
 pub struct Printer {

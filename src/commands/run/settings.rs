@@ -3,8 +3,8 @@
 use std::num::NonZeroUsize;
 
 use anyhow::Result;
-use coli_coordinator::sampling::Params;
-use coli_coordinator::text::{Conversation, ConversationDraft, Effort, Message, Role};
+use coli_text::sampling::Params;
+use coli_text::{Conversation, ConversationDraft, Effort, Message, Role};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Answer")]

@@ -95,7 +95,7 @@ fn the_n_gram_table_takes_no_ram() {
 #[test]
 fn a_text_only_export_of_qwen_gives_the_same_logits() {
     let (sandbox, whole) = (Sandbox::new(), fixture("qwen3.6"));
-    let checkpoint = coli_coordinator::source::open(&whole).unwrap();
+    let checkpoint = coli_convert::source::open(&whole).unwrap();
     let text =
         checkpoint.tensors().filter(|(name, _)| !name.contains("visual")).map(|(name, tensor)| {
             let bytes = checkpoint.read(tensor.extent).unwrap();

@@ -1,8 +1,8 @@
 //! GLM-5.2's draft layer.
 
-use coli_common::vector;
-use coli_coordinator::draft::Draft;
-use coli_coordinator::engine::{Engine, Entry, Logits, Options};
+use coli_engine::draft::Draft;
+use coli_engine::{Engine, Entry, Logits, Options};
+use coli_kernels::vector;
 
 use super::sequences::{follow, open};
 use super::{largest_difference, tokens};

@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use coli_common::{Activations, Rows, json};
-use coli_coordinator::draft::Draft;
-use coli_coordinator::engine::{Local, Options, Weights};
-use coli_worker::store::StoreOptions;
-use coli_worker::{ExpertCall, Experts, Group};
+use coli_engine::draft::Draft;
+use coli_engine::{Local, Options, Weights};
+use coli_host::json;
+use coli_kernels::{Activations, Rows};
+use coli_store::{ExpertCall, Experts, Group, StoreOptions};
 use serde::Deserialize;
 
 #[derive(Deserialize)]
@@ -34,7 +34,8 @@ fn planted_experts_give_their_answers() {
             let experts = local.catalog.layer(layer).unwrap();
             let (mut row, mut found) = (Rows::zeros(1, experts.width), vec![0.0; experts.width]);
             input.into_iter().for_each(|(col, value)| row[0][col] = value);
-            let input = Arc::new(Activations::new(&local.team, &row, experts.input_form(true)));
+            let input =
+                Arc::new(Activations::new(&local.thread_pool, &row, experts.input_form(true)));
             let groups = vec![Group { expert, rows: vec![0] }];
             let call = ExpertCall { layer, input, groups, hints: Vec::new() };
             Arc::clone(&local.store).submit(call).collect().unwrap().add_into(0, 1.0, &mut found);

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use coli_coordinator::draft::{Draft, Leeway, Pacer, Speculator, Tally};
-use coli_coordinator::engine::{Engine, Entry, Logits, Options, Sequence, Weights};
+use coli_engine::draft::{Draft, Leeway, Pacer, Speculator, Tally};
+use coli_engine::{Engine, Entry, Logits, Options, Sequence, Weights};
 
 use super::tokens;
 use crate::support::{bits, fixture};

@@ -19,7 +19,7 @@ fn schema() -> Value {
 fn fuzz(path: &str, samples: &[Value]) {
     let sandbox = Sandbox::new();
     let server = Server::start(&sandbox, &["--ngen", "2", "--prefix-disk", "0"]);
-    coli_fuzz::run(60, samples.iter().map(Value::to_string), |body| {
+    coli_testkit::fuzz::run(60, samples.iter().map(Value::to_string), |body| {
         let response = server.post(path).body(body.to_vec()).send().unwrap();
         let (status, text) = (response.status(), response.text().unwrap());
         let is_answered = status == 200 && !text.contains(r#""error":{"#);

@@ -1,5 +1,5 @@
-use coli_coordinator::source;
-use coli_coordinator::text::{ConversationDraft, Message, TextModel, Tool};
+use coli_convert::source;
+use coli_text::{ConversationDraft, Message, TextModel, Tool};
 use serde_json::{Value, json};
 
 use super::*;

@@ -1,0 +1,161 @@
+//! From an expert's number to its bytes, and from those bytes to a record.
+
+use anyhow::{Context, Result, ensure};
+use coli_kernels::format::Encoding;
+use serde::{Deserialize, Serialize};
+
+use super::{ExpertId, ExpertLayer};
+use crate::{Checkpoint, Extent, MANIFEST_FILE, Slice, Stored, checksum};
+
+/// The tensors that hold a layer's experts.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ExpertNames {
+    /// Three tensors for each expert; `{e}` stands for its number.
+    Separate { gate: String, up: String, down: String },
+    /// Two tensors for all experts. Gate rows come before up rows, or alternate with them.
+    Stacked { gate_up: String, down: String, interleaved: bool },
+    /// Our container's tensor of records.
+    Records { tensor: String },
+}
+
+/// The reads that fetch one expert.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Location {
+    pub id: ExpertId,
+    /// In file order, with neighbours merged.
+    pub extents: Vec<Extent>,
+    /// Present if the one extent is a finished record.
+    pub checksum: Option<u64>,
+    /// Gate, up and down, unless it is a record.
+    pub matrices: Vec<Stored>,
+}
+
+impl Location {
+    /// Checks a finished record.
+    pub fn verify(&self, record: &[u8]) -> Result<()> {
+        let sound = self.checksum.is_none_or(|expected| checksum(record) == expected);
+        ensure!(sound, "{} fails its checksum", self.id);
+        Ok(())
+    }
+}
+
+fn merged(mut extents: Vec<Extent>) -> Vec<Extent> {
+    extents.sort_unstable();
+    extents.dedup_by(|next, run| {
+        let touches = next.file == run.file && next.offset <= run.end();
+        if touches {
+            run.len = run.len.max(next.end() - run.offset);
+        }
+        touches
+    });
+    extents
+}
+
+impl ExpertLayer {
+    /// Gate, up and down of one expert in a publisher's tensors; nothing for records.
+    pub fn slices(&self, expert: u32) -> Option<[Slice; 3]> {
+        let Self { width, inner, .. } = *self;
+        match &self.names {
+            ExpertNames::Separate { gate, up, down } => {
+                let slice = |name: &str, rows, cols| {
+                    Slice::new(name.replace("{e}", &expert.to_string()), rows, cols)
+                };
+                Some([
+                    slice(gate, inner, width),
+                    slice(up, inner, width),
+                    slice(down, width, inner),
+                ])
+            }
+            ExpertNames::Stacked { gate_up, down, interleaved } => {
+                let slice = |name: &str, rows, cols| {
+                    Slice::new(name, rows, cols).in_stack(expert as usize, self.count as usize)
+                };
+                let (up_first, step) = if *interleaved { (1, 2) } else { (inner, 1) };
+                let half = |first| slice(gate_up, 2 * inner, width).select(first, step, inner);
+                Some([half(0), half(up_first), slice(down, width, inner)])
+            }
+            ExpertNames::Records { .. } => None,
+        }
+    }
+
+    pub fn locate(&self, checkpoint: &Checkpoint, expert: u32) -> Result<Location> {
+        let id = ExpertId { layer: self.layer, expert };
+        ensure!(expert < self.count, "there is no {id}");
+        let Some(slices) = self.slices(expert) else {
+            return self.locate_record(checkpoint, id);
+        };
+        let matrices =
+            slices.iter().map(|slice| checkpoint.resolve(slice)).collect::<Result<Vec<_>>>()?;
+        for ((slice, stored), expected) in slices.iter().zip(&matrices).zip(self.encodings) {
+            let (name, found) = (&slice.tensor, stored.encoding);
+            ensure!(
+                found == expected,
+                "tensor {name} is {found}, but the layer's first expert is {expected}"
+            );
+        }
+        let extents = merged(matrices.iter().flat_map(Stored::extents).collect());
+        Ok(Location { id, extents, checksum: None, matrices })
+    }
+
+    fn locate_record(&self, checkpoint: &Checkpoint, id: ExpertId) -> Result<Location> {
+        let listed = checkpoint.manifest().and_then(|manifest| manifest.experts.get(&id.layer));
+        let listed = listed.filter(|listed| listed.formats.map(Encoding::Packed) == self.encodings);
+        let (tensor, &checksum) = listed
+            .and_then(|listed| Some((&listed.tensor, listed.checksums.get(id.expert as usize)?)))
+            .with_context(|| format!("{MANIFEST_FILE} does not list {id}"))?;
+        let size = self.resident_bytes();
+        let records = checkpoint.shaped(tensor, &[self.count as usize, size])?.extent;
+        ensure!(records.len == u64::from(self.count) * size as u64, "tensor {tensor} must be U8");
+        let extents = vec![records.part(id.expert as usize * size, size)];
+        Ok(Location { id, extents, checksum: Some(checksum), matrices: Vec::new() })
+    }
+
+    /// Makes a record from `parts`, the bytes of each of the location's extents. `record` has
+    /// [`Self::resident_bytes`] and need not be zeroed.
+    pub fn assemble(&self, location: &Location, parts: &[&[u8]], record: &mut [u8]) -> Result<()> {
+        let whole = location
+            .extents
+            .iter()
+            .map(|extent| extent.len)
+            .eq(parts.iter().map(|part| part.len() as u64));
+        ensure!(whole, "the bytes of {} are incomplete", location.id);
+        if location.checksum.is_some() {
+            record.copy_from_slice(parts[0]);
+            return location.verify(record);
+        }
+        let bytes = |wanted: Extent| {
+            let index = location
+                .extents
+                .partition_point(|run| (run.file, run.offset) <= (wanted.file, wanted.offset))
+                - 1;
+            &parts[index][(wanted.offset - location.extents[index].offset) as usize..]
+                [..wanted.len as usize]
+        };
+        let mut end = 0;
+        for (stored, range) in location.matrices.iter().zip(self.record_ranges()) {
+            record[end..range.start].fill(0);
+            end = range.end;
+            stored.pack(bytes, &mut record[range]);
+        }
+        record[end..].fill(0);
+        Ok(())
+    }
+
+    /// Reads one expert's record with plain reads.
+    pub fn read(&self, checkpoint: &Checkpoint, expert: u32) -> Result<Vec<u8>> {
+        let location = self.locate(checkpoint, expert)?;
+        let parts = location
+            .extents
+            .iter()
+            .map(|&extent| checkpoint.read(extent))
+            .collect::<Result<Vec<_>>>()?;
+        let mut record = vec![0; self.resident_bytes()];
+        self.assemble(
+            &location,
+            &parts.iter().map(Vec::as_slice).collect::<Vec<_>>(),
+            &mut record,
+        )?;
+        Ok(record)
+    }
+}

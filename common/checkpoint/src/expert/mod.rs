@@ -1,0 +1,174 @@
+//! Experts described as data, so that whoever runs them need know no model family.
+
+mod location;
+
+use std::fmt;
+
+use anyhow::{Result, ensure};
+use coli_kernels::format::{Encoding, Format};
+use coli_kernels::{Form, Matrix};
+use serde::{Deserialize, Serialize};
+
+use coli_kernels::Activation;
+pub use location::{ExpertNames, Location};
+
+/// Records start and end on this boundary, as direct I/O needs.
+pub const RECORD_ALIGN: usize = 4096;
+/// Each matrix of a record starts on a cache line.
+const MATRIX_ALIGN: usize = 64;
+
+const MAX_LAYERS: u32 = 4096;
+const MAX_EXPERTS: u32 = 65_536;
+const MAX_WIDTH: usize = 1 << 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ExpertId {
+    pub layer: u32,
+    pub expert: u32,
+}
+
+impl fmt::Display for ExpertId {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "expert {} of layer {}", self.expert, self.layer)
+    }
+}
+
+/// All routed experts of a model.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Catalog {
+    /// In rising order of [`ExpertLayer::layer`]; dense layers are left out.
+    pub layers: Vec<ExpertLayer>,
+}
+
+/// The experts of one layer, which are alike in all but their weights.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ExpertLayer {
+    pub layer: u32,
+    pub count: u32,
+    /// Of an expert's input and output.
+    pub width: usize,
+    /// Of the vector between its projections.
+    pub inner: usize,
+    pub activation: Activation,
+    pub names: ExpertNames,
+    /// Of gate, up and down.
+    pub encodings: [Encoding; 3],
+}
+
+/// `down(activation(gate x, up x))`, borrowed from a record.
+#[derive(Clone, Copy)]
+pub struct Expert<'a> {
+    pub gate: Matrix<'a>,
+    pub up: Matrix<'a>,
+    pub down: Matrix<'a>,
+    pub activation: Activation,
+}
+
+impl Catalog {
+    pub fn layer(&self, layer: u32) -> Option<&ExpertLayer> {
+        let index = self.layers.binary_search_by_key(&layer, |entry| entry.layer).ok()?;
+        Some(&self.layers[index])
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = ExpertId> {
+        self.layers.iter().flat_map(|entry| {
+            (0..entry.count).map(|expert| ExpertId { layer: entry.layer, expert })
+        })
+    }
+
+    pub fn resident_bytes(&self) -> u64 {
+        self.layers.iter().map(|layer| u64::from(layer.count) * layer.resident_bytes() as u64).sum()
+    }
+
+    pub fn stored_bytes(&self) -> u64 {
+        self.layers.iter().map(|layer| u64::from(layer.count) * layer.stored_bytes() as u64).sum()
+    }
+
+    /// Checks a catalog that came from a peer or a config; every other method relies on this.
+    pub fn validate(&self) -> Result<()> {
+        ensure!(
+            self.layers.is_sorted_by(|a, b| a.layer < b.layer),
+            "expert layers are out of order"
+        );
+        self.layers.iter().try_for_each(ExpertLayer::validate)
+    }
+}
+
+impl ExpertLayer {
+    pub fn validate(&self) -> Result<()> {
+        let Self { layer, count, width, inner, .. } = *self;
+        ensure!(
+            layer < MAX_LAYERS
+                && (1..=MAX_EXPERTS).contains(&count)
+                && [width, inner].iter().all(|size| (1..=MAX_WIDTH).contains(size)),
+            "layer {layer} has {count} experts of {width} x {inner}; the limits are {MAX_LAYERS} layers, {MAX_EXPERTS} experts and widths of {MAX_WIDTH}"
+        );
+        let readable = self
+            .encodings
+            .iter()
+            .zip(self.shapes())
+            .all(|(encoding, (_, cols))| encoding.is_valid(cols));
+        let [gate, up, _] = self.formats().map(|format| format.input_form(false));
+        ensure!(
+            readable && gate.shared_with(up).is_some(),
+            "the experts of layer {layer} have an impossible encoding"
+        );
+        Ok(())
+    }
+
+    /// Rows and columns of gate, up and down.
+    pub fn shapes(&self) -> [(usize, usize); 3] {
+        [(self.inner, self.width), (self.inner, self.width), (self.width, self.inner)]
+    }
+
+    pub fn formats(&self) -> [Format; 3] {
+        self.encodings.map(Encoding::format)
+    }
+
+    /// How this layer's input is rounded, here and on the wire.
+    pub fn input_form(&self, exact: bool) -> Form {
+        let [gate, up, _] = self.formats().map(|format| format.input_form(exact));
+        gate.shared_with(up).unwrap_or(gate)
+    }
+
+    /// Where gate, up and down lie in a record.
+    pub fn record_ranges(&self) -> [std::ops::Range<usize>; 3] {
+        let (formats, shapes, mut end) = (self.formats(), self.shapes(), 0_usize);
+        std::array::from_fn(|index| {
+            let start = end.next_multiple_of(MATRIX_ALIGN);
+            end = start + formats[index].matrix_bytes(shapes[index].0, shapes[index].1);
+            start..end
+        })
+    }
+
+    /// Bytes of a record: one expert's panels, padded with zeros to [`RECORD_ALIGN`].
+    pub fn resident_bytes(&self) -> usize {
+        self.record_ranges()[2].end.next_multiple_of(RECORD_ALIGN)
+    }
+
+    /// Bytes of one expert in its files.
+    pub fn stored_bytes(&self) -> usize {
+        if let ExpertNames::Records { .. } = self.names {
+            return self.resident_bytes();
+        }
+        self.encodings
+            .iter()
+            .zip(self.shapes())
+            .map(|(encoding, (rows, cols))| encoding.stored_bytes(rows, cols))
+            .sum()
+    }
+
+    /// `record` has at least [`Self::resident_bytes`].
+    pub fn view<'a>(&self, record: &'a [u8]) -> Expert<'a> {
+        let (formats, shapes, ranges) = (self.formats(), self.shapes(), self.record_ranges());
+        let [gate, up, down] = std::array::from_fn(|index| {
+            Matrix::new(
+                formats[index],
+                shapes[index].0,
+                shapes[index].1,
+                &record[ranges[index].clone()],
+            )
+        });
+        Expert { gate, up, down, activation: self.activation }
+    }
+}

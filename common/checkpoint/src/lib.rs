@@ -1,0 +1,273 @@
+//! A model's files: their headers, and the way from a tensor's name to its bytes.
+
+mod colibri;
+pub mod expert;
+mod folder;
+mod header;
+mod manifest;
+mod slice;
+mod stored;
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use coli_kernels::format::Element;
+use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::Xxh3;
+
+pub use folder::{CONFIG_FILE, Folder, INDEX_FILE, indexed_shards};
+pub use header::{Dtype, Header, PREFIX_BYTES, json_len};
+pub use manifest::{
+    CONTAINER_VERSION, MANIFEST_FILE, Manifest, PackedExperts, PackedMatrix, checksum,
+};
+pub use slice::Slice;
+pub use stored::Stored;
+
+/// Reads this long from files this large bypass the page cache, which would halve their speed to
+/// keep a second copy of weights that stay in memory anyway.
+const BULK_READ_BYTES: usize = 4 << 20;
+const BULK_FILE_BYTES: u64 = 1 << 30;
+
+const SAMPLES_PER_FILE: u64 = 16;
+const SAMPLE_BYTES: u64 = 256;
+
+/// Where a checkpoint's bytes come from: a folder, or a server that serves ranges.
+pub trait Files: Send + Sync {
+    fn read_at(&self, file: &str, offset: u64, buffer: &mut [u8]) -> Result<()>;
+
+    /// For bytes that are not worth the system's cache.
+    fn read_once(&self, file: &str, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        self.read_at(file, offset, buffer)
+    }
+
+    /// False for a range that was left out of a partial download.
+    fn holds(&self, _file: &str, _offset: u64, _len: u64) -> bool {
+        true
+    }
+}
+
+/// A run of bytes in one of [`Checkpoint::files`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Extent {
+    pub file: usize,
+    pub offset: u64,
+    pub len: u64,
+}
+
+impl Extent {
+    pub fn end(&self) -> u64 {
+        self.offset + self.len
+    }
+
+    /// `len` bytes from `start` within this extent.
+    pub fn part(self, start: usize, len: usize) -> Self {
+        Self { offset: self.offset + start as u64, len: len as u64, ..self }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Shard {
+    pub name: String,
+    pub len: u64,
+    /// The header's end.
+    pub data_start: u64,
+    header_hash: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Tensor {
+    /// Counts from 0 within the checkpoint.
+    pub index: usize,
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    pub extent: Extent,
+}
+
+impl Tensor {
+    /// The number type, if it is a plain float.
+    pub fn element(&self) -> Option<Element> {
+        match self.dtype {
+            Dtype::F32 => Some(Element::F32),
+            Dtype::F16 => Some(Element::F16),
+            Dtype::Bf16 => Some(Element::Bf16),
+            _ => None,
+        }
+    }
+}
+
+/// The config and tensor table of a model. No weights are held.
+pub struct Checkpoint {
+    folder: PathBuf,
+    config: serde_json::Value,
+    manifest: Option<Manifest>,
+    shards: Vec<Shard>,
+    missing: Vec<String>,
+    tensors: HashMap<String, Tensor>,
+    stamps: HashMap<String, String>,
+    source: Box<dyn Files>,
+}
+
+impl Checkpoint {
+    /// `folder` names the model in messages, and is where [`Self::path`] points.
+    pub fn from_headers(
+        folder: &Path,
+        config: serde_json::Value,
+        manifest: Option<Manifest>,
+        mut headers: Vec<Header>,
+        source: Box<dyn Files>,
+    ) -> Result<Self> {
+        headers.sort_by(|a, b| a.name.cmp(&b.name));
+        let mut tensors =
+            HashMap::with_capacity(headers.iter().map(|header| header.tensors.len()).sum());
+        let (mut shards, mut stamps) = (Vec::<Shard>::new(), HashMap::new());
+        for (file, header) in headers.into_iter().enumerate() {
+            let Header { name, len, data_start, hash, .. } = header;
+            shards.push(Shard { name, len, data_start, header_hash: hash });
+            stamps.extend(header.stamps);
+            for listed in header.tensors {
+                let extent = Extent { file, offset: listed.offset, len: listed.len };
+                let tensor = Tensor {
+                    index: tensors.len(),
+                    dtype: listed.dtype,
+                    shape: listed.shape,
+                    extent,
+                };
+                match tensors.entry(listed.name) {
+                    Entry::Vacant(slot) => drop(slot.insert(tensor)),
+                    Entry::Occupied(other) => bail!(
+                        "in {}, both {} and {} hold {:?}; remove the file that belongs to another model",
+                        folder.display(),
+                        shards[other.get().extent.file].name,
+                        shards[file].name,
+                        other.key()
+                    ),
+                }
+            }
+        }
+        Ok(Self {
+            folder: folder.to_owned(),
+            config,
+            manifest,
+            shards,
+            missing: Vec::new(),
+            tensors,
+            stamps,
+            source,
+        })
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub fn config(&self) -> &serde_json::Value {
+        &self.config
+    }
+
+    /// Present in our own container.
+    pub fn manifest(&self) -> Option<&Manifest> {
+        self.manifest.as_ref()
+    }
+
+    /// In order of name.
+    pub fn files(&self) -> &[Shard] {
+        &self.shards
+    }
+
+    /// Shards that the index names and the folder lacks.
+    pub fn missing_files(&self) -> &[String] {
+        &self.missing
+    }
+
+    pub fn path(&self, file: usize) -> PathBuf {
+        self.folder.join(&self.shards[file].name)
+    }
+
+    pub fn tensors(&self) -> impl ExactSizeIterator<Item = (&str, &Tensor)> {
+        self.tensors.iter().map(|(name, tensor)| (name.as_str(), tensor))
+    }
+
+    pub fn tensor(&self, name: &str) -> Option<&Tensor> {
+        self.tensors.get(name)
+    }
+
+    pub fn require(&self, name: &str) -> Result<&Tensor> {
+        self.tensor(name).ok_or_else(|| anyhow!("tensor {name} is missing"))
+    }
+
+    /// The tensor, if it has the shape that the config implies.
+    pub fn shaped(&self, name: &str, shape: &[usize]) -> Result<&Tensor> {
+        let tensor = self.require(name)?;
+        ensure!(
+            tensor.shape == shape,
+            "{}: tensor {name} has shape {:?}, but {CONFIG_FILE} implies {shape:?}",
+            self.shards[tensor.extent.file].name,
+            tensor.shape
+        );
+        Ok(tensor)
+    }
+
+    /// False if these bytes were left out of a partial download.
+    pub fn holds(&self, extent: Extent) -> bool {
+        self.source.holds(&self.shards[extent.file].name, extent.offset, extent.len)
+    }
+
+    pub fn read_into(&self, extent: Extent, buffer: &mut [u8]) -> Result<()> {
+        assert_eq!(buffer.len() as u64, extent.len);
+        if buffer.is_empty() {
+            return Ok(());
+        }
+        let shard = &self.shards[extent.file];
+        let is_bulk = buffer.len() >= BULK_READ_BYTES && shard.len >= BULK_FILE_BYTES;
+        let read = if is_bulk { Files::read_once } else { Files::read_at };
+        read(&*self.source, &shard.name, extent.offset, buffer).with_context(|| {
+            let path = self.path(extent.file);
+            format!(
+                "cannot read {} at byte {}; check the drive, or fetch the file again",
+                path.display(),
+                extent.offset
+            )
+        })
+    }
+
+    pub fn read(&self, extent: Extent) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; extent.len as usize];
+        self.read_into(extent, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// The bytes of a file that its digest covers, besides the header.
+    pub fn samples(&self, file: usize) -> Vec<Extent> {
+        let Shard { len, data_start, .. } = self.shards[file];
+        let stride = (len - data_start) / SAMPLES_PER_FILE;
+        let sample = |index| Extent {
+            file,
+            offset: data_start + index * stride + stride / 2,
+            len: SAMPLE_BYTES.min(stride / 2),
+        };
+        (0..SAMPLES_PER_FILE).map(sample).filter(|extent| extent.len > 0).collect()
+    }
+
+    /// A hash of one file's header and samples, by which a partial copy is recognised.
+    pub fn digest(&self, file: usize) -> Result<u64> {
+        let mut hash = Xxh3::with_seed(self.shards[file].header_hash);
+        for sample in self.samples(file) {
+            hash.update(&self.read(sample)?);
+        }
+        Ok(hash.digest())
+    }
+
+    /// 32 hex digits that identify the model: a hash of the config, the manifest and every digest.
+    pub fn fingerprint(&self) -> Result<String> {
+        let digests: Vec<u64> = (0..self.shards.len())
+            .into_par_iter()
+            .map(|file| self.digest(file))
+            .collect::<Result<_>>()?;
+        let mut hash = Xxh3::new();
+        hash.update(&serde_json::to_vec(&(&self.config, &self.manifest, digests))?);
+        Ok(format!("{:032x}", hash.digest128()))
+    }
+}

@@ -1,0 +1,63 @@
+//! The manifest of our own container: it names each tensor's format and checksum.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
+use coli_kernels::format::Format;
+use serde::{Deserialize, Serialize};
+
+pub const MANIFEST_FILE: &str = "coli.json";
+pub const CONTAINER_VERSION: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Manifest {
+    /// The container's version, and the first field of the file.
+    pub coli_container: u32,
+    /// The recipe that was applied.
+    pub quant: String,
+    /// The fingerprint of the checkpoint that was converted.
+    pub source: String,
+    /// By [`super::Slice::key`], which also names the U8 tensor that holds the panels.
+    pub matrices: BTreeMap<String, PackedMatrix>,
+    /// By layer. A layer that is absent has its experts in the source checkpoint.
+    pub experts: BTreeMap<u32, PackedExperts>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PackedMatrix {
+    pub format: Format,
+    pub rows: usize,
+    pub cols: usize,
+    pub checksum: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PackedExperts {
+    /// A U8 tensor `[experts, record bytes]` that starts on a 4 KiB boundary.
+    pub tensor: String,
+    /// Of gate, up and down.
+    pub formats: [Format; 3],
+    /// One for each record.
+    pub checksums: Vec<u64>,
+}
+
+/// The checksum of packed matrices and expert records: XXH3, 64 bits.
+pub fn checksum(bytes: &[u8]) -> u64 {
+    xxhash_rust::xxh3::xxh3_64(bytes)
+}
+
+impl Manifest {
+    pub fn parse(text: &str) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            coli_container: u32,
+        }
+        let damaged = || format!("{MANIFEST_FILE} is damaged; convert the model again");
+        let version = serde_json::from_str::<Versioned>(text).with_context(damaged)?.coli_container;
+        ensure!(
+            version == CONTAINER_VERSION,
+            "{MANIFEST_FILE} is of container version {version}, and this coli reads version {CONTAINER_VERSION}; upgrade coli"
+        );
+        serde_json::from_str(text).with_context(damaged)
+    }
+}

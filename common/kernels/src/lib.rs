@@ -1,0 +1,24 @@
+//! Weight formats, SIMD kernels and the thread pool.
+//!
+//! This crate knows no model family and opens no file or socket.
+
+mod activations;
+pub mod format;
+mod glu;
+mod matrix;
+mod rows;
+mod scratch;
+pub mod simd;
+mod thread_pool;
+pub mod vector;
+
+pub use activations::{Activations, Form, Precision};
+pub use glu::Activation;
+pub use matrix::Matrix;
+pub use rows::Rows;
+pub use scratch::Scratch;
+pub use thread_pool::ThreadPool;
+
+/// Rises whenever the bits of any result change, so that machines and saved state of different
+/// releases are never mixed.
+pub const NUMERICS_VERSION: u32 = 1;

@@ -1,0 +1,277 @@
+//! Arithmetic on single vectors, with the same bits on every machine.
+//!
+//! Sums keep sixteen partial sums, chosen by position, and `exp` is our own polynomial, since
+//! system maths libraries differ. The compiler vectorises these loops without reordering them.
+
+use half::bf16;
+
+use crate::simd::vectorised;
+
+const LANES: usize = 16;
+
+/// Within two units in the last place; exactly 0 below -87, so minus infinity masks.
+#[inline(always)]
+pub fn exp(x: f32) -> f32 {
+    // Adding this leaves the nearest integer in the low bits of the sum.
+    const ROUNDER: f32 = 12_582_912.0;
+    const LN_2_HIGH: f32 = 355.0 / 512.0;
+    const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
+    let capped = if x > 88.0 { 88.0 } else { x };
+    let shifted = capped.mul_add(std::f32::consts::LOG2_E, ROUNDER);
+    let power = shifted - ROUNDER;
+    let rest = power.mul_add(-LN_2_LOW, power.mul_add(-LN_2_HIGH, capped));
+    let mut series = 1.0 / 5040.0;
+    for coefficient in [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+        series = rest.mul_add(series, coefficient);
+    }
+    let scale = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
+    if x < -87.0 { 0.0 } else { series * scale }
+}
+
+#[inline(always)]
+pub fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + exp(-x))
+}
+
+#[inline(always)]
+pub fn silu(x: f32) -> f32 {
+    x * sigmoid(x)
+}
+
+#[inline(always)]
+pub fn tanh(x: f32) -> f32 {
+    let square = x * x;
+    // Near zero the closed form cancels, and the series is exact to f32.
+    let series = x * (1.0 + square * (-1.0 / 3.0 + square * (2.0 / 15.0 - square * 17.0 / 315.0)));
+    if x.abs() < 0.125 { series } else { 1.0 - 2.0 / (exp(2.0 * x) + 1.0) }
+}
+
+#[inline(always)]
+fn fold_lanes(mut lanes: [f32; LANES], combine: impl Fn(f32, f32) -> f32) -> f32 {
+    for half in [8, 4, 2, 1] {
+        for lane in 0..half {
+            lanes[lane] = combine(lanes[lane], lanes[lane + half]);
+        }
+    }
+    lanes[0]
+}
+
+#[inline(always)]
+fn reduce(values: &[f32], start: f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
+    let mut lanes = [start; LANES];
+    let (chunks, tail) = values.as_chunks::<LANES>();
+    for chunk in chunks {
+        lanes = std::array::from_fn(|lane| combine(lanes[lane], chunk[lane]));
+    }
+    for (lane, &value) in lanes.iter_mut().zip(tail) {
+        *lane = combine(*lane, value);
+    }
+    fold_lanes(lanes, combine)
+}
+
+pub fn sum(values: &[f32]) -> f32 {
+    vectorised(
+        #[inline(always)]
+        || reduce(values, 0.0, |a, b| a + b),
+    )
+}
+
+/// Minus infinity for no values; NaNs are passed over.
+pub fn max(values: &[f32]) -> f32 {
+    vectorised(
+        #[inline(always)]
+        || reduce(values, f32::NEG_INFINITY, |a, b| if b > a { b } else { a }),
+    )
+}
+
+pub fn dot(a: &[f32], b: &[f32]) -> f32 {
+    assert_eq!(a.len(), b.len());
+    vectorised(
+        #[inline(always)]
+        || {
+            let mut lanes = [0.0; LANES];
+            let ((a_chunks, a_tail), (b_chunks, b_tail)) =
+                (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+            for (a, b) in a_chunks.iter().zip(b_chunks) {
+                lanes = std::array::from_fn(|lane| a[lane].mul_add(b[lane], lanes[lane]));
+            }
+            for (lane, (a, b)) in lanes.iter_mut().zip(a_tail.iter().zip(b_tail)) {
+                *lane = a.mul_add(*b, *lane);
+            }
+            fold_lanes(lanes, |a, b| a + b)
+        },
+    )
+}
+
+/// `values[i] = op(values[i])`.
+#[inline]
+pub fn map(values: &mut [f32], op: impl Fn(f32) -> f32) {
+    // Units take no memory, and only say how many values there are.
+    combine(
+        values,
+        &vec![(); values.len()],
+        #[inline(always)]
+        move |value, ()| op(value),
+    );
+}
+
+/// `values[i] = op(values[i], other[i])`.
+#[inline]
+pub fn combine<T: Copy>(values: &mut [f32], other: &[T], op: impl Fn(f32, T) -> f32) {
+    assert_eq!(values.len(), other.len());
+    vectorised(
+        #[inline(always)]
+        move || {
+            let ((chunks, tail), (others, other_tail)) =
+                (values.as_chunks_mut::<LANES>(), other.as_chunks::<LANES>());
+            for (chunk, other) in chunks.iter_mut().zip(others) {
+                // On a copy, no store can change what `op` has borrowed, so the loop vectorises.
+                let mut copy = *chunk;
+                for lane in 0..LANES {
+                    copy[lane] = op(copy[lane], other[lane]);
+                }
+                *chunk = copy;
+            }
+            for (value, &other) in tail.iter_mut().zip(other_tail) {
+                *value = op(*value, other);
+            }
+        },
+    );
+}
+
+pub fn scale(values: &mut [f32], factor: f32) {
+    map(values, move |value| value * factor);
+}
+
+pub fn multiply(values: &mut [f32], other: &[f32]) {
+    combine(values, other, |value, other| value * other);
+}
+
+pub fn add_scaled(values: &mut [f32], scale: f32, other: &[f32]) {
+    combine(values, other, move |value, other| other.mul_add(scale, value));
+}
+
+pub fn add_scaled_bf16(values: &mut [f32], scale: f32, other: &[bf16]) {
+    combine(values, other, move |value, other| widen_bf16(other.to_bits()).mul_add(scale, value));
+}
+
+/// Adds `terms` to `sums`, each row of them times `factors`.
+pub(crate) fn add_products(sums: &mut [f32], terms: &[f32], factors: &[f32]) {
+    vectorised(
+        #[inline(always)]
+        || {
+            for (sums, terms) in
+                sums.chunks_exact_mut(factors.len()).zip(terms.chunks_exact(factors.len()))
+            {
+                for (sum, (term, factor)) in sums.iter_mut().zip(terms.iter().zip(factors)) {
+                    *sum = term.mul_add(*factor, *sum);
+                }
+            }
+        },
+    );
+}
+
+#[inline(always)]
+pub(crate) fn widen_bf16(bits: u16) -> f32 {
+    f32::from_bits(u32::from(bits) << 16)
+}
+
+/// Rounds to nearest even, without branches. Every NaN becomes the same one.
+#[inline(always)]
+pub(crate) fn narrow_bf16(value: f32) -> u16 {
+    let bits = value.to_bits();
+    let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16;
+    (if value.is_nan() { 0x7fc0 } else { rounded }) as u16
+}
+
+pub fn round_to_bf16(values: &[f32], out: &mut [bf16]) {
+    assert_eq!(values.len(), out.len());
+    vectorised(
+        #[inline(always)]
+        || {
+            for (out, &value) in out.iter_mut().zip(values) {
+                *out = bf16::from_bits(narrow_bf16(value));
+            }
+        },
+    );
+}
+
+/// Replaces each value by `exp(value - shift)` and returns their sum.
+pub fn exponentiate(values: &mut [f32], shift: f32) -> f32 {
+    map(
+        values,
+        #[inline(always)]
+        move |value| exp(value - shift),
+    );
+    sum(values)
+}
+
+pub fn softmax(values: &mut [f32]) {
+    let total = exponentiate(values, max(values));
+    scale(values, 1.0 / total);
+}
+
+/// Divides by the root of the mean square plus `epsilon`.
+pub fn rms_normalise(values: &mut [f32], epsilon: f32) {
+    let mean_square = dot(values, values) / values.len() as f32;
+    scale(values, 1.0 / (mean_square + epsilon).sqrt());
+}
+
+/// The indices of the `count` largest values, in index order. Ties go to the lower index.
+pub fn top_indices(values: &[f32], count: usize) -> Vec<usize> {
+    let mut indices: Vec<usize> = (0..values.len()).collect();
+    if count < values.len() {
+        indices.select_nth_unstable_by(count, |&a, &b| {
+            values[b].total_cmp(&values[a]).then(a.cmp(&b))
+        });
+        indices.truncate(count);
+        indices.sort_unstable();
+    }
+    indices
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn exp_and_tanh_follow_the_f64_functions() {
+        for step in -86_000..88_000 {
+            let x = step as f32 * 1e-3;
+            let close = |ours: f32, exact: f64, units: f64| {
+                (f64::from(ours) - exact).abs() <= exact.abs() * units * f64::from(f32::EPSILON)
+            };
+            assert!(close(exp(x), f64::from(x).exp(), 2.0), "exp {x}");
+            assert!(close(tanh(x / 8.0), f64::from(x / 8.0).tanh(), 16.0), "tanh {x}");
+        }
+        assert_eq!(
+            (exp(f32::NEG_INFINITY), exp(0.0), tanh(1e9), tanh(-1e9)),
+            (0.0, 1.0, 1.0, -1.0)
+        );
+        assert!(exp(f32::NAN).is_nan());
+    }
+
+    #[test]
+    fn masked_scores_change_no_bit_of_a_softmax() {
+        let scores: Vec<f32> = (0..37).map(|i| (i * i % 23) as f32 * 0.37).collect();
+        let (mut plain, mut masked) = (scores.clone(), scores);
+        masked.resize(70, f32::NEG_INFINITY);
+        softmax(&mut plain);
+        softmax(&mut masked);
+        assert_eq!(plain, masked[..37]);
+    }
+
+    #[test]
+    fn bf16_rounding_matches_the_half_crate() {
+        for bits in (0..u32::MAX).step_by(32_768 * 5).chain((0..u32::MAX).step_by(99_991)) {
+            let value = f32::from_bits(bits);
+            assert!(value.is_nan() || narrow_bf16(value) == bf16::from_f32(value).to_bits());
+        }
+    }
+
+    #[test]
+    fn top_indices_prefers_the_earlier_of_a_tie() {
+        assert_eq!(top_indices(&[1.0, 5.0, 3.0, 3.0, 9.0], 3), [1, 2, 4]);
+        assert_eq!(top_indices(&[1.0, 0.0], 3), [0, 1]);
+    }
+}

@@ -1,0 +1,148 @@
+//! The wait for the first workers, and naming experts that nobody has.
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use coli_host::progress::Progress;
+use coli_service::Numbering;
+
+use super::{Shared, Status, WorkerState, WorkerStatus};
+
+const POLL: Duration = Duration::from_millis(25);
+const REMINDER: Duration = Duration::from_secs(10);
+const WARMING: Duration = Duration::from_secs(2);
+const LAYERS_NAMED: usize = 4;
+const RUNS_NAMED: usize = 8;
+
+pub fn wait(shared: &Shared, address: SocketAddr, timeout: Duration) -> Result<()> {
+    let wanted = shared.config.min_workers;
+    let (mut progressed_at, mut told_at) = (Instant::now(), Instant::now());
+    let (mut told, mut most_held) = (None, 0);
+    let mut meter = Meter::default();
+    loop {
+        let began = Instant::now();
+        let status = shared.status();
+        let count = |state| status.workers.iter().filter(|worker| worker.state == state).count();
+        let ready = count(WorkerState::Ready);
+        if ready >= wanted && status.missing_experts == 0 {
+            shared.state.lock().has_started = true;
+            if wanted > 0 {
+                let_caches_fill(shared);
+                tracing::info!("cluster ready: {}", roll_call(&status));
+            }
+            return Ok(());
+        }
+        let held = meter.follow(&status);
+        if held > most_held {
+            (most_held, progressed_at) = (held, Instant::now());
+        }
+        let all_have_come = wanted > 0 && ready >= wanted && ready == status.workers.len();
+        if all_have_come || progressed_at.elapsed() >= timeout {
+            bail!(failure(shared, &status, ready, address));
+        }
+        let states: Vec<_> = status.workers.iter().map(|worker| worker.state).collect();
+        if told.as_ref() != Some(&states) || told_at.elapsed() > REMINDER {
+            let (names, wanted) = (roll_call(&status), wanted.max(1));
+            tracing::info!("waiting for workers on {address}, {ready} of {wanted} ready: {names}");
+            (told, told_at) = (Some(states), Instant::now());
+        }
+        // A status of a large model takes a while, and holds a lock that the network needs.
+        std::thread::sleep(POLL.max(10 * began.elapsed()));
+    }
+}
+
+/// Gives a small model's workers the moment that they need to load their shares. A large one's go
+/// on loading while they work.
+fn let_caches_fill(shared: &Shared) {
+    let is_warm = |worker: &WorkerStatus| {
+        let grain = worker.share_bytes / worker.share_experts.max(1) as u64;
+        let most = worker.share_bytes.min((worker.cache_bytes / 10 * 9).saturating_sub(grain));
+        worker.state != WorkerState::Ready || worker.resident_bytes >= most
+    };
+    let start = Instant::now();
+    while start.elapsed() < WARMING && !shared.status().workers.iter().all(is_warm) {
+        std::thread::sleep(POLL);
+    }
+    shared.changed.notify_one();
+}
+
+/// The progress of all shares together.
+#[derive(Default)]
+struct Meter {
+    progress: Option<Progress>,
+    total: u64,
+    shown: u64,
+}
+
+impl Meter {
+    /// Returns the bytes held.
+    fn follow(&mut self, status: &Status) -> u64 {
+        let total = status.workers.iter().map(|worker| worker.share_bytes).sum();
+        let held: u64 = status.workers.iter().map(|worker| worker.held_bytes).sum();
+        match &self.progress {
+            Some(progress) if total == self.total => progress.add(held.saturating_sub(self.shown)),
+            _ if total > 0 => {
+                self.progress.insert(Progress::bytes("workers fetching experts", total)).skip(held);
+            }
+            _ => {}
+        }
+        (self.total, self.shown) = (total, held);
+        held
+    }
+}
+
+fn roll_call(status: &Status) -> String {
+    let describe = |worker: &WorkerStatus| {
+        let trouble = worker.trouble.as_ref().map(|why| format!(": {why}")).unwrap_or_default();
+        format!("{} ({}, {} experts{trouble})", worker.name, worker.state, worker.share_experts)
+    };
+    match status.workers.as_slice() {
+        [] => "nobody has joined".into(),
+        workers => workers.iter().map(describe).collect::<Vec<_>>().join(", "),
+    }
+}
+
+fn failure(shared: &Shared, status: &Status, ready: usize, address: SocketAddr) -> String {
+    let (wanted, names) = (shared.config.min_workers, roll_call(status));
+    let mut parts = Vec::new();
+    if ready < wanted.max(1) {
+        parts.push(format!(
+            "only {ready} of {} workers were ready at --join-timeout: {names}; start them with \
+             `coli worker --coordinator HOST:{}` and the same COLI_CLUSTER_TOKEN, and let that \
+             port through the firewall",
+            wanted.max(1),
+            address.port()
+        ));
+    }
+    let missing = shared.state.lock().missing();
+    if !missing.is_empty() {
+        parts.push(format!(
+            "no machine has {} of the {} experts ({}); start workers with --model (a copy or the \
+             hub id) and enough --store-gb between them",
+            missing.len(),
+            status.experts,
+            name_experts(&shared.numbering, &missing)
+        ));
+    }
+    parts.join("; ")
+}
+
+/// As "layer 0: experts 1, 4-7; layer 2: experts 3". `experts` is in rising order.
+pub fn name_experts(numbering: &Numbering, experts: &[usize]) -> String {
+    let ids: Vec<_> = experts.iter().map(|&number| numbering.id(number)).collect();
+    let layers = ids.chunk_by(|a, b| a.layer == b.layer).map(|layer| {
+        let runs = layer.chunk_by(|a, b| a.expert + 1 == b.expert).map(|run| match run {
+            [first, .., last] => format!("{}-{}", first.expert, last.expert),
+            _ => run[0].expert.to_string(),
+        });
+        format!("layer {}: experts {}", layer[0].layer, abridge(runs, RUNS_NAMED, ", "))
+    });
+    abridge(layers, LAYERS_NAMED, "; ")
+}
+
+fn abridge(mut items: impl Iterator<Item = String>, most: usize, separator: &str) -> String {
+    let mut named: Vec<String> = items.by_ref().take(most).collect();
+    named.extend(items.next().map(|_| "and more".into()));
+    named.join(separator)
+}

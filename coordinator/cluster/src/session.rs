@@ -1,0 +1,280 @@
+//! The coordinator's side of each link: the handshake, heartbeats, and answers to calls.
+
+use std::convert::Infallible;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use coli_proto::wire::{self, Hello, Offer, Ping, Purpose};
+use coli_proto::{Link, Listener, Message, Receiver, Refused, SILENCE_LIMIT, Sender};
+use coli_service::hello;
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::{MissedTickBehavior, timeout};
+
+use super::policy::member::{HEARTBEAT, Standing};
+use super::state::{Arrival, Outbox, State};
+use super::{Shared, weights};
+
+/// A worker opens and checks its copy of the model before it answers, perhaps over the internet.
+const OFFER_TIMEOUT: Duration = Duration::from_secs(600);
+/// Round trips measured before a worker is given a share.
+const FIRST_PINGS: usize = 12;
+
+pub async fn accept(shared: Arc<Shared>, mut listener: Listener) {
+    loop {
+        let link = tokio::select! {
+            Some(link) = listener.accept() => link,
+            () = shared.closing.notified() => return listener.close().await,
+        };
+        let (shared, peer) = (shared.clone(), link.peer);
+        tokio::spawn(async move {
+            match greet(&shared, link).await {
+                Err(error) if error.is::<Refused>() => tracing::warn!("refused {peer}: {error}"),
+                Err(error) => tracing::debug!("link from {peer} ended: {error:#}"),
+                Ok(()) => {}
+            }
+        });
+    }
+}
+
+async fn refuse(link: Link, reason: String) -> Result<()> {
+    tracing::warn!("refused {}: {reason}", link.peer);
+    link.refuse(&reason).await;
+    Ok(())
+}
+
+async fn greet(shared: &Arc<Shared>, mut link: Link) -> Result<()> {
+    let Message::Hello(greeting) = link.receiver.recv_within(SILENCE_LIMIT).await? else {
+        bail!("no greeting");
+    };
+    if let Some(reason) = version_conflict(&greeting) {
+        return refuse(link, reason).await;
+    }
+    match greeting.purpose() {
+        Purpose::Control => work_with(shared, link).await,
+        Purpose::Calls => {
+            let awaited = shared.state.lock().awaited.remove(&greeting.session);
+            awaited.and_then(|handshake| handshake.send(link).ok()).context("no such session")
+        }
+        Purpose::Weights => {
+            ensure!(shared.state.lock().worker_in(greeting.session).is_some(), "no such session");
+            weights::serve(shared, link).await
+        }
+        Purpose::Status => {
+            let json = serde_json::to_string(&shared.status())?;
+            link.sender.send(Message::Report(wire::Report { json })).await?;
+            link.receiver.until_closed().await;
+            Ok(())
+        }
+        Purpose::Unspecified => bail!("an unknown kind of link"),
+    }
+}
+
+fn version_conflict(theirs: &Hello) -> Option<String> {
+    let ours = hello(Purpose::Control, 0);
+    let (kind, theirs, ours) = match theirs.protocol == ours.protocol {
+        true => ("numerics", theirs.numerics, ours.numerics),
+        false => ("protocol", theirs.protocol, ours.protocol),
+    };
+    (theirs != ours).then(|| {
+        format!(
+            "the worker has {kind} version {theirs} and the coordinator {ours}; install the same \
+             release of coli on both"
+        )
+    })
+}
+
+/// One worker's session, from its welcome to its departure.
+async fn work_with(shared: &Arc<Shared>, mut control: Link) -> Result<()> {
+    let session = RandomState::new().hash_one(control.peer);
+    let welcome = wire::Welcome { session, ..shared.welcome.clone() };
+    control.sender.send(Message::Welcome(welcome)).await?;
+    let Message::Offer(mut offer) = control.receiver.recv_within(OFFER_TIMEOUT).await? else {
+        bail!("no offer");
+    };
+    if is_in_use(shared, offer.id).await {
+        let reason = "a running worker has the same identity, so one store is a copy of the \
+                      other; delete the file `worker` in the copy";
+        return refuse(control, reason.into()).await;
+    }
+    let (arrived, calls_link) = oneshot::channel();
+    shared.state.lock().awaited.insert(session, arrived);
+    let ready = async { anyhow::Ok((measure(&mut control, &mut offer).await?, calls_link.await?)) };
+    let ready = timeout(SILENCE_LIMIT, ready).await;
+    shared.state.lock().awaited.remove(&session);
+    let (round_trips, mut link) = ready??;
+
+    let ((calls, queued_calls), (share, shares)) =
+        (mpsc::unbounded_channel(), watch::channel(None));
+    let (address, transport) = (control.peer, control.transport);
+    let outbox = Outbox { session, calls, share };
+    let arrival = Arrival { offer, address, transport, round_trips, outbox };
+    let admitted = shared.state.lock().admit(arrival, shared.now());
+    let worker = match admitted {
+        Ok(worker) => worker,
+        Err(error) => return refuse(control, format!("{error:#}")).await,
+    };
+    let name = shared.state.lock().peers[worker].name.clone();
+    tracing::info!("worker {name} joined from {address} over {transport}");
+    shared.changed.notify_one();
+
+    let seat = Seat { shared, session };
+    let Err(error) = tokio::select! {
+        ended = seat.hear_answers(&mut link.receiver) => ended,
+        ended = forward(queued_calls, &link.sender) => ended,
+        ended = seat.hear_reports(&mut control.receiver) => ended,
+        ended = instruct(&seat, shares, &control.sender) => ended,
+        ended = seat.watch_over() => ended,
+    };
+    let was_leaving = seat.with(|state, worker| {
+        let was_leaving = state.members[worker].standing == Standing::Leaving;
+        state.disconnect(worker, shared.now());
+        Ok(was_leaving)
+    })?;
+    if was_leaving {
+        tracing::info!("worker {name} left");
+    } else {
+        tracing::warn!("lost worker {name} ({error:#}); its experts go to other copies");
+    }
+    shared.changed.notify_one();
+    Ok(())
+}
+
+/// Tells a cloned store from a worker that restarted before its old session timed out.
+async fn is_in_use(shared: &Shared, id: u64) -> bool {
+    let heard = || {
+        let state = shared.state.lock();
+        let worker = state.worker_with_id(id)?;
+        state.members[worker].is_connected().then(|| state.peers[worker].heard)
+    };
+    let Some(before) = heard() else { return false };
+    tokio::time::sleep(Duration::from_secs_f64(4.0 * HEARTBEAT)).await;
+    heard().is_some_and(|after| after > before + 1)
+}
+
+/// The first round trips. The first ping also tells the worker to dial its calls link.
+async fn measure(control: &mut Link, offer: &mut Offer) -> Result<Vec<f64>> {
+    let mut round_trips = Vec::new();
+    for _ in 0..FIRST_PINGS {
+        let sent = Instant::now();
+        control.sender.send(Message::Ping(Ping::default())).await?;
+        loop {
+            match control.receiver.recv().await? {
+                Message::Pong(_) => break round_trips.push(sent.elapsed().as_secs_f64()),
+                Message::Holdings(holdings) => offer.holdings = Some(holdings),
+                _ => bail!("the worker left during the handshake"),
+            }
+        }
+    }
+    Ok(round_trips)
+}
+
+async fn forward(mut calls: mpsc::UnboundedReceiver<Message>, link: &Sender) -> Result<Infallible> {
+    loop {
+        link.send(calls.recv().await.context("it joined again")?).await?;
+    }
+}
+
+/// Sends heartbeats and shares.
+async fn instruct(
+    seat: &Seat<'_>,
+    mut shares: watch::Receiver<Option<wire::Share>>,
+    control: &Sender,
+) -> Result<Infallible> {
+    let mut heartbeats = heartbeats();
+    loop {
+        let message = tokio::select! {
+            _ = heartbeats.tick() => {
+                Some(Message::Ping(Ping { stamp: seat.shared.start.elapsed().as_micros() as u64 }))
+            }
+            Ok(()) = shares.changed() => shares.borrow_and_update().clone().map(Message::Share),
+        };
+        if let Some(message) = message {
+            control.send(message).await?;
+        }
+    }
+}
+
+fn heartbeats() -> tokio::time::Interval {
+    let mut interval = tokio::time::interval(Duration::from_secs_f64(HEARTBEAT));
+    interval.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    interval
+}
+
+/// A session's hold on its place among the members, which a newer session may take over.
+struct Seat<'a> {
+    shared: &'a Shared,
+    session: u64,
+}
+
+impl Seat<'_> {
+    fn with<T>(&self, act: impl FnOnce(&mut State, usize) -> Result<T>) -> Result<T> {
+        let mut state = self.shared.state.lock();
+        let worker = state.worker_in(self.session).context("it joined again")?;
+        act(&mut state, worker)
+    }
+
+    async fn hear_answers(&self, link: &mut Receiver) -> Result<Infallible> {
+        loop {
+            let message = link.recv().await?;
+            let Shared { numbering, .. } = self.shared;
+            self.with(|state, worker| state.hear(worker, message, numbering, self.shared.now()))?;
+        }
+    }
+
+    async fn hear_reports(&self, control: &mut Receiver) -> Result<Infallible> {
+        loop {
+            let message = control.recv().await?;
+            self.with(|state, worker| {
+                state.peers[worker].heard += 1;
+                let member = &mut state.members[worker];
+                member.heard();
+                match message {
+                    Message::Pong(pong) => {
+                        let round_trip = self.shared.now() - pong.stamp as f64 / 1e6;
+                        member.speed.heard_heartbeat(round_trip.max(0.0));
+                    }
+                    Message::Holdings(holdings) => state.update_holdings(worker, &holdings)?,
+                    Message::Leaving(_) => member.standing = Standing::Leaving,
+                    _ => bail!("it sent an unexpected message"),
+                }
+                Ok(())
+            })?;
+        }
+    }
+
+    /// Counts heartbeats apart from sending them, which a dead link would hold up.
+    async fn watch_over(&self) -> Result<Infallible> {
+        let mut heartbeats = heartbeats();
+        loop {
+            heartbeats.tick().await;
+            self.with(|state, worker| {
+                let member = &mut state.members[worker];
+                let before = member.standing;
+                ensure!(member.pinged(), "no heartbeat for {} s", SILENCE_LIMIT.as_secs());
+                if member.standing != before {
+                    let name = &state.peers[worker].name;
+                    tracing::warn!("worker {name} is not answering; its calls go to other copies");
+                }
+                let is_busy = || state.calls.values().any(|call| call.waits_for(worker));
+                ensure!(before != Standing::Leaving || is_busy(), "it has drained");
+                Ok(())
+            })?;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn another_version_is_refused_by_name() {
+        let ours = hello(Purpose::Control, 0);
+        assert_eq!(version_conflict(&ours), None);
+        let reason = |hello| version_conflict(&hello).unwrap();
+        assert!(reason(Hello { protocol: 77, ..ours }).contains("protocol version 77"));
+        assert!(reason(Hello { numerics: 78, ..ours }).contains("numerics version 78"));
+    }
+}

@@ -1,0 +1,111 @@
+//! Doing the jobs, on every core and in bounded memory.
+
+use anyhow::{Context, Result};
+use coli_checkpoint::expert::ExpertLayer;
+use coli_checkpoint::{Checkpoint, Stored};
+use coli_kernels::format::{Encoding, Format, PANEL};
+use rayon::prelude::*;
+use xxhash_rust::xxh3::Xxh3;
+
+use super::layout::{Job, Work};
+use super::output::Output;
+
+/// The most output that is in memory at once, but for a single larger record.
+const WAVE_BYTES: u64 = 256 << 20;
+/// A large tensor is written in pieces of about this size.
+const PIECE_BYTES: usize = 16 << 20;
+
+/// Returns each job's key and checksum; `advance` is told of source bytes as they are done.
+pub(super) fn run(
+    jobs: &[&Job],
+    source: &Checkpoint,
+    output: &Output,
+    advance: &(impl Fn(u64) + Sync),
+) -> Result<Vec<(String, u64)>> {
+    let mut held = 0;
+    let waves = jobs.chunk_by(|job, _| {
+        held = if held >= WAVE_BYTES { 0 } else { held + job.writes.len };
+        held > 0
+    });
+    let mut checksums = Vec::new();
+    for wave in waves {
+        let one = |job: &&Job| {
+            let checksum = run_one(job, source, output, advance)?;
+            output.record(&job.key, checksum)?;
+            Ok((job.key.clone(), checksum))
+        };
+        checksums.append(&mut wave.par_iter().map(one).collect::<Result<_>>()?);
+    }
+    Ok(checksums)
+}
+
+fn run_one(job: &Job, source: &Checkpoint, output: &Output, advance: impl Fn(u64)) -> Result<u64> {
+    let (mut hash, mut written) = (Xxh3::new(), 0);
+    let share = |bytes: u64| {
+        (u128::from(job.bytes_read()) * u128::from(bytes) / u128::from(job.writes.len.max(1)))
+            as u64
+    };
+    let mut emit = |bytes: &[u8]| -> Result<()> {
+        output.write(job.writes, written, bytes)?;
+        hash.update(bytes);
+        let before = share(written);
+        written += bytes.len() as u64;
+        advance(share(written) - before);
+        Ok(())
+    };
+    match job.work {
+        Work::Copy => {
+            let (extent, len) = (job.reads[0], job.reads[0].len as usize);
+            for start in (0..len).step_by(PIECE_BYTES) {
+                emit(&source.read(extent.part(start, PIECE_BYTES.min(len - start)))?)?;
+            }
+        }
+        Work::Matrix { stored, format } => {
+            for piece in pieces(stored, format) {
+                let mut panels = vec![0; format.matrix_bytes(piece.rows, piece.cols)];
+                piece.load(source, format, &mut panels)?;
+                emit(&panels)?;
+            }
+        }
+        Work::Expert { from, to, expert } => {
+            let record = record(source, from, to, expert);
+            emit(&record.with_context(|| {
+                format!("cannot convert expert {expert} of layer {}", to.layer)
+            })?)?;
+        }
+    }
+    Ok(hash.digest())
+}
+
+fn pieces(stored: &Stored, format: Format) -> Vec<Stored> {
+    // A container's matrix has one checksum, which only a whole read can verify.
+    if let Encoding::Packed(_) = stored.encoding {
+        return vec![stored.clone()];
+    }
+    let rows = PIECE_BYTES.div_ceil(format.panel_bytes(stored.cols)) * PANEL;
+    let piece = |first| stored.select(first, 1, rows.min(stored.rows - first));
+    (0..stored.rows).step_by(rows).map(piece).collect()
+}
+
+fn record(
+    source: &Checkpoint,
+    from: &ExpertLayer,
+    to: &ExpertLayer,
+    expert: u32,
+) -> Result<Vec<u8>> {
+    let matrices = from.locate(source, expert)?.matrices;
+    let mut record = vec![0; to.resident_bytes()];
+    let targets = to.formats().into_iter().zip(to.record_ranges());
+    if matrices.is_empty() {
+        let bytes = from.read(source, expert)?;
+        let old = from.view(&bytes);
+        for (matrix, (format, range)) in [old.gate, old.up, old.down].iter().zip(targets) {
+            matrix.convert_into(format, &mut record[range]);
+        }
+    } else {
+        for (stored, (format, range)) in matrices.iter().zip(targets) {
+            stored.load(source, format, &mut record[range])?;
+        }
+    }
+    Ok(record)
+}

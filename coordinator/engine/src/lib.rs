@@ -1,0 +1,211 @@
+//! The engine: a loaded model, and steps over batches of sequences.
+
+pub mod draft;
+mod local;
+pub mod quiz;
+mod routing;
+pub mod scheduler;
+pub mod score;
+mod shortcuts;
+mod stats;
+mod step;
+mod union;
+
+use std::io::Read;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+
+use anyhow::{Context, Result, bail, ensure};
+use coli_kernels::{NUMERICS_VERSION, Rows, ThreadPool};
+use coli_models::model::{Blueprint, Compute};
+use coli_models::state;
+use coli_store::budget::Budget;
+use coli_store::{Experts, Store};
+
+use crate::draft::Draft;
+use stats::{Clocks, Phase};
+
+pub use local::{Local, Options, Weights};
+pub use routing::Routing;
+pub use shortcuts::{CacheRoute, Shortcuts};
+pub use stats::{RouteCounts, Stats};
+pub use step::{Entry, Logits, Output, Step};
+
+pub use coli_models::state::Sequence;
+
+pub struct Engine {
+    blueprint: Blueprint,
+    budget: Budget,
+    thread_pool: Arc<ThreadPool>,
+    store: Arc<Store>,
+    experts: Arc<dyn Experts>,
+    state_key: String,
+    draft: Draft,
+    shortcuts: Shortcuts,
+    clocks: Clocks,
+    routing: Routing,
+    running_tokens: AtomicUsize,
+}
+
+impl Engine {
+    /// An engine whose experts all run on this machine.
+    pub fn open(weights: Weights, options: Options) -> Result<Self> {
+        let local = Local::open(weights, options)?;
+        let store = Arc::clone(&local.store);
+        Self::load(local, store)
+    }
+
+    /// Reads the dense weights. `experts` is the local store, or something around it.
+    pub fn load(local: Local, experts: Arc<dyn Experts>) -> Result<Self> {
+        let Local {
+            weights, blueprint, catalog, budget, thread_pool, store, draft, shortcuts, ..
+        } = local;
+        blueprint.load(&weights.dense)?;
+        let mode = if blueprint.exact { "exact" } else { "rounded" };
+        // A container's manifest names its source, so the dense fingerprint covers the experts.
+        let state_key = format!(
+            "{}-{mode}-{NUMERICS_VERSION}{}",
+            weights.dense.fingerprint()?,
+            shortcuts.key()
+        );
+        coli_host::release_free_memory();
+        let (clocks, running_tokens) = Default::default();
+        Ok(Self {
+            blueprint,
+            budget,
+            thread_pool,
+            store,
+            experts,
+            state_key,
+            draft,
+            shortcuts,
+            clocks,
+            routing: Routing::new(&catalog),
+            running_tokens,
+        })
+    }
+
+    pub fn blueprint(&self) -> &Blueprint {
+        &self.blueprint
+    }
+
+    /// This machine's experts.
+    pub fn store(&self) -> &Arc<Store> {
+        &self.store
+    }
+
+    pub fn layers(&self) -> usize {
+        self.blueprint.dimensions.layers
+    }
+
+    pub fn vocab(&self) -> usize {
+        self.blueprint.dimensions.vocab
+    }
+
+    /// The longest sequence.
+    pub fn context(&self) -> usize {
+        self.budget.context
+    }
+
+    /// The most tokens that running steps should hold together.
+    pub fn chunk(&self) -> usize {
+        self.budget.chunk
+    }
+
+    /// The RAM for all sequences together; at least one full context.
+    pub fn state_budget(&self) -> u64 {
+        self.budget.state_bytes
+    }
+
+    pub fn sequence_bytes(&self, tokens: usize) -> u64 {
+        self.blueprint.state.bytes(tokens)
+    }
+
+    /// A file name that is the same only where saved sequences are interchangeable.
+    pub fn state_key(&self) -> &str {
+        &self.state_key
+    }
+
+    pub fn stats(&self) -> Stats {
+        self.clocks.stats(self.experts.stats())
+    }
+
+    /// The part of [`Self::stats`] that asks no worker.
+    pub fn route_counts(&self) -> RouteCounts {
+        self.clocks.routes()
+    }
+
+    pub fn routing(&self) -> &Routing {
+        &self.routing
+    }
+
+    pub fn new_sequence(&self) -> Sequence {
+        Sequence::new(Arc::clone(&self.blueprint.state))
+    }
+
+    /// Reads what [`Sequence::write_to`] wrote under the same [`Self::state_key`].
+    pub fn read_sequence(&self, input: &mut impl Read) -> Result<Sequence> {
+        Sequence::read_from(Arc::clone(&self.blueprint.state), self.context(), input)
+    }
+
+    pub fn start(&self, entries: Vec<Entry>) -> Result<Step<'_>> {
+        Step::start(self, &self.blueprint.model, entries, Rows::default())
+    }
+
+    pub fn forward(&self, entries: Vec<Entry>) -> Result<Vec<Output>> {
+        self.start(entries)?.finish()
+    }
+
+    /// One step of one sequence.
+    pub fn extend(&self, sequence: Sequence, tokens: &[u32], logits: Logits) -> Result<Output> {
+        Ok(self.forward(vec![Entry { sequence, tokens: tokens.to_vec(), logits }])?.remove(0))
+    }
+
+    pub fn draft(&self) -> Draft {
+        self.draft
+    }
+
+    /// An empty sequence for the model's own drafter, if one is loaded.
+    pub fn new_draft_sequence(&self) -> Option<Sequence> {
+        self.blueprint.drafter().map(|drafter| Sequence::new(Arc::clone(&drafter.state)))
+    }
+
+    /// One step of the drafter. `states` has the final state at the token before each of the
+    /// entry's, and its logits are for the token after each.
+    pub fn run_drafter(&self, entry: Entry, states: Rows) -> Result<Output> {
+        let drafter = self.blueprint.drafter().context("no drafter is loaded")?;
+        ensure!(states.len() == entry.tokens.len(), "a drafter needs a state for each token");
+        Ok(Step::start(self, drafter, vec![entry], states)?.finish()?.remove(0))
+    }
+
+    /// Whether a sequence can take these tokens, which bring it to `length`.
+    pub fn check_tokens(&self, tokens: &[u32], length: usize) -> Result<()> {
+        let (context, vocab) = (self.context(), self.vocab());
+        ensure!(!tokens.is_empty(), "there are no tokens to run; give at least one");
+        ensure!(
+            length <= context,
+            "{length} tokens do not fit the context of {context}; shorten the input, or raise --ctx and --ram"
+        );
+        if let Some(token) = tokens.iter().find(|&&token| token as usize >= vocab) {
+            bail!(
+                "token {token} is outside this model's vocabulary of {vocab}; use ids from its own tokenizer"
+            );
+        }
+        Ok(())
+    }
+
+    /// Shrinks the expert cache before a step allocates, so that the ceiling holds throughout.
+    fn make_room(&self, state_growth: u64, running_tokens: usize) {
+        self.store.set_cache_bytes(
+            self.budget.cache_bytes(state::live_bytes() + state_growth, running_tokens),
+        );
+    }
+
+    fn compute(&self) -> Compute<'_> {
+        Compute { thread_pool: &self.thread_pool, exact: self.blueprint.exact, chooser: None }
+    }
+
+    fn timed<T>(&self, phase: Phase, work: impl FnOnce() -> T) -> T {
+        self.clocks.time(phase, work)
+    }
+}

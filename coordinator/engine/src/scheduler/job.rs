@@ -1,0 +1,184 @@
+//! What goes into the scheduler and what comes out.
+
+use std::sync::{Arc, OnceLock, mpsc};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use coli_text::Constraint;
+use coli_text::sampling::{Choice, Params};
+use serde::{Serialize, Serializer};
+use tokio::sync::mpsc::UnboundedReceiver;
+
+use super::Message;
+use crate::Stats;
+
+/// One reply to generate.
+pub struct Job {
+    pub prompt: Vec<u32>,
+    /// How many tokens of the prompt come before the assistant's turn. The next request of the
+    /// conversation repeats these, so a family that cannot cut its state keeps a snapshot there.
+    pub turn_start: usize,
+    pub params: Params,
+    pub constraint: Option<Constraint>,
+    /// Clamped to what the context has left.
+    pub max_tokens: usize,
+    /// Go on past the model's stop tokens.
+    pub ignore_eos: bool,
+}
+
+/// Why a job was not run.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Rejected {
+    #[error("{0}")]
+    Invalid(String),
+    #[error(
+        "the prompt has {tokens} tokens, but the context holds {context}, reply included; \
+         shorten it or raise --ctx"
+    )]
+    TooLong { tokens: usize, context: usize },
+    #[error("the queue is full; retry later or raise --max-queue")]
+    QueueFull,
+    #[error("the request waited too long for its turn; retry later or raise --queue-timeout")]
+    QueueTimeout,
+    #[error("the engine has stopped; see the log for the cause, and start it again")]
+    Stopped,
+}
+
+/// What a job reports, in this order.
+#[derive(Debug)]
+pub enum Event {
+    /// `done` of the prompt's `total` tokens are computed. The first of these comes when the job
+    /// leaves the queue, and its `done` is what the prefix cache supplied. Within a chunk, `done`
+    /// advances with the layers.
+    Prefill {
+        done: usize,
+        total: usize,
+    },
+    /// A stop token is reported like any other.
+    Token(Choice),
+    Finished(Turn),
+}
+
+/// Why a job ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Finish {
+    /// A stop token came, or the reader had what it wanted.
+    Stop,
+    /// `max_tokens` or the end of the context was reached.
+    Length,
+    Cancelled,
+    /// Seen only by [`Config::on_turn`](super::Config::on_turn): the reader gets the error itself.
+    Failed,
+}
+
+/// Counts and timings of one job.
+#[derive(Clone, Debug, Serialize)]
+pub struct Turn {
+    pub id: u64,
+    pub finish: Finish,
+    pub prompt_tokens: usize,
+    pub cached_tokens: usize,
+    pub generated_tokens: usize,
+    /// Tokens that were guessed ahead, and those of them that held.
+    pub drafted_tokens: usize,
+    pub accepted_tokens: usize,
+    #[serde(rename = "queue_s", serialize_with = "seconds")]
+    pub queue: Duration,
+    /// From leaving the queue to the first token.
+    #[serde(rename = "prefill_s", serialize_with = "seconds")]
+    pub prefill: Duration,
+    /// From the first token to the last.
+    #[serde(rename = "decode_s", serialize_with = "seconds")]
+    pub decode: Duration,
+    /// What the engine did while the job was out of the queue, for it and for jobs beside it.
+    #[serde(skip)]
+    pub work: Stats,
+}
+
+fn seconds<S: Serializer>(duration: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_f64(duration.as_secs_f64())
+}
+
+impl Turn {
+    /// Prompt tokens computed per second; cached ones do not count.
+    pub fn prefill_tok_s(&self) -> Option<f64> {
+        let computed = self.prompt_tokens - self.cached_tokens;
+        (self.generated_tokens > 0).then(|| computed as f64 / self.prefill.as_secs_f64())
+    }
+
+    /// Tokens per second after the first, which prefill yields.
+    pub fn decode_tok_s(&self) -> Option<f64> {
+        (self.generated_tokens > 1)
+            .then(|| (self.generated_tokens - 1) as f64 / self.decode.as_secs_f64())
+    }
+}
+
+/// Ends a job from any thread. It takes effect within a layer.
+#[derive(Clone)]
+pub struct Canceller {
+    pub(super) verdict: Arc<OnceLock<Finish>>,
+    pub(super) inbox: mpsc::Sender<Message>,
+}
+
+impl Canceller {
+    pub fn cancel(&self) {
+        self.end(Finish::Cancelled);
+    }
+
+    fn end(&self, finish: Finish) {
+        if self.verdict.set(finish).is_ok() {
+            // A scheduler that has stopped has nothing left to end.
+            let _ = self.inbox.send(Message::Wake);
+        }
+    }
+}
+
+/// A submitted job. Iterating blocks for its events, of which the last is [`Event::Finished`] or
+/// an error. Dropping it cancels the job. Events are buffered, so a slow reader holds up nobody.
+pub struct Generation {
+    pub(super) events: UnboundedReceiver<Result<Event>>,
+    pub(super) canceller: Canceller,
+    pub(super) ended: bool,
+}
+
+impl Generation {
+    pub fn canceller(&self) -> Canceller {
+        self.canceller.clone()
+    }
+
+    /// Ends the job as a success, as after a stop string. Tokens already on their way still arrive.
+    pub fn stop(&self) {
+        self.canceller.end(Finish::Stop);
+    }
+
+    /// The next event, for asynchronous readers.
+    pub fn poll_event(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<Event>>> {
+        self.events.poll_recv(context).map(|event| self.note(event))
+    }
+
+    fn note(&mut self, event: Option<Result<Event>>) -> Option<Result<Event>> {
+        if self.ended {
+            return None;
+        }
+        let event = event.unwrap_or_else(|| Err(anyhow!(Rejected::Stopped)));
+        self.ended = matches!(event, Ok(Event::Finished(_)) | Err(_));
+        Some(event)
+    }
+}
+
+impl Iterator for Generation {
+    type Item = Result<Event>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let event = self.events.blocking_recv();
+        self.note(event)
+    }
+}
+
+impl Drop for Generation {
+    fn drop(&mut self) {
+        self.canceller.cancel();
+    }
+}

@@ -1,0 +1,47 @@
+//! IBM Granite MoE: a plain decoder with four constant multipliers and stacked experts.
+
+use anyhow::Result;
+use coli_checkpoint::expert::ExpertNames;
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::layers::decoder::{self, Multipliers, SoftmaxExperts, Variant};
+use crate::layers::transformer::Transformer;
+use crate::model::{Scope, parse};
+
+#[derive(Deserialize)]
+struct Config {
+    hidden_size: usize,
+    num_local_experts: usize,
+    num_experts_per_tok: usize,
+    intermediate_size: usize,
+    embedding_multiplier: Option<f32>,
+    attention_multiplier: Option<f32>,
+    residual_multiplier: Option<f32>,
+    logits_scaling: Option<f32>,
+}
+
+pub fn declare(json: &Value, root: &Scope) -> Result<Transformer> {
+    let config: Config = parse(json)?;
+    let multipliers = Multipliers {
+        embedding: config.embedding_multiplier.unwrap_or(1.0),
+        attention: config.attention_multiplier.or(Some(1.0)),
+        residual: config.residual_multiplier.unwrap_or(1.0),
+        logit_divisor: config.logits_scaling.unwrap_or(1.0),
+    };
+    let experts = SoftmaxExperts {
+        count: config.num_local_experts,
+        top_k: config.num_experts_per_tok,
+        hidden: config.hidden_size,
+        inner: config.intermediate_size,
+        renormalise: true,
+    };
+    let names = ExpertNames::Stacked {
+        gate_up: "input_linear.weight".into(),
+        down: "output_linear.weight".into(),
+        interleaved: false,
+    };
+    decoder::declare(json, root, &Variant { multipliers, ..Variant::PLAIN }, |layer, scope| {
+        experts.declare(&scope.at("block_sparse_moe"), layer, "router.layer", names.clone())
+    })
+}

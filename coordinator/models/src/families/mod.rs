@@ -1,0 +1,59 @@
+//! Model architectures. Each is one module: its config, its tensor names and its layer order.
+
+mod deepseek_v4;
+mod glm;
+mod glm5_next;
+mod glm_moe_dsa;
+mod granitemoe;
+mod inkling;
+mod kimi_k3;
+mod mixtral;
+mod olmoe;
+mod qwen;
+mod qwen3_5_moe;
+mod qwen3_moe;
+mod qwen4_exp;
+
+use anyhow::{Result, bail};
+use serde_json::Value;
+
+use crate::layers::transformer::Transformer;
+use crate::model::{Blueprint, Program, Scope};
+
+type Declare = fn(&Value, &Scope) -> Result<Transformer>;
+
+/// By the config's `model_type`.
+const FAMILIES: &[(&str, Declare)] = &[
+    ("deepseek_v4", deepseek_v4::declare),
+    ("glm5_next", glm5_next::declare),
+    ("glm_moe_dsa", glm_moe_dsa::declare),
+    ("granitemoe", granitemoe::declare),
+    ("inkling_mm_model", inkling::declare),
+    ("kimi_k3", kimi_k3::declare),
+    ("mixtral", mixtral::declare),
+    ("olmoe", olmoe::declare),
+    ("qwen3_5_moe", qwen3_5_moe::declare),
+    ("qwen3_moe", qwen3_moe::declare),
+    ("qwen4_exp", qwen4_exp::declare),
+];
+
+pub(crate) fn declare(model_type: &str, config: &Value, root: &Scope) -> Result<Program> {
+    kimi_k3::refuse_successor(config)?;
+    // An export without the vision tower has the type of the text part.
+    let family = model_type.strip_suffix("_text").unwrap_or(model_type);
+    let Some((_, declare)) = FAMILIES.iter().find(|(name, _)| *name == family) else {
+        let known: Vec<_> = FAMILIES.iter().map(|(name, _)| *name).collect();
+        bail!(
+            "config.json has the model_type {model_type:?}, an architecture that is not supported; use one of {}",
+            known.join(", ")
+        );
+    };
+    declare(config, root).map(Blueprint::program)
+}
+
+/// Where a model that may have a vision tower keeps its text part. The tower is skipped.
+fn language_model<'a>(root: &Scope<'a>) -> Scope<'a> {
+    let model = root.at("model");
+    model.skip("visual.");
+    if model.has("embed_tokens.weight") == Some(true) { model } else { model.at("language_model") }
+}

@@ -1,0 +1,346 @@
+//! What a model will need and how fast it will run, known before it is downloaded.
+
+mod machine;
+mod probe;
+mod shapes;
+mod speed;
+mod synthetic;
+#[cfg(test)]
+mod tests;
+mod workload;
+
+use anyhow::{Result, anyhow, ensure};
+use coli_cluster::policy::shares::{self, Costs};
+use coli_store::budget::{Budget, Limits, Refusal};
+use serde::Serialize;
+
+use self::speed::{Member, Model, Outlook};
+
+pub use self::machine::{Machine, Workers};
+pub use self::probe::{Rates, disk_speed};
+pub use self::shapes::Shape;
+pub use self::speed::Split;
+pub use self::workload::Workload;
+
+/// The prompt that prefill is predicted for, which is also that of `bench speed`.
+pub const PROMPT_TOKENS: usize = 512;
+/// The share of a memory's rated bandwidth that reading weights reaches.
+const MEMORY_EFFICIENCY: f64 = 0.7;
+const OUTPUT_VALUE_BYTES: usize = 2;
+
+/// The machines and the flags that a plan is for.
+pub struct Setup {
+    pub coordinator: Machine,
+    /// The ceiling of a machine that gives none.
+    pub default_ram: u64,
+    pub workers: Vec<Workers>,
+    pub replicas: usize,
+    pub local_experts: bool,
+    pub context: Option<usize>,
+    pub cap: Option<usize>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Plan {
+    pub family: String,
+    pub routed_parameters: u64,
+    /// Of the weights that one decoded token passes through.
+    pub bytes_per_token: u64,
+    pub ram: Ram,
+    pub disk: Disk,
+    /// Why the model cannot start; then there is no forecast.
+    pub refusal: Option<String>,
+    #[serde(flatten)]
+    pub forecast: Option<Forecast>,
+}
+
+/// Bytes of RAM on a single machine.
+#[derive(Debug, Serialize)]
+pub struct Ram {
+    pub ceiling: u64,
+    /// To start, with every expert read from disk.
+    pub least: u64,
+    /// To keep every expert in RAM.
+    pub resident: u64,
+    pub dense: u64,
+    pub experts: u64,
+    pub per_context_token: u64,
+}
+
+/// Bytes of disk.
+#[derive(Debug, Serialize)]
+pub struct Disk {
+    pub model: u64,
+    pub dense_only: u64,
+    /// What `--quant` writes to the state folder.
+    pub converted: u64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Forecast {
+    pub context: usize,
+    pub placement: Vec<Placed>,
+    pub hit_rate: Range,
+    pub decode_tok_s: Range,
+    pub prefill_tok_s: Range,
+    /// Of one decoded token, as expected.
+    pub seconds: Split,
+    /// The largest of `seconds`.
+    pub bottleneck: &'static str,
+}
+
+/// The part that a machine plays, or each of several that are alike.
+#[derive(Debug, Serialize)]
+pub struct Placed {
+    pub role: &'static str,
+    pub count: usize,
+    /// Of all expert calls.
+    pub share: f64,
+    pub stored_bytes: u64,
+    pub cached_bytes: u64,
+    /// Bytes a second; the disk's is known only if it matters.
+    pub memory_speed: f64,
+    pub disk_speed: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Range {
+    pub low: f64,
+    pub expected: f64,
+    pub high: f64,
+}
+
+impl From<[f64; 3]> for Range {
+    fn from([low, expected, high]: [f64; 3]) -> Self {
+        Self { low: low.min(expected), expected, high: high.max(expected) }
+    }
+}
+
+/// Machines of one kind, with the RAM that each has for experts.
+struct Group {
+    role: &'static str,
+    cache_bytes: u64,
+    described: Workers,
+}
+
+impl Plan {
+    /// `own_disk` times this machine's disk, and is called only if that matters.
+    pub fn new(
+        workload: &Workload,
+        setup: &Setup,
+        rates: &Rates,
+        own_disk: impl FnOnce() -> Result<f64>,
+    ) -> Result<Self> {
+        let needs = &workload.needs;
+        ensure!(
+            setup.context.is_none_or(|context| context <= needs.model_context),
+            "this model supports a context of {} tokens; lower --ctx",
+            needs.model_context
+        );
+        let ceiling = setup.coordinator.ram.unwrap_or(setup.default_ram);
+        let budget =
+            |ceiling| Budget::new(needs, Limits { ceiling, context: setup.context, chunk: None });
+        let least = budget(0).err().map_or(0, |refusal| refusal.needed);
+        let (refusal, forecast) = match budget(ceiling) {
+            Ok(budget) => (None, Some(Forecast::new(workload, setup, &budget, rates, own_disk)?)),
+            Err(refusal) => (Some(refusal.to_string()), None),
+        };
+        let holds_all = |ceiling| {
+            budget(ceiling)
+                .is_ok_and(|budget| own_cache(workload, setup, &budget) >= needs.all_experts)
+        };
+        let step = (least + needs.all_experts).div_ceil(500) as usize;
+        let resident =
+            (least + needs.all_experts..).step_by(step).find(|&ceiling| holds_all(ceiling));
+        Ok(Self {
+            family: workload.family.clone(),
+            routed_parameters: workload.routed_parameters(),
+            bytes_per_token: workload.bytes_per_token(),
+            ram: Ram {
+                ceiling,
+                least,
+                resident: resident.unwrap_or(u64::MAX),
+                dense: needs.dense,
+                experts: needs.all_experts,
+                per_context_token: needs.state_per_token,
+            },
+            disk: Disk {
+                model: workload.download_bytes,
+                dense_only: workload.dense_download_bytes,
+                converted: workload.converted_bytes,
+            },
+            refusal,
+            forecast,
+        })
+    }
+}
+
+/// The coordinator's cache while it decodes with a full `--ctx`, or else after one prompt.
+fn own_cache(workload: &Workload, setup: &Setup, budget: &Budget) -> u64 {
+    let tokens = setup.context.unwrap_or(PROMPT_TOKENS.min(budget.context)) as u64;
+    budget.cache_bytes(workload.needs.state_fixed + workload.needs.state_per_token * tokens, 1)
+}
+
+fn groups(workload: &Workload, setup: &Setup, budget: &Budget) -> Result<Vec<Group>> {
+    let one_a_layer: u64 =
+        workload.catalog.layers.iter().map(|layer| layer.resident_bytes() as u64).sum();
+    let most = setup.cap.map_or(u64::MAX, |cap| one_a_layer.saturating_mul(cap as u64));
+    let coordinator = Group {
+        role: "coordinator",
+        cache_bytes: own_cache(workload, setup, budget).min(most),
+        described: Workers {
+            count: 1,
+            machine: setup.coordinator,
+            link_speed: f64::INFINITY,
+            round_trip: 0.0,
+        },
+    };
+    let workers = setup.workers.iter().map(|&described| {
+        let ceiling = described.machine.ram.unwrap_or(setup.default_ram);
+        let budget = coli_cluster::worker_budget(&workload.catalog, ceiling).map_err(
+            |Refusal { needed, .. }| {
+                anyhow!(
+                    "a worker for this model needs ram={:.2} or more",
+                    needed as f64 / 1e9 + 0.005
+                )
+            },
+        )?;
+        Ok(Group { role: "worker", cache_bytes: budget.cache_bytes(0, 0).min(most), described })
+    });
+    let serves = setup.local_experts || setup.workers.is_empty();
+    serves.then_some(Ok(coordinator)).into_iter().chain(workers).collect()
+}
+
+/// A machine's memory speed, and its arithmetic as a multiple of this machine's.
+fn pace(machine: &Machine, rates: &Rates) -> (f64, f64) {
+    let memory =
+        machine.memory_speed.map_or(rates.memory_speed(), |rated| rated * MEMORY_EFFICIENCY);
+    (memory, machine.cores.map_or(1.0, |cores| cores as f64 / rates.threads as f64))
+}
+
+impl Forecast {
+    fn new(
+        workload: &Workload,
+        setup: &Setup,
+        budget: &Budget,
+        rates: &Rates,
+        own_disk: impl FnOnce() -> Result<f64>,
+    ) -> Result<Self> {
+        let groups = groups(workload, setup, budget)?;
+        let (catalog, all) = (&workload.catalog, workload.needs.all_experts.max(1) as f64);
+        let experts = catalog.ids().count().max(1) as f64;
+        let streams = groups
+            .iter()
+            .map(|group| group.cache_bytes as f64 * group.described.count as f64)
+            .sum::<f64>()
+            < all;
+        let undescribed = groups.iter().any(|group| group.described.machine.disk_speed.is_none());
+        let own_disk = (streams && undescribed).then(own_disk).transpose()?;
+        let disk_of = |group: &Group| group.described.machine.disk_speed.or(own_disk);
+
+        let (single, batched) = rates.seconds(workload.expert());
+        let (input, output) = catalog.layers.last().map_or((0, 0), |layer| {
+            let wide = layer.input_form(false) == layer.input_form(true);
+            (
+                layer.input_form(false).wire_bytes(layer.width),
+                layer.width * if wide { 4 } else { OUTPUT_VALUE_BYTES },
+            )
+        });
+        let member = |group: &Group| {
+            let Workers { machine, link_speed, round_trip, .. } = group.described;
+            let (memory, arithmetic) = pace(&machine, rates);
+            Member {
+                share: 0.0,
+                cached: group.cache_bytes as f64 / all,
+                compute: (single * rates.memory_speed() / memory).max(batched / arithmetic),
+                batched_compute: batched / arithmetic,
+                // Where RAM is enough the disk is not timed, and is only a thing to be avoided.
+                read: disk_of(group)
+                    .map_or(1.0, |speed| catalog.stored_bytes() as f64 / experts / speed),
+                reply: output as f64 / link_speed,
+                round_trip: round_trip + input as f64 / link_speed,
+            }
+        };
+        let mut members: Vec<_> =
+            groups.iter().flat_map(|group| vec![member(group); group.described.count]).collect();
+        share_out(&mut members);
+
+        let mut first = 0;
+        let placement = groups.iter().map(|group| {
+            let Member { share, .. } = members[first];
+            first += group.described.count;
+            let copies = if group.role == "worker" { setup.replicas as f64 } else { f64::INFINITY };
+            let stored = (share.max(f64::MIN_POSITIVE) * copies).min(1.0);
+            Placed {
+                role: group.role,
+                count: group.described.count,
+                share,
+                stored_bytes: (stored * catalog.stored_bytes() as f64) as u64,
+                cached_bytes: group.cache_bytes.min((stored * all) as u64),
+                memory_speed: pace(&group.described.machine, rates).0,
+                disk_speed: disk_of(group),
+            }
+        });
+        let placement = placement.collect();
+
+        let model = dense_model(workload, setup, rates, experts);
+        let outlooks = Outlook::range(workload.flat_routing);
+        let splits = outlooks.map(|outlook| speed::decode(&model, &members, outlook));
+        let (seconds, chunk) = (splits[1], budget.chunk.min(PROMPT_TOKENS));
+        let parts = [
+            ("dense", seconds.dense),
+            ("experts", seconds.experts),
+            ("disk", seconds.disk),
+            ("network", seconds.network),
+        ];
+        Ok(Self {
+            context: budget.context,
+            placement,
+            hit_rate: outlooks.map(|outlook| outlook.hit_rate(&members).min(1.0)).into(),
+            decode_tok_s: splits.map(|split| split.total().recip()).into(),
+            prefill_tok_s: outlooks
+                .map(|outlook| speed::prefill(&model, &members, chunk, outlook).recip())
+                .into(),
+            seconds,
+            bottleneck: parts
+                .into_iter()
+                .max_by(|a, b| a.1.total_cmp(&b.1))
+                .map_or("dense", |part| part.0),
+        })
+    }
+}
+
+/// Gives each member the share that the cluster would, and makes `cached` a part of that share.
+fn share_out(members: &mut [Member]) {
+    let costs = members.iter().map(|member| Costs {
+        distance: member.round_trip,
+        compute: member.compute + member.reply,
+        disk: member.read,
+        cache: member.cached,
+        room: 1.0,
+    });
+    let shares = shares::fractions(&costs.collect::<Vec<_>>(), 1);
+    let total: f64 = shares.iter().sum();
+    for (member, share) in members.iter_mut().zip(shares) {
+        member.share = share / total;
+        member.cached /= member.share;
+    }
+}
+
+fn dense_model(workload: &Workload, setup: &Setup, rates: &Rates, experts: f64) -> Model {
+    let (memory, arithmetic) = pace(&setup.coordinator, rates);
+    let (single, batched) = rates.seconds(workload.dense.iter().copied());
+    let weights: f64 = workload.dense.iter().map(|load| load.weights).sum();
+    // Recurrent state is read and written once a token.
+    let state = 2.0 * workload.needs.state_fixed as f64 / memory;
+    let expert_layers = workload.catalog.layers.len();
+    Model {
+        dense_seconds: (single * rates.memory_speed() / memory).max(batched / arithmetic) + state,
+        dense_batched_seconds: batched / arithmetic * (1.0 - workload.head_weights / weights),
+        layers: workload.layers,
+        expert_layers,
+        experts_per_layer: experts / expert_layers.max(1) as f64,
+        experts_per_token: workload.experts_per_token,
+        replicas: setup.replicas,
+    }
+}

@@ -1,0 +1,128 @@
+//! Timing this machine's memory, kernels and disk, in about a second.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use coli_host::Buffer;
+use coli_kernels::format::Format;
+use coli_kernels::{Activations, Matrix, Rows, ThreadPool};
+use coli_store::ReadTest;
+use rand::{RngCore, SeedableRng};
+
+use super::workload::{Load, Workload};
+
+/// Larger than the caches of nearly any processor.
+const PROBE_BYTES: u64 = 384 << 20;
+/// As a scale or a weight, in every format, this byte is an ordinary number.
+const FILLER: u8 = 0x3c;
+const COLS: usize = 2048;
+const PASSES: usize = 5;
+const BATCH_TOKENS: usize = 48;
+const BATCH_ROWS_PER_THREAD: usize = 1024;
+const DISK_PROBE_BYTES: usize = 256 << 20;
+const DISK_READ_BYTES: usize = 4 << 20;
+
+/// How fast the kernels run, by format.
+#[derive(Clone, Debug)]
+pub struct Rates {
+    pub(super) threads: usize,
+    pub(super) formats: Vec<Rate>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Rate {
+    pub format: Format,
+    /// Weight bytes a second, for one token.
+    pub bytes: f64,
+    /// Multiplications a second, for many tokens.
+    pub products: f64,
+}
+
+impl Rates {
+    /// Runs the engine's own kernels, in each format that the model has.
+    pub fn measure(workload: &Workload, threads: usize) -> Result<Self> {
+        let thread_pool = ThreadPool::new(threads);
+        let mut weights = Buffer::zeroed(
+            PROBE_BYTES.min(coli_host::available_memory() / 4).max(8 << 20) as usize,
+        )?;
+        thread_pool.for_each(weights.chunks_mut(2 << 20), |piece| piece.fill(FILLER));
+        let rate = |format: Format| {
+            let rows = weights.len() / format.panel_bytes(COLS) * coli_kernels::format::PANEL;
+            let bytes = format.matrix_bytes(rows, COLS);
+            let matrix = Matrix::new(format, rows, COLS, &weights[..bytes]);
+            let part = matrix.slice(0, rows.min(BATCH_ROWS_PER_THREAD * threads));
+            Rate {
+                format,
+                bytes: bytes as f64 / seconds(&thread_pool, matrix, 1),
+                products: (part.rows() * COLS * BATCH_TOKENS) as f64
+                    / seconds(&thread_pool, part, BATCH_TOKENS),
+            }
+        };
+        Ok(Self { threads, formats: workload.formats().into_iter().map(rate).collect() })
+    }
+
+    /// Bytes a second of the fastest format, which is what the memory delivers.
+    pub fn memory_speed(&self) -> f64 {
+        self.formats.iter().map(|rate| rate.bytes).fold(0.0, f64::max)
+    }
+
+    /// Seconds for one token, and for each token of a batch.
+    pub(super) fn seconds(&self, loads: impl IntoIterator<Item = Load>) -> (f64, f64) {
+        loads.into_iter().fold((0.0, 0.0), |(single, batched), load| {
+            let rate = self.formats.iter().find(|rate| rate.format == load.format);
+            let rate = rate.expect("every format of the workload was measured");
+            (single + load.bytes / rate.bytes, batched + load.weights / rate.products)
+        })
+    }
+}
+
+/// The median time of one product.
+fn seconds(thread_pool: &ThreadPool, matrix: Matrix, tokens: usize) -> f64 {
+    let input = Rows::from_values(COLS, vec![0.5; COLS * tokens]);
+    let input = Activations::new(thread_pool, &input, matrix.format().input_form(false));
+    let mut times = [(); PASSES].map(|()| {
+        let start = Instant::now();
+        Matrix::multiply_all(thread_pool, &[(matrix, &input)]);
+        start.elapsed()
+    });
+    times.sort();
+    times[PASSES / 2].as_secs_f64().max(1e-9)
+}
+
+/// Bytes a second from the model's own files, or else from a file written for it in `folder`.
+pub fn disk_speed(workload: &Workload, folder: &Path) -> Result<f64> {
+    let is_large = |path: &&PathBuf| {
+        path.metadata().is_ok_and(|file| file.len() >= 4 * DISK_READ_BYTES as u64)
+    };
+    let mut files: Vec<_> = workload.local_files.iter().filter(is_large).cloned().collect();
+    let scratch =
+        files.is_empty().then(|| scratch_file(folder)).transpose().with_context(|| {
+            format!(
+                "cannot write a file in {} to time its disk; give the speed as --disk-limit",
+                folder.display()
+            )
+        })?;
+    files.extend(scratch.as_ref().map(|file| file.path().to_owned()));
+    let test = |direct| ReadTest {
+        read_bytes: DISK_READ_BYTES,
+        threads: 4,
+        direct,
+        duration: Duration::from_millis(500),
+    };
+    test(true).run(&files).or_else(|_| test(false).run(&files))
+}
+
+fn scratch_file(folder: &Path) -> std::io::Result<tempfile::NamedTempFile> {
+    std::fs::create_dir_all(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    // Random, so that a file system that compresses has to store it.
+    let mut block = vec![0; 1 << 20];
+    rand_chacha::ChaCha8Rng::seed_from_u64(0).fill_bytes(&mut block);
+    for _ in 0..DISK_PROBE_BYTES / block.len() {
+        file.write_all(&block)?;
+    }
+    file.as_file().sync_all()?;
+    Ok(file)
+}

@@ -1,0 +1,134 @@
+//! Plans against the published sizes, and random weights against the engine.
+
+use std::path::Path;
+
+use anyhow::bail;
+use coli_engine::{Engine, Logits, Options, Weights};
+use coli_kernels::format::{BlockScale, Encoding};
+use coli_models::model::{Blueprint, Quant};
+
+use super::probe::Rate;
+use super::synthetic::write_random;
+use super::*;
+
+const GB: u64 = 1_000_000_000;
+
+fn workload(shape: &str, quant: Option<Quant>) -> Workload {
+    Workload::of_shape(&shape.parse().unwrap(), quant).unwrap()
+}
+
+/// On a machine that reads 50 GB/s from memory and 5 GB/s from disk.
+fn plan(workload: &Workload, ram: u64, workers: &[&str]) -> Plan {
+    let rate = |format| Rate { format, bytes: 50e9, products: 1e12 };
+    let rates = Rates { threads: 16, formats: workload.formats().into_iter().map(rate).collect() };
+    let setup = Setup {
+        coordinator: Machine { disk_speed: Some(5e9), ..Machine::default() },
+        default_ram: ram,
+        workers: workers.iter().map(|text| text.parse().unwrap()).collect(),
+        replicas: 1,
+        local_experts: false,
+        context: None,
+        cap: None,
+    };
+    Plan::new(workload, &setup, &rates, || bail!("the disk does not matter")).unwrap()
+}
+
+#[track_caller]
+fn assert_near(found: f64, expected: f64, tolerance: f64) {
+    assert!((found / expected - 1.0).abs() <= tolerance, "{found} is not {expected}");
+}
+
+#[test]
+fn shapes_have_the_published_counts_of_routed_parameters() {
+    let billions = [
+        ("glm-5.2", 724.78),
+        ("kimi-k3", 2722.74),
+        ("olmoe", 6.44),
+        ("qwen3.6", 32.21),
+        ("qwen3.8-flash-next", 120.80),
+        ("deepseek-v4-flash", 277.03),
+        ("glm-5.3-flash", 304.41),
+        ("inkling", 927.71),
+    ];
+    assert_eq!(billions.len(), Shape::all().count());
+    for (name, expected) in billions {
+        let found = workload(name, None).routed_parameters() as f64 / 1e9;
+        assert!((found - expected).abs() < 0.006, "{name}: {found}");
+        name.parse::<Shape>().unwrap().sample(None, None).unwrap().blueprint().unwrap();
+    }
+}
+
+#[test]
+fn shapes_have_the_published_sizes() {
+    let glm = workload("glm-5.2", None);
+    assert_eq!(glm.catalog.stored_bytes(), 19_200 * (18_874_368 + 2_359_296));
+    assert_near(glm.dense_download_bytes as f64, 11_595_965_440.0, 0.015);
+    let kimi = workload("kimi-k3", None);
+    assert_eq!(kimi.catalog.stored_bytes(), 82_432 * 17_547_264);
+    assert_near(kimi.dense.iter().map(|load| load.bytes).sum(), 111.2e9, 0.002);
+}
+
+#[test]
+fn quant_never_counts_a_copy_of_four_bit_experts() {
+    let kimi = workload("kimi-k3", Some(Quant::Int4));
+    assert!((31 * GB..45 * GB).contains(&kimi.converted_bytes), "{}", kimi.converted_bytes);
+    assert_eq!(workload("glm-5.2", Some(Quant::Int4)).converted_bytes, 0);
+    assert!(workload("olmoe", Some(Quant::Int4)).converted_bytes > 3 * GB);
+}
+
+#[test]
+fn the_ram_figures_are_where_the_answer_changes() {
+    let glm = workload("glm-5.2", None);
+    let Ram { least, resident, .. } = plan(&glm, GB, &[]).ram;
+    assert!(plan(&glm, least - 1, &[]).refusal.unwrap().contains("--ram"));
+    let hit_rate = |ram| plan(&glm, ram, &[]).forecast.unwrap().hit_rate.low;
+    assert!(hit_rate(least) < 0.001 && hit_rate(resident / 100 * 99) < 1.0);
+    assert_eq!(hit_rate(resident), 1.0);
+}
+
+#[test]
+fn the_bottleneck_moves_from_disk_to_memory_to_the_network() {
+    let kimi = workload("kimi-k3", None);
+    let forecast = |workload, ram, workers| plan(workload, ram, workers).forecast.unwrap();
+    // A token reads 111.2 GB of dense weights and 25.8 GB of experts.
+    let resident = forecast(&kimi, 2000 * GB, &[]);
+    assert_eq!(resident.bottleneck, "dense");
+    assert_near(resident.decode_tok_s.expected, 50.0 / 137.0, 0.02);
+    assert_eq!(forecast(&kimi, 120 * GB, &[]).bottleneck, "disk");
+    let far = forecast(&kimi, 120 * GB, &["count=8,ram=250,rtt=80"]);
+    assert_eq!((far.bottleneck, far.hit_rate.low > 0.999), ("network", true));
+}
+
+#[test]
+fn a_worker_with_a_slow_disk_gets_less() {
+    let workers = ["count=2,ram=16,disk=5000", "ram=16,disk=500"];
+    let placement = plan(&workload("glm-5.2", None), 32 * GB, &workers).forecast.unwrap().placement;
+    assert!(placement[1].share < placement[0].share / 2.0);
+    assert_near(2.0 * placement[0].share + placement[1].share, 1.0, 1e-9);
+}
+
+/// Tiny widths in the shapes' formats: logits that overflowed or died would time the wrong work.
+#[test]
+fn random_weights_run_in_every_format() {
+    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures");
+    let config = coli_host::json::read(&fixtures.join("olmoe/config.json")).unwrap();
+    let fp8 = [BlockScale::F32, BlockScale::Bf16, BlockScale::E8m0].map(Encoding::Fp8);
+    let colibri = [(4, 64), (8, 0)].map(|(bits, group)| Encoding::Colibri { bits, group });
+    let folder = tempfile::tempdir().unwrap();
+    for encoding in
+        [Encoding::Bf16, Encoding::Mxfp4, Encoding::Nvfp4].into_iter().chain(fp8).chain(colibri)
+    {
+        let mut blueprint = Blueprint::from_config(&config).unwrap();
+        blueprint.matrices.iter_mut().for_each(|plan| plan.encoding = encoding);
+        blueprint.catalog.layers.iter_mut().for_each(|layer| layer.encodings = [encoding; 3]);
+        write_random(&config, &blueprint, folder.path()).unwrap();
+
+        let options = Options { threads: Some(1), ..Options::default() };
+        let engine = Engine::open(Weights::open(folder.path()).unwrap(), options).unwrap();
+        assert_eq!(engine.blueprint().catalog.stored_bytes(), blueprint.catalog.stored_bytes());
+        let logits = engine.extend(engine.new_sequence(), &[1, 2, 3], Logits::Last).unwrap().logits;
+        let power =
+            logits.values().iter().map(|logit| logit * logit).sum::<f32>() / engine.vocab() as f32;
+        assert!((0.2..5.0).contains(&power), "{encoding}: {power}");
+    }
+}

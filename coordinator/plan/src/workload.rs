@@ -1,0 +1,220 @@
+//! A model reduced to the figures that its needs and its speed depend on.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Result;
+use coli_checkpoint::CONFIG_FILE;
+use coli_checkpoint::expert::{Catalog, ExpertLayer};
+use coli_convert::source;
+use coli_host::json;
+use coli_kernels::format::Format;
+use coli_models::model::{Blueprint, Quant, Role, TensorKind};
+use coli_store::budget::Needs;
+
+use super::Shape;
+
+/// Matrices of one format, all of which a token passes through.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Load {
+    pub format: Format,
+    pub bytes: f64,
+    pub weights: f64,
+}
+
+pub struct Workload {
+    pub family: String,
+    /// Says where the formats come from, if not from the model's own headers.
+    pub assumption: Option<String>,
+    /// Files of the model on this machine, to time its disk with.
+    pub(super) local_files: Vec<std::path::PathBuf>,
+    pub(super) needs: Needs,
+    pub(super) layers: usize,
+    pub(super) experts_per_token: usize,
+    pub(super) dense: Vec<Load>,
+    /// Weights of the output head, which a prompt needs for its last token alone.
+    pub(super) head_weights: f64,
+    /// As they run, after any `--quant`.
+    pub(super) catalog: Catalog,
+    pub(super) download_bytes: u64,
+    /// All of the download but its experts.
+    pub(super) dense_download_bytes: u64,
+    /// What `--quant` writes.
+    pub(super) converted_bytes: u64,
+    /// Random routers favour no expert.
+    pub(super) flat_routing: bool,
+}
+
+impl Workload {
+    /// Of a folder, a hub id, or a config file with no weights beside it.
+    pub fn of_model(model: &str, quant: Option<Quant>) -> Result<Self> {
+        let path = Path::new(model);
+        if path.is_file() && path.extension().is_some_and(|extension| extension == "json") {
+            return Self::of_config(path, quant);
+        }
+        if path.join(CONFIG_FILE).is_file() && !source::has_weights(path) {
+            return Self::of_config(&path.join(CONFIG_FILE), quant);
+        }
+        let checkpoint = Arc::new(source::inspect(model)?);
+        let blueprint = Blueprint::new(&checkpoint)?;
+        let bytes = checkpoint.files().iter().map(|file| file.len).sum();
+        let files = (0..checkpoint.files().len()).map(|file| checkpoint.path(file));
+        let local_files = files.filter(|path| path.exists()).collect();
+        let may_rewrite = coli_convert::holds_experts(&checkpoint, &blueprint)?;
+        Ok(Self { local_files, ..Self::new(&blueprint, quant, Some(bytes), may_rewrite) })
+    }
+
+    pub fn of_shape(shape: &Shape, quant: Option<Quant>) -> Result<Self> {
+        let assumption = Some(format!("the formats of {}, without draft layers", shape.download()));
+        let flat_routing = shape.label() != shape.name();
+        Ok(Self { assumption, flat_routing, ..Self::new(&shape.blueprint()?, quant, None, true) })
+    }
+
+    /// Of a model that has been opened, and converted if it was to be.
+    pub fn of_running(blueprint: &Blueprint) -> Self {
+        Self::new(blueprint, None, None, false)
+    }
+
+    fn of_config(path: &Path, quant: Option<Quant>) -> Result<Self> {
+        let config: serde_json::Value = json::read(path)?;
+        let blueprint = Blueprint::from_config(&config)?;
+        let quantised = [&config, &config["text_config"]]
+            .iter()
+            .any(|part| part["quantization_config"].is_object());
+        let like = Shape::all()
+            .find(|shape| quantised && shape.config()["model_type"] == config["model_type"]);
+        let (blueprint, formats) = match like {
+            Some(shape) => {
+                (shape.with_formats(blueprint), format!("the formats of {}", shape.download()))
+            }
+            None => (blueprint, "BF16 throughout".to_owned()),
+        };
+        let assumption = Some(format!("{formats}, since there is only a config"));
+        Ok(Self { assumption, ..Self::new(&blueprint, quant, None, true) })
+    }
+
+    fn new(
+        blueprint: &Blueprint,
+        quant: Option<Quant>,
+        file_bytes: Option<u64>,
+        may_rewrite: bool,
+    ) -> Self {
+        let mut stored = blueprint.catalog.clone();
+        stored.layers.retain(|layer| (layer.layer as usize) < blueprint.dimensions.layers);
+        let rewritten =
+            quant.filter(|&quant| may_rewrite && coli_convert::rewrites_experts(blueprint, quant));
+        let as_run = |layer: &ExpertLayer| match rewritten {
+            Some(quant) => coli_convert::as_records(blueprint, layer, quant),
+            None => layer.clone(),
+        };
+        let catalog = Catalog { layers: stored.layers.iter().map(as_run).collect() };
+        let needs = Needs {
+            dense: blueprint.dense_bytes(quant),
+            largest_expert: catalog
+                .layers
+                .iter()
+                .map(|layer| layer.resident_bytes() as u64)
+                .max()
+                .unwrap_or(0),
+            all_experts: catalog.resident_bytes(),
+            ..blueprint.needs()
+        };
+
+        let running = || blueprint.matrices.iter().filter(|plan| !plan.draft);
+        let is_head = |rows: usize| rows >= needs.vocab;
+        // An embedding costs a token one row, unless it is the head as well.
+        let tied = !running().any(|plan| plan.role != Role::Embedding && is_head(plan.slice.rows));
+        let (mut dense, mut head_weights) = (Vec::<Load>::new(), 0.0);
+        for plan in running().filter(|plan| tied || plan.role != Role::Embedding) {
+            let format = plan.converted_format(quant);
+            let (bytes, weights) = (
+                plan.resident_bytes(quant, false) as f64,
+                (plan.slice.rows * plan.slice.cols()) as f64,
+            );
+            dense.push(Load { format: plan.resident_format(format, false), bytes, weights });
+            head_weights += if is_head(plan.slice.rows) { weights } else { 0.0 };
+        }
+
+        let matrices = running()
+            .map(|plan| plan.encoding.stored_bytes(plan.slice.rows, plan.slice.cols()) as u64);
+        let tensors = blueprint.tensors.iter().map(|plan| plan.stored_bytes);
+        let (download_bytes, dense_download_bytes) = match file_bytes {
+            Some(bytes) => (bytes, bytes.saturating_sub(blueprint.catalog.stored_bytes())),
+            None => {
+                let dense: u64 = matrices.chain(tensors).sum();
+                (dense + stored.stored_bytes(), dense)
+            }
+        };
+        let converted_bytes = match (quant, rewritten) {
+            (_, Some(quant)) => {
+                let records = blueprint
+                    .catalog
+                    .layers
+                    .iter()
+                    .map(|layer| coli_convert::as_records(blueprint, layer, quant));
+                let tables =
+                    blueprint.tensors.iter().filter(|plan| plan.kind == TensorKind::OnDisk);
+                needs.dense
+                    + tables.map(|plan| plan.stored_bytes).sum::<u64>()
+                    + Catalog { layers: records.collect() }.stored_bytes()
+            }
+            _ if needs.dense != blueprint.dense_bytes(None) => needs.dense,
+            _ => 0,
+        };
+        Self {
+            family: blueprint.family.clone(),
+            assumption: None,
+            local_files: Vec::new(),
+            needs,
+            layers: blueprint.dimensions.layers,
+            experts_per_token: blueprint.dimensions.experts_per_token,
+            dense,
+            head_weights,
+            catalog,
+            download_bytes,
+            dense_download_bytes,
+            converted_bytes,
+            flat_routing: false,
+        }
+    }
+
+    /// Weights of all routed experts, without draft layers.
+    pub fn routed_parameters(&self) -> u64 {
+        self.catalog
+            .layers
+            .iter()
+            .map(|layer| 3 * (layer.width * layer.inner) as u64 * u64::from(layer.count))
+            .sum()
+    }
+
+    /// The weights that one decoded token passes through, in bytes of RAM.
+    pub fn bytes_per_token(&self) -> u64 {
+        let calls = (self.catalog.layers.len() * self.experts_per_token) as f64;
+        let routed = self.expert().map(|load| load.bytes * calls);
+        self.dense.iter().map(|load| load.bytes).chain(routed).sum::<f64>().round() as u64
+    }
+
+    /// Gate, up and down of the average expert.
+    pub(super) fn expert(&self) -> impl Iterator<Item = Load> {
+        let share = 1.0 / self.catalog.layers.len() as f64;
+        self.catalog.layers.iter().flat_map(move |layer| {
+            layer.formats().into_iter().zip(layer.shapes()).map(move |(format, (rows, cols))| {
+                Load {
+                    format,
+                    bytes: format.matrix_bytes(rows, cols) as f64 * share,
+                    weights: (rows * cols) as f64 * share,
+                }
+            })
+        })
+    }
+
+    pub(super) fn formats(&self) -> Vec<Format> {
+        let mut formats = Vec::new();
+        for Load { format, .. } in self.dense.iter().copied().chain(self.expert()) {
+            if !formats.contains(&format) {
+                formats.push(format);
+            }
+        }
+        formats
+    }
+}

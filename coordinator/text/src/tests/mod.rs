@@ -1,0 +1,283 @@
+//! Small model folders with each family's markers, and the tests that use them.
+
+mod constraints;
+mod prompts;
+mod replies;
+
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+
+use super::*;
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures").join(name)
+}
+
+fn open(files: &[(&str, String)]) -> Result<TextModel> {
+    let folder = tempfile::tempdir()?;
+    for (name, text) in files {
+        let path = folder.path().join(name);
+        std::fs::create_dir_all(path.parent().unwrap())?;
+        std::fs::write(path, text)?;
+    }
+    TextModel::open(folder.path())
+}
+
+fn added_token(id: usize, content: &str) -> Value {
+    json!({
+        "id": id, "content": content, "special": content.contains("<|") || content.contains("<｜"),
+        "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
+    })
+}
+
+/// Ids 0 to 255 are bytes and `markers` follow, the first of them being the stop token.
+fn byte_model(model_type: &str, markers: &str, files: &[(&str, &str)]) -> TextModel {
+    let vocab: Value = (0..=255).map(|byte| (byte_alphabet::encode(&[byte]), byte)).collect();
+    let added: Value = (256..).zip(markers.split(' ')).map(|(id, m)| added_token(id, m)).collect();
+    let bytes = json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false });
+    let tokenizer = json!({
+        "added_tokens": added, "pre_tokenizer": bytes, "decoder": bytes,
+        "model": { "type": "BPE", "vocab": vocab, "merges": [] },
+    });
+    let config = json!({ "model_type": model_type, "eos_token_id": 256 });
+    let mut all =
+        vec![("tokenizer.json", tokenizer.to_string()), ("config.json", config.to_string())];
+    all.extend(files.iter().map(|&(name, text)| (name, text.to_owned())));
+    open(&all).unwrap()
+}
+
+fn templated(markers: &str, template: &str) -> TextModel {
+    byte_model("any", markers, &[("chat_template.jinja", template)])
+}
+
+/// A model whose template shows the `sign` of a syntax and ends the prompt with `end`.
+fn signed(markers: &str, sign: &str, end: &str) -> TextModel {
+    templated(markers, &format!("{{{{ tools | tojson }}}}{sign}{{{{ messages[0].content }}}}{end}"))
+}
+
+fn glm() -> TextModel {
+    let markers = "<|endoftext|> [gMASK] <sop> <|system|> <|user|> <|assistant|> <|observation|> \
+        <think> </think> <tool_call> </tool_call> <tool_response> </tool_response> <arg_key> \
+        </arg_key> <arg_value> </arg_value>";
+    byte_model("glm_moe_dsa", markers, &[])
+}
+
+fn deepseek() -> TextModel {
+    let markers = "<｜end▁of▁sentence｜> <｜begin▁of▁sentence｜> <｜User｜> <｜Assistant｜> <think> </think> ｜DSML｜";
+    let script = "\"\"\"Encoder.\"\"\"\r\nTOOLS_TEMPLATE = \"\"\"## Tools\r\n\
+        {dsml_token} {thinking_start_token}{thinking_end_token}\r\n{tool_schemas}\"\"\"\r\n";
+    byte_model("deepseek_v4", markers, &[("encoding/encoding_dsv4.py", script)])
+}
+
+fn kimi() -> TextModel {
+    TextModel::open(&fixture("kimi-k3")).unwrap()
+}
+
+fn granite() -> TextModel {
+    TextModel::open(&fixture("tiny-chat")).unwrap()
+}
+
+const QWEN_MARKERS: &str = "<|im_end|> <think> </think> <tool_call> </tool_call>";
+
+/// A model, and a reply of its that thinks `thought`, says `Hi.` and calls [`weather`] twice.
+struct Family {
+    name: &'static str,
+    model: TextModel,
+    thought: &'static str,
+    /// The reply, as: the reasoning; the start of the content; its end if calls follow; the calls.
+    reply: [&'static str; 4],
+    /// The end of the content if nothing follows.
+    content_end: &'static str,
+}
+
+fn families() -> Vec<Family> {
+    let family = |name, model, thought, reply, content_end| Family {
+        name,
+        model,
+        thought,
+        reply,
+        content_end,
+    };
+    let inkling = "<|content_model_end_sampling|> <|message_model|> <|content_text|> \
+        <|content_thinking|> <|content_invoke_tool_json|> <|end_message|>";
+    vec![
+        family(
+            "granite",
+            granite(),
+            "",
+            [
+                "",
+                "",
+                "",
+                r#"<|tool_call|>[{"name": "weather", "arguments": {"zip": "02134", "days": 2}}, {"name": "weather", "arguments": {"zip": "7", "at": [1.5]}}]"#,
+            ],
+            "",
+        ),
+        family(
+            "mistral",
+            signed("</s> [TOOL_CALLS]", "[TOOL_CALLS]", ""),
+            "",
+            [
+                "",
+                "",
+                "",
+                r#"[TOOL_CALLS] [{"name": "weather", "arguments": {"zip": "02134", "days": 2}}, {"name": "weather", "arguments": {"zip": "7", "at": [1.5]}}]"#,
+            ],
+            "",
+        ),
+        family(
+            "qwen3",
+            signed(QWEN_MARKERS, "<tool_call>", ""),
+            "Hm é",
+            [
+                "<think>\nHm é\n</think>\n\n",
+                "",
+                "\n\n",
+                "<tool_call>\n{\"name\": \"weather\", \"arguments\": {\"zip\": \"02134\", \"days\": 2}}\n</tool_call>\n\
+             <tool_call>\n{\"name\": \"weather\", \"arguments\": {\"zip\": \"7\", \"at\": [1.5]}}\n</tool_call>",
+            ],
+            "",
+        ),
+        family(
+            "qwen3.6",
+            signed(QWEN_MARKERS, "<function=", "<think>\n"),
+            "Hm é",
+            [
+                "Hm é\n</think>\n\n",
+                "",
+                "\n\n",
+                "<tool_call>\n<function=weather>\n<parameter=zip>\n02134\n</parameter>\n<parameter=days>\n2\n\
+             </parameter>\n</function>\n</tool_call>\n<tool_call>\n<function=weather>\n<parameter=zip>\n7\n\
+             </parameter>\n<parameter=at>\n[1.5]\n</parameter>\n</function>\n</tool_call>",
+            ],
+            "",
+        ),
+        family(
+            "glm",
+            glm(),
+            "Hm é",
+            [
+                "Hm é</think>",
+                "",
+                "",
+                "<tool_call>weather<arg_key>zip</arg_key><arg_value>02134</arg_value><arg_key>days</arg_key>\
+             <arg_value>2</arg_value></tool_call><tool_call>weather<arg_key>zip</arg_key><arg_value>7\
+             </arg_value><arg_key>at</arg_key><arg_value>[1.5]</arg_value></tool_call>",
+            ],
+            "",
+        ),
+        family(
+            "deepseek",
+            deepseek(),
+            "Hm é",
+            [
+                "Hm é</think>",
+                "",
+                "\n\n",
+                "<｜DSML｜tool_calls>\n<｜DSML｜invoke name=\"weather\">\n\
+             <｜DSML｜parameter name=\"zip\" string=\"true\">02134</｜DSML｜parameter>\n\
+             <｜DSML｜parameter name=\"days\" string=\"false\">2</｜DSML｜parameter>\n</｜DSML｜invoke>\n\
+             <｜DSML｜invoke name=\"weather\">\n\
+             <｜DSML｜parameter name=\"zip\" string=\"true\">7</｜DSML｜parameter>\n\
+             <｜DSML｜parameter name=\"at\" string=\"false\">[1.5]</｜DSML｜parameter>\n</｜DSML｜invoke>\n\
+             </｜DSML｜tool_calls>",
+            ],
+            "",
+        ),
+        family(
+            "kimi",
+            kimi(),
+            "Hm é",
+            [
+                "Hm é<|close|>think<|sep|><|open|>response<|sep|>",
+                "",
+                "",
+                "<|close|>response<|sep|><|open|>tools<|sep|><|open|>call tool=\"weather\" index=\"1\"<|sep|>\
+             <|open|>argument key=\"zip\" type=\"string\"<|sep|>02134<|close|>argument<|sep|>\
+             <|open|>argument key=\"days\" type=\"number\"<|sep|>2<|close|>argument<|sep|>\
+             <|close|>call<|sep|><|open|>call tool=\"weather\" index=\"2\"<|sep|>\
+             <|open|>argument key=\"zip\" type=\"string\"<|sep|>7<|close|>argument<|sep|>\
+             <|open|>argument key=\"at\" type=\"array\"<|sep|>[1.5]<|close|>argument<|sep|>\
+             <|close|>call<|sep|><|close|>tools<|sep|><|close|>message<|sep|>",
+            ],
+            "<|close|>response<|sep|><|close|>message<|sep|>",
+        ),
+        family(
+            "inkling",
+            signed(inkling, "", "<|message_model|>"),
+            "Hm é",
+            [
+                "<|content_thinking|>Hm é<|end_message|><|message_model|>",
+                "<|content_text|>",
+                "<|end_message|><|message_model|>",
+                "weather<|content_invoke_tool_json|>{\"name\":\"weather\",\"args\":{\"zip\":\"02134\",\"days\":2}}\
+             <|end_message|><|message_model|>weather<|content_invoke_tool_json|>\
+             {\"name\":\"weather\",\"args\":{\"zip\":\"7\",\"at\":[1.5]}}<|end_message|>",
+            ],
+            "<|end_message|>",
+        ),
+    ]
+}
+
+fn weather() -> Tool {
+    let parameters = json!({
+        "type": "object",
+        "properties": {
+            "zip": { "type": "string" },
+            "days": { "anyOf": [{ "type": "integer", "maximum": 9, "minimum": 0 }, { "type": "null" }] },
+            "unit": { "$ref": "#/$defs/Unit" },
+            "at": { "type": "array", "items": { "type": "number" }, "maxItems": 2 },
+        },
+        "required": ["zip"],
+        "$defs": { "Unit": { "enum": ["C", "F"] } },
+    });
+    Tool::new(json!({ "name": "weather", "parameters": parameters })).unwrap()
+}
+
+fn draft(messages: &[(Role, &str)]) -> ConversationDraft {
+    let messages = messages.iter().map(|&(role, text)| Message::new(role, text)).collect();
+    ConversationDraft { messages, ..Default::default() }
+}
+
+fn question() -> ConversationDraft {
+    draft(&[(Role::User, "hi")])
+}
+
+fn with_weather() -> ConversationDraft {
+    ConversationDraft { tools: vec![weather()], ..question() }
+}
+
+fn render(model: &TextModel, draft: ConversationDraft) -> Result<Prompt> {
+    model.render(&draft.check()?)
+}
+
+/// All the events of a reply, gathered.
+#[derive(Debug, Default, PartialEq)]
+struct Reply {
+    reasoning: String,
+    content: String,
+    calls: Vec<(String, Value)>,
+}
+
+fn gather(mut parser: ReplyParser, tokens: &[u32]) -> Reply {
+    let mut events: Vec<_> = tokens.iter().flat_map(|&token| parser.push(token)).collect();
+    events.extend(parser.finish());
+    let mut reply = Reply::default();
+    for event in events {
+        match event {
+            ReplyEvent::Reasoning(text) => reply.reasoning += &text,
+            ReplyEvent::Content(text) => reply.content += &text,
+            ReplyEvent::ToolCall { name, arguments } => {
+                reply.calls.push((name, serde_json::from_str(&arguments).unwrap()));
+            }
+        }
+    }
+    reply
+}
+
+fn parse(model: &TextModel, draft: ConversationDraft, tokens: &[u32]) -> Reply {
+    let conversation = draft.check().unwrap();
+    let prompt = model.render(&conversation).unwrap();
+    gather(model.reply_parser(&conversation, &prompt, Vec::new()), tokens)
+}

@@ -1,0 +1,116 @@
+//! The worker service: it dials a coordinator, fetches its share of the experts, and computes them
+//! on request.
+//!
+//! Heartbeats and fetching share the calling thread. Calls have a thread and a connection of their
+//! own, so that neither waits for the other.
+
+mod calls;
+mod copy;
+mod fetch;
+mod folder;
+mod measure;
+mod model;
+mod numbering;
+mod session;
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use coli_checkpoint::expert::Catalog;
+use coli_kernels::{NUMERICS_VERSION, ThreadPool};
+use coli_proto::wire::{Hello, Purpose};
+use coli_proto::{Dialer, PROTOCOL_VERSION, Reactor, Refused, SILENCE_LIMIT};
+use coli_store::StoreOptions;
+use tokio::sync::watch;
+
+pub use copy::ModelCopy;
+pub use folder::Folder;
+pub use measure::compute_rate;
+pub use numbering::Numbering;
+
+const FIRST_RETRY: Duration = Duration::from_millis(50);
+const LONGEST_RETRY: Duration = Duration::from_secs(1);
+const REMINDER: Duration = Duration::from_secs(30);
+
+/// Sizes the store once the coordinator has said what the experts are like.
+pub type Sizing = Box<dyn Fn(&Catalog) -> Result<StoreOptions> + Send + Sync>;
+
+pub struct Config {
+    pub dialer: Dialer,
+    pub name: String,
+    pub folder: Folder,
+    /// The most that fetched experts may take; by default, most of the free space.
+    pub store_bytes: Option<u64>,
+    pub copy: Option<ModelCopy>,
+    pub thread_pool: Arc<ThreadPool>,
+    pub sizing: Sizing,
+}
+
+/// RAM that the service needs beside its store, for calls of up to `tokens` rows.
+pub fn buffer_bytes(catalog: &Catalog, tokens: usize) -> u64 {
+    let of_layer = |layer: &coli_checkpoint::expert::ExpertLayer| {
+        // An input exists as frames, as one message, and unpacked.
+        let input = 3 * tokens * layer.input_form(false).wire_bytes(layer.width);
+        input + 2 * fetch::LANES * layer.resident_bytes()
+    };
+    (catalog.layers.iter().map(of_layer).max().unwrap_or(0) + 8 * calls::SLICE_OUTPUT_BYTES) as u64
+}
+
+/// The first message of a link.
+pub fn hello(purpose: Purpose, session: u64) -> Hello {
+    Hello {
+        protocol: PROTOCOL_VERSION,
+        numerics: NUMERICS_VERSION,
+        purpose: purpose.into(),
+        session,
+    }
+}
+
+/// Serves until `stop`, then finishes the calls in hand.
+///
+/// An absent coordinator is retried forever; only a refusal is an error.
+pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<()> {
+    let (leave, leaving) = watch::channel(false);
+    let worker = session::Worker::new(config, Reactor::new()?, leaving);
+    let mut serving = pin!(serve_forever(worker));
+    tokio::select! {
+        outcome = &mut serving => return outcome,
+        () = stop => leave.send_replace(true),
+    };
+    // Whatever is unfinished after this, the coordinator sends elsewhere.
+    tokio::time::timeout(SILENCE_LIMIT, serving).await.unwrap_or(Ok(()))
+}
+
+async fn serve_forever(mut worker: session::Worker) -> Result<()> {
+    let address = worker.config.dialer.address.clone();
+    let (mut pause, mut next_reminder) = (FIRST_RETRY, Instant::now());
+    loop {
+        let mut leaving = worker.leaving.clone();
+        let joined = tokio::select! {
+            joined = worker.join() => joined,
+            _ = leaving.changed() => return Ok(()),
+        };
+        let error = match joined {
+            Ok(session) => {
+                (pause, next_reminder) = (FIRST_RETRY, Instant::now());
+                worker.serve(session).await
+            }
+            Err(error) => error,
+        };
+        if *leaving.borrow() {
+            tracing::info!("left the cluster");
+            return Ok(());
+        }
+        if error.is::<Refused>() {
+            return Err(error).with_context(|| format!("refused: cannot work for {address}"));
+        }
+        if Instant::now() >= next_reminder {
+            next_reminder = Instant::now() + REMINDER;
+            tracing::warn!("no coordinator at {address} ({error:#}); trying until there is one");
+        }
+        tokio::time::sleep(pause).await;
+        pause = LONGEST_RETRY.min(2 * pause);
+    }
+}

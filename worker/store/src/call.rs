@@ -1,0 +1,123 @@
+//! One call's way through the store: whatever is in memory computes while the rest is read.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Result, anyhow, bail};
+use coli_checkpoint::expert::ExpertId;
+use coli_host::Pages;
+
+use super::Store;
+use crate::{ExpertCall, ExpertOutputs, Job, Pending, compute};
+
+pub struct Call {
+    store: Arc<Store>,
+    call: ExpertCall,
+    /// The groups not yet computed; each is a use of its expert.
+    waiting: Vec<Part>,
+    /// Those being computed, with their records.
+    running: Vec<(Part, Arc<Pages>)>,
+}
+
+#[derive(Clone, Copy)]
+struct Part {
+    key: usize,
+    group: usize,
+    first_output: usize,
+}
+
+/// A call that named an expert the model does not have.
+struct Refused(anyhow::Error);
+
+pub fn submit(store: Arc<Store>, call: ExpertCall) -> Box<dyn Pending> {
+    let shared = &store.shared;
+    let parts = call.groups.iter().zip(call.first_outputs()).enumerate();
+    let parts = parts.map(|(index, (group, first_output))| {
+        let key = shared.keys.key(ExpertId { layer: call.layer, expert: group.expert })?;
+        Ok(Part { key, group: index, first_output })
+    });
+    let waiting: Vec<Part> = match parts.collect() {
+        Ok(waiting) => waiting,
+        Err(error) => return Box::new(Refused(error)),
+    };
+    let uses: Vec<_> =
+        waiting.iter().map(|part| (part.key, call.groups[part.group].rows.len())).collect();
+    let (mut state, now) = (shared.state.lock(), Instant::now());
+    state.acquire(&uses, now);
+    if store.lookahead {
+        let hints: Vec<_> = call.hints.iter().filter_map(|&id| shared.keys.key(id).ok()).collect();
+        state.hint(&hints, now);
+    }
+    shared.wake_readers(&state);
+    drop(state);
+    Box::new(Call { store, call, waiting, running: Vec::new() })
+}
+
+impl Pending for Call {
+    fn collect(mut self: Box<Self>) -> Result<ExpertOutputs> {
+        let mut outputs = self.call.empty_outputs();
+        while !self.waiting.is_empty() {
+            self.take_arrivals()?;
+            let jobs = self.running.iter().map(|(part, record)| Job {
+                expert: self.store.shared.keys.layer(part.key).view(record),
+                rows: &self.call.groups[part.group].rows,
+                first_output: part.first_output,
+            });
+            compute(
+                &self.store.thread_pool,
+                &self.call.input,
+                &jobs.collect::<Vec<_>>(),
+                &mut outputs,
+            );
+        }
+        Ok(outputs)
+    }
+}
+
+impl Call {
+    /// Releases the experts just computed, and waits until at least one more is in memory.
+    fn take_arrivals(&mut self) -> Result<()> {
+        let shared = &self.store.shared;
+        let mut state = shared.state.lock();
+        for (part, record) in self.running.drain(..) {
+            drop(record);
+            state.release(part.key);
+        }
+        loop {
+            for index in (0..self.waiting.len()).rev() {
+                let record = state.record(self.waiting[index].key).map_err(|error| anyhow!(error));
+                self.running.extend(record?.map(|record| (self.waiting.remove(index), record)));
+            }
+            if self.running.is_empty() {
+                state.hurry(self.waiting.iter().map(|part| part.key));
+            }
+            shared.wake_readers(&state);
+            if !self.running.is_empty() {
+                return Ok(());
+            }
+            let start = Instant::now();
+            let hung = shared.arrived.wait_for(&mut state, shared.deadline).timed_out();
+            state.stats.disk_wait += start.elapsed();
+            if hung {
+                let (id, seconds) =
+                    (shared.keys.id(self.waiting[0].key), shared.deadline.as_secs());
+                bail!("no read has ended in {seconds} s while waiting for {id}; check the drive");
+            }
+        }
+    }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        self.waiting.extend(self.running.drain(..).map(|(part, _)| part));
+        let mut state = self.store.shared.state.lock();
+        self.waiting.iter().for_each(|part| state.release(part.key));
+        self.store.shared.wake_readers(&state);
+    }
+}
+
+impl Pending for Refused {
+    fn collect(self: Box<Self>) -> Result<ExpertOutputs> {
+        Err(self.0)
+    }
+}

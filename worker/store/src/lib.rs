@@ -1,0 +1,312 @@
+//! The expert store: disk, cache and prefetch.
+//!
+//! A call takes its experts into use and queues the absent ones ([`state`]). Reader threads fetch
+//! those from whichever [`Source`] is quickest ([`drives`]) into recycled memory ([`pool`]), while
+//! the caller computes with what is there ([`call`]). Afterwards the [`policy`] decides what stays.
+
+pub mod budget;
+mod call;
+mod compute;
+mod drives;
+mod files;
+mod heat;
+mod interface;
+mod keys;
+pub mod measure;
+mod mirror;
+mod odds;
+mod policy;
+mod pool;
+mod saver;
+mod shared;
+mod shelf;
+mod source;
+mod speed;
+mod state;
+#[cfg(test)]
+mod tests;
+
+use std::path::PathBuf;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use coli_checkpoint::Checkpoint;
+use coli_checkpoint::expert::{Catalog, ExpertId};
+use coli_host::Buffer;
+use coli_host::progress::Progress;
+use coli_kernels::ThreadPool;
+
+use drives::Drives;
+use heat::HeatFile;
+use saver::Saver;
+use shared::Shared;
+use state::State;
+
+pub use compute::{Job, compute};
+pub use files::Files;
+pub use interface::{ExpertCall, ExpertOutputs, ExpertStats, Experts, Group, Pending};
+pub use keys::Keys;
+pub use mirror::Mirror;
+pub use shelf::Shelf;
+pub use source::{Reader, Source};
+pub use speed::ReadTest;
+
+/// Bytes a second; a lower limit would take days over a single token.
+const LOWEST_DISK_LIMIT: f64 = 1e3;
+
+#[derive(Clone, Debug)]
+pub struct StoreOptions {
+    /// Until [`Store::set_cache_bytes`] changes it.
+    pub cache_bytes: u64,
+    /// Also bounds the cache at this many experts a layer on average.
+    pub cap: Option<usize>,
+    /// Experts in memory beside the cache; see [`transit_bytes`].
+    pub reads_in_flight: usize,
+    /// Bytes a second from each source.
+    pub disk_limit: Option<f64>,
+    /// Whether to bypass the page cache. By default it is used only if there is room for every
+    /// expert twice, where it makes the next start quicker.
+    pub direct: Option<bool>,
+    pub lookahead: bool,
+    /// The first [`Store::cache_only`].
+    pub cache_only: Option<Vec<ExpertId>>,
+    /// Further copies of the model, for [`Store::open`].
+    pub mirrors: Vec<PathBuf>,
+    /// Where [`Store::open`] keeps expert heat.
+    pub state_dir: Option<PathBuf>,
+}
+
+impl Default for StoreOptions {
+    fn default() -> Self {
+        Self {
+            cache_bytes: 0,
+            cap: None,
+            reads_in_flight: 16,
+            disk_limit: None,
+            direct: None,
+            lookahead: true,
+            cache_only: None,
+            mirrors: Vec::new(),
+            state_dir: None,
+        }
+    }
+}
+
+/// The memory that a store needs beside its cache, for `reads` reads in flight.
+pub fn transit_bytes(reads: usize, largest_expert: u64) -> u64 {
+    // Each reader may stage a publisher's bytes, and a starved call may overdraw by one expert.
+    largest_expert.saturating_mul((reads + reader_threads(reads) + 1) as u64)
+}
+
+fn reader_threads(reads: usize) -> usize {
+    (reads / 2).clamp(1, 8)
+}
+
+/// Runs experts on this machine, from memory or from disk.
+pub struct Store {
+    shared: Arc<Shared>,
+    thread_pool: Arc<ThreadPool>,
+    /// What `--cap` allows.
+    most_cache_bytes: u64,
+    lookahead: bool,
+    /// The saver's thread runs until the sender is dropped.
+    saver: Option<(Arc<Saver>, mpsc::Sender<()>)>,
+}
+
+impl Store {
+    /// A store over a model's folder and its mirrors, which learns and recalls expert heat.
+    pub fn open(
+        checkpoint: Arc<Checkpoint>,
+        catalog: Arc<Catalog>,
+        thread_pool: Arc<ThreadPool>,
+        options: StoreOptions,
+    ) -> Result<Arc<Self>> {
+        let (keys, fingerprint) = (Keys::new(catalog.clone()), checkpoint.fingerprint()?);
+        let mut sources: Vec<Arc<dyn Source>> =
+            vec![Arc::new(Files::new(checkpoint.clone(), catalog.clone()))];
+        for folder in &options.mirrors {
+            let mirror = Mirror::usable(Mirror::open(folder, &checkpoint, &fingerprint, &catalog));
+            sources.extend(mirror.map(|mirror| Arc::new(mirror) as Arc<dyn Source>));
+        }
+        let file =
+            options.state_dir.as_ref().map(|dir| HeatFile::new(dir, &fingerprint, keys.count()));
+        let heat = heat::initial(file.as_ref(), &checkpoint, &keys);
+        let mut store = Self::start(sources, keys, heat, thread_pool, &options)?;
+        if let Some(file) = file {
+            let saver = Arc::new(Saver::new(store.shared.clone(), file));
+            let (open, closing) = mpsc::channel();
+            store.saver = Some((saver.clone(), open));
+            spawn("coli-heat", move || saver.watch(&closing))?;
+        }
+        Ok(Arc::new(store))
+    }
+
+    /// A store over the given copies, which saves nothing.
+    pub fn with_sources(
+        sources: Vec<Arc<dyn Source>>,
+        catalog: Arc<Catalog>,
+        thread_pool: Arc<ThreadPool>,
+        options: StoreOptions,
+    ) -> Result<Arc<Self>> {
+        let keys = Keys::new(catalog);
+        let heat = vec![0.0; keys.count()];
+        Self::start(sources, keys, heat, thread_pool, &options).map(Arc::new)
+    }
+
+    fn start(
+        sources: Vec<Arc<dyn Source>>,
+        keys: Keys,
+        heat: Vec<f32>,
+        thread_pool: Arc<ThreadPool>,
+        options: &StoreOptions,
+    ) -> Result<Self> {
+        ensure!(
+            options.disk_limit.is_none_or(|limit| limit >= LOWEST_DISK_LIMIT),
+            "--disk-limit must be at least 0.001 MB/s"
+        );
+        let (keys, reads) = (Arc::new(keys), options.reads_in_flight.max(1));
+        let one_a_layer: u64 = keys.record_sizes().map(pool::footprint).sum();
+        let most_cache_bytes =
+            options.cap.map_or(u64::MAX, |cap| one_a_layer.saturating_mul(cap as u64));
+        let (all, cache_bytes) =
+            (keys.catalog().resident_bytes(), options.cache_bytes.min(most_cache_bytes));
+        let roomy = cache_bytes >= all && options.cache_bytes / 2 >= all;
+
+        let drives = Drives::new(sources.len(), options.disk_limit, Instant::now());
+        let mut state = State::new(keys.clone(), reads, drives, heat);
+        state.resize(cache_bytes);
+        let buffered = !options.direct.unwrap_or(!roomy);
+        let shared = Arc::new(Shared::new(keys, sources, state, buffered));
+        let store = Self {
+            shared,
+            thread_pool,
+            most_cache_bytes,
+            lookahead: options.lookahead,
+            saver: None,
+        };
+        match &options.cache_only {
+            Some(ids) => store.cache_only(ids),
+            None => store.shared.state.lock().plan_warming(),
+        }
+        for _ in 0..reader_threads(reads) {
+            let shared = store.shared.clone();
+            spawn("coli-read", move || shared.serve())?;
+        }
+        Ok(store)
+    }
+
+    /// The cache's capacity.
+    pub fn cache_bytes(&self) -> u64 {
+        self.shared.state.lock().cache_bytes()
+    }
+
+    /// Changes the cache's capacity. What no call is using goes back to the system at once.
+    pub fn set_cache_bytes(&self, bytes: u64) {
+        let bytes = bytes.min(self.most_cache_bytes);
+        let mut state = self.shared.state.lock();
+        let (before, fitted) = (state.cache_bytes(), state.everything_fits());
+        if bytes != before {
+            state.resize(bytes);
+        }
+        let smallest = self.shared.keys.record_sizes().min().unwrap_or(0) as u64;
+        if !fitted && bytes > before && (bytes - before >= smallest || state.everything_fits()) {
+            // The room comes from freed scratch or state, which the allocator may still hold.
+            coli_host::release_free_memory();
+            state.plan_warming();
+            self.shared.wake_readers(&state);
+        }
+    }
+
+    /// Caches only these experts from now on, and warms them in the order given as far as free
+    /// room goes. Others still run, from disk.
+    pub fn cache_only(&self, ids: &[ExpertId]) {
+        let keys = ids.iter().filter_map(|&id| self.shared.keys.key(id).ok()).collect();
+        let mut state = self.shared.state.lock();
+        state.restrict(keys);
+        state.plan_warming();
+        self.shared.wake_readers(&state);
+    }
+
+    /// Waits for the background warming, or until it has stalled.
+    pub fn wait_until_warm(&self) {
+        let mut state = self.shared.state.lock();
+        let (mut left, mut advanced) = (state.left_to_warm(), Instant::now());
+        let progress = Progress::items("loading experts", left as u64);
+        while left > 0 && advanced.elapsed() < self.shared.deadline {
+            self.shared.arrived.wait_for(&mut state, Duration::from_millis(20));
+            if state.left_to_warm() < left {
+                progress.add((left - state.left_to_warm()) as u64);
+                (left, advanced) = (state.left_to_warm(), Instant::now());
+            }
+        }
+    }
+
+    /// Whether any source has the expert.
+    pub fn holds(&self, id: ExpertId) -> bool {
+        self.shared.sources.iter().any(|source| source.holds(id))
+    }
+
+    pub fn is_resident(&self, id: ExpertId) -> bool {
+        self.shared.keys.key(id).is_ok_and(|key| self.shared.state.lock().is_resident(key))
+    }
+
+    /// The experts in the cache, in rising order.
+    pub fn resident(&self) -> Vec<ExpertId> {
+        let (keys, state) = (&self.shared.keys, self.shared.state.lock());
+        (0..keys.count()).filter(|&key| state.is_resident(key)).map(|key| keys.id(key)).collect()
+    }
+
+    /// The tokens routed to each expert, earlier runs included, in the order of [`Catalog::ids`].
+    pub fn heat(&self) -> Vec<f32> {
+        self.shared.state.lock().heat.clone()
+    }
+
+    /// Saves the heat now. That also happens after every pause in the calls, and on drop.
+    pub fn save_heat(&self) {
+        if let Some((saver, _)) = &self.saver {
+            saver.save();
+        }
+    }
+
+    /// An expert's checked record, read on this thread under the disk limit and not cached.
+    pub fn read(&self, id: ExpertId) -> Result<Buffer> {
+        let key = self.shared.keys.key(id)?;
+        let mut record = Buffer::zeroed(self.shared.keys.record_bytes(key))?;
+        self.shared.fetch(key, &mut record, &mut self.shared.reader())?;
+        Ok(record)
+    }
+
+    /// Bytes a second that the sources together have lately delivered while busy, within the
+    /// disk limit; `None` before the first read.
+    pub fn disk_speed(&self) -> Option<f64> {
+        self.shared.state.lock().drives.speed()
+    }
+}
+
+impl Experts for Store {
+    fn submit(self: Arc<Self>, call: ExpertCall) -> Box<dyn Pending> {
+        call::submit(self, call)
+    }
+
+    fn stats(&self) -> ExpertStats {
+        self.shared.state.lock().stats
+    }
+
+    fn wants_hints(&self) -> bool {
+        self.lookahead && self.shared.state.lock().wants_hints()
+    }
+}
+
+impl Drop for Store {
+    fn drop(&mut self) {
+        // The readers are not joined, since one may be stuck on a dead drive.
+        self.shared.close();
+        self.save_heat();
+    }
+}
+
+fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
+    let thread = std::thread::Builder::new().name(name.into()).spawn(work);
+    thread.map(drop).context("cannot start a thread; raise the limit on processes")
+}

@@ -1,0 +1,415 @@
+//! The store's bookkeeping: what is in memory, who is using it and what to read next.
+//!
+//! One lock guards all of it, and nothing here reads a file or waits.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use coli_host::Pages;
+
+use super::drives::Drives;
+use super::keys::Keys;
+use super::odds::{Grade, Odds};
+use super::policy::Policy;
+use super::pool::{Pool, footprint};
+use super::source::{GUESS_PIECE, Interest};
+use crate::ExpertStats;
+
+/// However long a prefill chunk is, it counts as no more uses of the average expert than this.
+/// Otherwise its early layers would evict its later ones just before they are needed.
+const HEAVIEST_CALL: f64 = 4.0;
+/// Guesses being read at once; more would only share the drive with the likeliest.
+const GUESSES_IN_FLIGHT: usize = 2;
+
+pub struct State {
+    keys: Arc<Keys>,
+    slots: Vec<Slot>,
+    policy: Policy,
+    pool: Pool,
+    /// The pool's room beyond the cache.
+    transit: u64,
+    most_guesses: usize,
+    most_warming: usize,
+    demanded: VecDeque<usize>,
+    /// Hinted and not yet confirmed or refuted, the oldest and likeliest first.
+    guesses: VecDeque<usize>,
+    /// When the latest hints came, and the disk wait until then.
+    guessed_at: Option<(Instant, Duration)>,
+    odds: Odds,
+    /// The experts to keep warm, the most deserving first.
+    wishes: Vec<usize>,
+    /// Whether the wishes were given, rather than derived from saved heat.
+    restricted: bool,
+    cacheable_bytes: u64,
+    warming: VecDeque<usize>,
+    /// Reads in progress, by [`Reason`].
+    in_flight: [usize; 3],
+    pub drives: Drives,
+    pub stats: ExpertStats,
+    /// Tokens routed to each expert, saved or not.
+    pub heat: Vec<f32>,
+    pub unsaved_heat: Vec<f32>,
+    pub closed: bool,
+}
+
+#[derive(Default)]
+struct Slot {
+    stage: Stage,
+    /// Calls that have yet to compute with it.
+    users: u32,
+    guessed: bool,
+    grade: Grade,
+    uncacheable: bool,
+    /// A call can do nothing until it arrives, so it may exceed the pool's limit.
+    starved_for: bool,
+}
+
+#[derive(Default)]
+enum Stage {
+    #[default]
+    Absent,
+    Reading(Interest),
+    Ready(Arc<Pages>),
+    Failed(String),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reason {
+    Demand,
+    Guess,
+    Warm,
+}
+
+/// A read for a reader thread to carry out and hand to [`State::finish`].
+pub struct Read {
+    pub key: usize,
+    pub reason: Reason,
+    pub interest: Interest,
+    pub record: Result<Pages>,
+}
+
+pub enum Next {
+    Read(Read),
+    /// Nothing to do until woken, or until the given time.
+    Wait(Option<Instant>),
+}
+
+pub enum Outcome {
+    Read,
+    GaveUp,
+    Failed(String),
+}
+
+impl State {
+    pub fn new(keys: Arc<Keys>, reads: usize, drives: Drives, heat: Vec<f32>) -> Self {
+        let count = keys.count();
+        let sizes: Vec<u64> = (0..count).map(|key| footprint(keys.record_bytes(key))).collect();
+        let largest = sizes.iter().copied().max().unwrap_or(0);
+        let cacheable_bytes = sizes.iter().sum();
+        let mut policy = Policy::new(sizes, 0);
+        let mean = heat.iter().sum::<f32>() / count as f32;
+        let mut wishes: Vec<usize> = (0..count).filter(|&key| heat[key] > 0.0).collect();
+        wishes.sort_by(|&a, &b| heat[b].total_cmp(&heat[a]));
+        for &key in &wishes {
+            policy.remember(key, f64::from(heat[key] / mean.max(16.0)));
+        }
+        Self {
+            slots: (0..count).map(|_| Slot::default()).collect(),
+            keys,
+            policy,
+            pool: Pool::default(),
+            transit: reads as u64 * largest,
+            most_guesses: reads / 2,
+            most_warming: (super::reader_threads(reads) - 1).max(1),
+            demanded: VecDeque::new(),
+            guesses: VecDeque::new(),
+            guessed_at: None,
+            odds: Odds::default(),
+            wishes,
+            restricted: false,
+            cacheable_bytes,
+            warming: VecDeque::new(),
+            in_flight: [0; 3],
+            drives,
+            stats: ExpertStats::default(),
+            heat,
+            unsaved_heat: vec![0.0; count],
+            closed: false,
+        }
+    }
+
+    pub fn cache_bytes(&self) -> u64 {
+        self.policy.budget()
+    }
+
+    pub fn everything_fits(&self) -> bool {
+        self.cacheable_bytes <= self.policy.budget()
+    }
+
+    pub fn wants_hints(&self) -> bool {
+        !self.everything_fits() && self.odds.is_worth_guessing()
+    }
+
+    pub fn is_resident(&self, key: usize) -> bool {
+        matches!(self.slots[key].stage, Stage::Ready(_)) && self.policy.contains(key)
+    }
+
+    pub fn resize(&mut self, cache_bytes: u64) {
+        let mut evicted = Vec::new();
+        self.policy.resize(cache_bytes, &mut evicted);
+        self.pool.set_limit(cache_bytes.saturating_add(self.transit));
+        evicted.into_iter().for_each(|key| self.tidy(key));
+    }
+
+    /// Caches only `wishes` from now on.
+    pub fn restrict(&mut self, wishes: Vec<usize>) {
+        self.slots.iter_mut().for_each(|slot| slot.uncacheable = true);
+        self.cacheable_bytes = 0;
+        for &key in &wishes {
+            if std::mem::take(&mut self.slots[key].uncacheable) {
+                self.cacheable_bytes += footprint(self.keys.record_bytes(key));
+            }
+        }
+        (self.wishes, self.restricted) = (wishes, true);
+        self.policy.retain(|key| !self.slots[key].uncacheable);
+        (0..self.slots.len()).for_each(|key| self.tidy(key));
+    }
+
+    /// Gives the cache's free room to the wishes, and queues those that are not in memory.
+    pub fn plan_warming(&mut self) {
+        // With room for all, layer order keeps the reads just ahead of the first prompt.
+        self.warming = match self.everything_fits() && !self.restricted {
+            true => (0..self.slots.len()).collect(),
+            false => self.wishes.iter().copied().collect(),
+        };
+        self.warming.retain(|&key| {
+            self.policy.offer(key) && matches!(self.slots[key].stage, Stage::Absent)
+        });
+    }
+
+    pub fn left_to_warm(&self) -> usize {
+        self.warming.len() + self.in_flight[Reason::Warm as usize]
+    }
+
+    /// Takes a call's experts into use, each with its number of tokens, and queues the absent.
+    pub fn acquire(&mut self, call: &[(usize, usize)], now: Instant) {
+        let Some(&(first, _)) = call.first() else { return };
+        let layer = self.keys.layer(first);
+        let (layer, experts) = (layer.layer, f64::from(layer.count));
+        let tokens: usize = call.iter().map(|(_, tokens)| tokens).sum();
+        let scale = (HEAVIEST_CALL * experts / tokens.max(1) as f64).min(1.0);
+        let hits_before = self.stats.hits;
+        let mut weighted = Vec::with_capacity(call.len());
+        for &(key, tokens) in call {
+            let slot = &mut self.slots[key];
+            slot.users += 1;
+            self.stats.uses += 1;
+            match &slot.stage {
+                Stage::Ready(_) => self.stats.hits += u64::from(!slot.guessed),
+                Stage::Reading(interest) => interest.set(Interest::NEEDED),
+                Stage::Absent => self.demanded.push_back(key),
+                Stage::Failed(_) => {}
+            }
+            self.heat[key] += tokens as f32;
+            self.unsaved_heat[key] += tokens as f32;
+            if !slot.uncacheable {
+                weighted.push((key, tokens as f64 * scale));
+            }
+        }
+        let mut evicted = Vec::new();
+        self.policy.record(&weighted, &mut evicted);
+        evicted.into_iter().for_each(|key| self.tidy(key));
+        self.odds.note_call(call.len() - (self.stats.hits - hits_before) as usize);
+        self.settle_guesses(layer, now);
+    }
+
+    fn settle_guesses(&mut self, layer: u32, now: Instant) {
+        if let Some((then, waited)) = self.guessed_at.take() {
+            self.odds.note_lead((now - then).saturating_sub(self.stats.disk_wait - waited));
+        }
+        for _ in 0..self.guesses.len() {
+            let Some(key) = self.guesses.pop_front() else { break };
+            if self.keys.layer(key).layer == layer {
+                self.odds.note_outcome(self.slots[key].grade, self.slots[key].users > 0);
+                self.forget_guess(key);
+            } else {
+                self.guesses.push_back(key);
+            }
+        }
+    }
+
+    pub fn hint(&mut self, keys: &[usize], now: Instant) {
+        if !keys.is_empty() {
+            self.odds.note_hints();
+        }
+        let mut taken = 0;
+        for (position, &key) in keys.iter().enumerate() {
+            let slot = &mut self.slots[key];
+            let unknown = matches!(slot.stage, Stage::Absent) && slot.users == 0 && !slot.guessed;
+            if unknown && taken < self.most_guesses {
+                (slot.guessed, slot.grade) = (true, Grade::new(position, keys.len()));
+                taken += 1;
+                self.guesses.push_back(key);
+                self.guessed_at = Some((now, self.stats.disk_wait));
+            }
+        }
+        while self.guesses.len() > self.most_guesses
+            && let Some(oldest) = self.guesses.pop_front()
+        {
+            self.forget_guess(oldest);
+        }
+    }
+
+    fn forget_guess(&mut self, key: usize) {
+        self.slots[key].guessed = false;
+        self.tidy(key);
+    }
+
+    /// The record of an expert in use, once it has arrived.
+    pub fn record(&self, key: usize) -> Result<Option<Arc<Pages>>, String> {
+        match &self.slots[key].stage {
+            Stage::Ready(record) => Ok(Some(record.clone())),
+            Stage::Failed(error) => Err(error.clone()),
+            Stage::Absent | Stage::Reading(_) => Ok(None),
+        }
+    }
+
+    /// For a call that has nothing to compute. If none of its experts is on its way either, one
+    /// goes first, room or not: the memory may be held by a call that is collected after it.
+    pub fn hurry(&mut self, mut awaited: impl Iterator<Item = usize> + Clone) {
+        let coming = |slot: &Slot| slot.starved_for || !matches!(slot.stage, Stage::Absent);
+        if !awaited.clone().any(|key| coming(&self.slots[key]))
+            && let Some(key) = awaited.next()
+        {
+            self.slots[key].starved_for = true;
+            self.demanded.push_front(key);
+        }
+    }
+
+    /// Ends one use. The caller has dropped its handle on the record.
+    pub fn release(&mut self, key: usize) {
+        self.slots[key].users -= 1;
+        self.tidy(key);
+    }
+
+    /// Frees or cancels an expert that nothing has a claim on.
+    fn tidy(&mut self, key: usize) {
+        let slot = &mut self.slots[key];
+        if slot.users > 0 {
+            return;
+        }
+        slot.starved_for = false;
+        let keep = (slot.guessed || self.policy.contains(key)) && !self.pool.is_overdrawn();
+        match &slot.stage {
+            Stage::Ready(_) | Stage::Reading(_) if keep => {}
+            Stage::Reading(interest) => interest.set(Interest::DROPPED),
+            _ => {
+                if let Stage::Ready(record) = std::mem::take(&mut slot.stage) {
+                    self.pool.give(Arc::into_inner(record).expect("it has no users"));
+                }
+            }
+        }
+    }
+
+    /// How many readers might find something to do.
+    pub fn startable(&self) -> usize {
+        if !self.demanded.is_empty() || self.in_flight[Reason::Demand as usize] > 0 {
+            return self.demanded.len();
+        }
+        usize::from(self.next_guess().is_some() || !self.warming.is_empty())
+    }
+
+    /// Demand comes first. Guesses, and then warming, use only the time that it leaves idle.
+    pub fn next(&mut self, now: Instant) -> Next {
+        while let Some(&key) = self.demanded.front() {
+            let slot = &self.slots[key];
+            if slot.users == 0 || !matches!(slot.stage, Stage::Absent) {
+                self.demanded.pop_front();
+            } else if slot.starved_for || self.has_room(key) {
+                self.demanded.pop_front();
+                return self.start(key, Reason::Demand);
+            } else if let Some(guess) = self.guesses.pop_back() {
+                self.forget_guess(guess);
+            } else {
+                return Next::Wait(None);
+            }
+        }
+        while self.warming.front().is_some_and(|&key| {
+            !self.policy.contains(key) || !matches!(self.slots[key].stage, Stage::Absent)
+        }) {
+            self.warming.pop_front();
+        }
+        let (key, reason, most, gain) = match (self.next_guess(), self.warming.front()) {
+            (Some((key, gain)), _) => (key, Reason::Guess, GUESSES_IN_FLIGHT, gain),
+            (None, Some(&key)) => (key, Reason::Warm, self.most_warming, 0.0),
+            (None, None) => return Next::Wait(None),
+        };
+        let [demanded, guessing, warming] = self.in_flight;
+        let busy = self.in_flight[reason as usize] >= most
+            || self.drives.limited_count().is_some_and(|count| guessing + warming >= count);
+        if demanded > 0 || busy || !self.has_room(key) {
+            return Next::Wait(None);
+        }
+        match self.drives.free_at() {
+            Some(later) if later > now => Next::Wait(Some(later)),
+            _ => {
+                self.odds.note_read(gain);
+                self.start(key, reason)
+            }
+        }
+    }
+
+    /// With its expected gain.
+    fn next_guess(&self) -> Option<(usize, f64)> {
+        let is_absent = |&&key: &&usize| matches!(self.slots[key].stage, Stage::Absent);
+        self.guesses.iter().filter(is_absent).find_map(|&key| {
+            let bytes = self.keys.record_bytes(key);
+            let committed = self.drives.commitment(bytes as u64, bytes.min(GUESS_PIECE) as u64);
+            Some((key, self.odds.gain(self.slots[key].grade, committed)?))
+        })
+    }
+
+    fn has_room(&self, key: usize) -> bool {
+        self.pool.has_room(self.keys.record_bytes(key))
+    }
+
+    fn start(&mut self, key: usize, reason: Reason) -> Next {
+        let interest = Interest::default();
+        match reason {
+            Reason::Demand => {}
+            Reason::Guess => interest.set(Interest::GUESSED),
+            Reason::Warm => drop(self.warming.pop_front()),
+        }
+        self.slots[key].stage = Stage::Reading(interest.clone());
+        self.slots[key].starved_for = false;
+        self.in_flight[reason as usize] += 1;
+        let record = self.pool.take(self.keys.record_bytes(key));
+        Next::Read(Read { key, reason, interest, record })
+    }
+
+    pub fn finish(&mut self, Read { key, reason, record, .. }: Read, outcome: Outcome) {
+        self.in_flight[reason as usize] -= 1;
+        let slot = &mut self.slots[key];
+        slot.stage = match (record, outcome) {
+            (Err(error), _) => Stage::Failed(format!("{error:#}")),
+            (Ok(record), Outcome::Read) => Stage::Ready(Arc::new(record)),
+            (Ok(record), Outcome::GaveUp) => {
+                self.pool.give(record);
+                self.demanded.extend((slot.users > 0).then_some(key));
+                Stage::Absent
+            }
+            (Ok(record), Outcome::Failed(error)) => {
+                self.pool.give(record);
+                Stage::Failed(error)
+            }
+        };
+        self.tidy(key);
+        // A guess that came to nothing is not tried again; a call that needs it will say why.
+        if matches!(self.slots[key].stage, Stage::Absent) && self.slots[key].guessed {
+            self.slots[key].guessed = false;
+            self.guesses.retain(|&guess| guess != key);
+        }
+    }
+}
