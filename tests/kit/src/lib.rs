@@ -1,5 +1,6 @@
 //! What the tests of several crates share.
 
+pub mod checkpoints;
 pub mod fuzz;
 
 use std::path::{Path, PathBuf};
