@@ -1,6 +1,7 @@
 //! The engine: a loaded model, and steps over batches of sequences.
 
 pub mod draft;
+pub mod generate;
 mod local;
 pub mod quiz;
 mod routing;

@@ -1,0 +1,201 @@
+//! Turns the scheduler's tokens into text, tool calls and a reason for ending.
+
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use anyhow::Result;
+use coli_host::progress::Progress;
+use coli_text::sampling::Choice;
+use coli_text::{ReplyEvent, ReplyParser, TextModel};
+
+use super::update::{End, FinishReason, Logprob, TokenLogprobs, Update, Usage};
+use crate::scheduler::{Event, Finish, Generation, Rejected, Scheduler, Turn};
+use crate::{Engine, RouteCounts};
+
+/// A reply as far as it has come, with what is needed to go on with it.
+pub struct PartialReply {
+    /// The prompt, then what has been generated.
+    pub(super) tokens: Vec<u32>,
+    /// How many of the tokens come before the assistant's turn.
+    pub(super) turn_start: usize,
+    pub(super) parser: ReplyParser,
+}
+
+/// One choice of a request.
+pub(super) struct Reply {
+    generation: Generation,
+    partial: PartialReply,
+    /// Usage counts a prompt once, under the first of its choices.
+    first_of_prompt: bool,
+    prefill: Option<PrefillProgress>,
+    called_tools: bool,
+    ended: Option<FinishReason>,
+}
+
+/// What the operator sees of a long prompt.
+struct PrefillProgress {
+    bar: Progress,
+    done: usize,
+}
+
+impl Reply {
+    pub fn new(generation: Generation, partial: PartialReply, first_of_prompt: bool) -> Self {
+        let (prefill, called_tools, ended) = Default::default();
+        Self { generation, partial, first_of_prompt, prefill, called_tools, ended }
+    }
+
+    fn show_prefill(&mut self, done: usize, total: usize, usage: &mut Usage) {
+        let shown = self.prefill.get_or_insert_with(|| {
+            // The first report comes before any work, so it says what the cache supplied.
+            usage.cached += if self.first_of_prompt { done } else { 0 };
+            PrefillProgress { bar: Progress::items("prefill", (total - done) as u64), done }
+        });
+        // A preempted job may start over.
+        shown.bar.add(done.saturating_sub(shown.done) as u64);
+        shown.done = done.max(shown.done);
+    }
+
+    fn push(&mut self, Choice { token, logprobs }: Choice, text: &TextModel) -> Update {
+        self.prefill = None;
+        self.partial.tokens.push(token);
+        let events = self.partial.parser.push(token);
+        self.note_calls(&events);
+        if self.partial.parser.stopped() {
+            self.generation.stop();
+        }
+        let entry = |(token, value)| Logprob { bytes: text.token_bytes(token), value };
+        let logprobs = logprobs.filter(|_| !text.stop_ids().contains(&token));
+        let logprobs = logprobs.map(|logprobs| TokenLogprobs {
+            chosen: entry((token, logprobs.chosen)),
+            top: logprobs.top.into_iter().map(entry).collect(),
+        });
+        Update { events, tokens: vec![token], logprobs: logprobs.into_iter().collect(), end: None }
+    }
+
+    fn finish(&mut self, turn: Turn, resumable: bool) -> Update {
+        self.prefill = None;
+        let is_complete = turn.finish == Finish::Stop || self.partial.parser.stopped();
+        let events = if is_complete || !resumable { self.partial.parser.finish() } else { vec![] };
+        self.note_calls(&events);
+        let parser = &self.partial.parser;
+        let reason = match turn.finish {
+            Finish::Length if !parser.stopped() => FinishReason::Length,
+            Finish::Cancelled if !parser.stopped() => FinishReason::Cancelled,
+            _ if self.called_tools => FinishReason::ToolCalls,
+            _ => match parser.stop_string() {
+                Some(stop) => FinishReason::StopString(stop.to_owned()),
+                None => FinishReason::Stop,
+            },
+        };
+        self.ended = Some(reason.clone());
+        Update { events, end: Some(End { reason, turn: Box::new(turn) }), ..Update::default() }
+    }
+
+    fn note_calls(&mut self, events: &[ReplyEvent]) {
+        self.called_tools |= events.iter().any(|e| matches!(e, ReplyEvent::ToolCall { .. }));
+    }
+}
+
+/// The choices of one request. Dropping them cancels what is still being generated.
+///
+/// Each update comes with the index of its choice. Nothing may be read after an error.
+pub struct Replies {
+    replies: Vec<Reply>,
+    resumable: bool,
+    text: Arc<TextModel>,
+    engine: Arc<Engine>,
+    routes_before: RouteCounts,
+    /// The choice to look at first, so that they take turns.
+    next: usize,
+    usage: Usage,
+}
+
+impl Replies {
+    pub(super) fn new(scheduler: &Scheduler, resumable: bool) -> Self {
+        Self {
+            replies: Vec::new(),
+            resumable,
+            text: scheduler.text().clone(),
+            engine: scheduler.engine().clone(),
+            routes_before: scheduler.engine().route_counts(),
+            next: 0,
+            usage: Usage::default(),
+        }
+    }
+
+    pub(super) fn push(&mut self, reply: Reply) {
+        self.usage.prompt += if reply.first_of_prompt { reply.partial.tokens.len() } else { 0 };
+        self.replies.push(reply);
+    }
+
+    pub fn choices(&self) -> usize {
+        self.replies.len()
+    }
+
+    pub fn usage(&self) -> Usage {
+        let routes = self.engine.route_counts().since(self.routes_before);
+        Usage { experts_changed: routes.share_changed(), ..self.usage }
+    }
+
+    /// A function that ends every choice from any thread, with [`FinishReason::Cancelled`].
+    pub fn canceller(&self) -> impl FnOnce() + Send + 'static {
+        let jobs: Vec<_> = self.replies.iter().map(|reply| reply.generation.canceller()).collect();
+        move || jobs.iter().for_each(|job| job.cancel())
+    }
+
+    /// The first choice of a resumable request, if it was cut by its length or cancelled.
+    pub fn into_partial(self) -> Option<Box<PartialReply>> {
+        let reply = self.replies.into_iter().next().filter(|_| self.resumable)?;
+        let is_cut = matches!(reply.ended?, FinishReason::Length | FinishReason::Cancelled);
+        is_cut.then(|| Box::new(reply.partial))
+    }
+
+    /// The next update of any choice, or `None` once all have ended. Nothing is lost if the
+    /// future is dropped.
+    pub async fn next(&mut self) -> Result<Option<(usize, Update)>> {
+        std::future::poll_fn(|context| self.poll(context)).await
+    }
+
+    /// As [`Self::next`], for callers outside an async runtime. The choices come one after another.
+    pub fn blocking_next(&mut self) -> Result<Option<(usize, Update)>> {
+        while let Some(index) = self.replies.iter().position(|reply| reply.ended.is_none()) {
+            let event = self.replies[index].generation.next();
+            if let Some(update) = self.read(index, event)? {
+                return Ok(Some((index, update)));
+            }
+        }
+        Ok(None)
+    }
+
+    fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<(usize, Update)>>> {
+        for index in (self.next..self.replies.len()).chain(0..self.next) {
+            while self.replies[index].ended.is_none()
+                && let Poll::Ready(event) = self.replies[index].generation.poll_event(context)
+            {
+                if let Some(update) = self.read(index, event)? {
+                    self.next = index + 1;
+                    return Poll::Ready(Ok(Some((index, update))));
+                }
+            }
+        }
+        let all_ended = self.replies.iter().all(|reply| reply.ended.is_some());
+        if all_ended { Poll::Ready(Ok(None)) } else { Poll::Pending }
+    }
+
+    fn read(&mut self, index: usize, event: Option<Result<Event>>) -> Result<Option<Update>> {
+        let reply = &mut self.replies[index];
+        Ok(match event.ok_or(Rejected::Stopped)?? {
+            Event::Prefill { done, total } => {
+                reply.show_prefill(done, total, &mut self.usage);
+                None
+            }
+            // This token was already on its way when a stop string ended the reply.
+            Event::Token(_) if reply.partial.parser.stopped() => None,
+            Event::Token(choice) => {
+                self.usage.generated += 1;
+                Some(reply.push(choice, &self.text))
+            }
+            Event::Finished(turn) => Some(reply.finish(turn, self.resumable)),
+        })
+    }
+}

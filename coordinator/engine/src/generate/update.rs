@@ -1,0 +1,78 @@
+//! What a reply reports as it grows, in terms that suit every API.
+
+use coli_text::ReplyEvent;
+
+use crate::scheduler::Turn;
+
+/// A piece of one choice. A whole reply is its pieces appended, so it equals the streamed one.
+#[derive(Debug, Default)]
+pub struct Update {
+    pub events: Vec<ReplyEvent>,
+    /// The tokens generated since the last update, a stop token included.
+    pub tokens: Vec<u32>,
+    /// One entry for each of those but a stop token, if the request asked for them.
+    pub logprobs: Vec<TokenLogprobs>,
+    /// Present in a choice's last update.
+    pub end: Option<End>,
+}
+
+impl Update {
+    pub fn append(&mut self, next: Self) {
+        for event in next.events {
+            match (self.events.last_mut(), event) {
+                (Some(ReplyEvent::Content(text)), ReplyEvent::Content(more))
+                | (Some(ReplyEvent::Reasoning(text)), ReplyEvent::Reasoning(more)) => {
+                    *text += &more
+                }
+                (_, event) => self.events.push(event),
+            }
+        }
+        self.tokens.extend(next.tokens);
+        self.logprobs.extend(next.logprobs);
+        self.end = next.end;
+    }
+}
+
+#[derive(Debug)]
+pub struct End {
+    pub reason: FinishReason,
+    /// The scheduler's counts and timings for this choice.
+    pub turn: Box<Turn>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum FinishReason {
+    /// The model ended its turn.
+    Stop,
+    StopString(String),
+    ToolCalls,
+    /// `max_tokens` or the end of the context was reached.
+    Length,
+    /// The function from [`Replies::canceller`](super::Replies::canceller) was called.
+    Cancelled,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Logprob {
+    /// The token's bytes, which need not be whole characters.
+    pub bytes: Vec<u8>,
+    pub value: f32,
+}
+
+/// A generated token and its likeliest alternatives.
+#[derive(Clone, Debug, PartialEq)]
+pub struct TokenLogprobs {
+    pub chosen: Logprob,
+    pub top: Vec<Logprob>,
+}
+
+/// The tokens of a request so far. A prompt counts once, however many choices it has.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Usage {
+    pub prompt: usize,
+    /// The part of `prompt` that came from the prefix cache.
+    pub cached: usize,
+    pub generated: usize,
+    /// The share of routed experts that a lossy shortcut replaced or dropped, if one is on.
+    pub experts_changed: Option<f64>,
+}
