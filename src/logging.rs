@@ -33,14 +33,30 @@ enum Format {
     Json,
 }
 
-/// `EnvFilter` takes a misspelt level for a module's name, and would then log nothing at all.
+/// Checks a filter, and adds a directive for each crate of a role that it names.
 fn filter(text: &str) -> Result<String, &'static str> {
     let text = if text.trim().is_empty() { "info" } else { text };
+    // `EnvFilter` takes a misspelt level for a module's name, and would then log nothing at all.
     let has_level = |part: &str| part.contains('=') || part.parse::<LevelFilter>().is_ok();
     if text.split(',').all(has_level) && EnvFilter::builder().parse(text).is_ok() {
-        return Ok(text.to_owned());
+        let of_roles = text.split(',').filter_map(|part| part.trim().split_once('='));
+        let of_crates = of_roles.flat_map(|(target, level)| {
+            crates_of(target).iter().map(move |name| format!("coli_{name}={level},"))
+        });
+        // The last directive for a target wins, so a crate's own name outranks its role's.
+        return Ok(of_crates.collect::<String>() + text);
     }
     Err("use off, error, warn, info, debug or trace, or a list such as info,coli_worker=debug")
+}
+
+/// The crates in the source folder that a role's name stands for.
+fn crates_of(role: &str) -> &'static [&'static str] {
+    match role {
+        "coli_coordinator" => &["cluster", "convert", "engine", "models", "plan", "server", "text"],
+        "coli_worker" => &["service", "store"],
+        "coli_common" => &["checkpoint", "device", "host", "kernels"],
+        _ => &[],
+    }
 }
 
 impl Args {
@@ -68,5 +84,35 @@ pub fn fatal(error: &anyhow::Error) {
         tracing::error!("{error:#}");
     } else {
         let _ = writeln!(std::io::stderr(), "error: {error:#}");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tracing::Level;
+
+    use super::*;
+
+    #[test]
+    fn a_role_selects_every_crate_in_its_folder() {
+        for role in ["coordinator", "worker"] {
+            let expanded = filter(&format!("warn,coli_{role}=debug")).unwrap();
+            let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join(role);
+            let crates = folder.read_dir().unwrap().map(|entry| entry.unwrap());
+            for entry in crates.filter(|entry| entry.path().join("Cargo.toml").exists()) {
+                let directive = format!("coli_{}=debug", entry.file_name().display());
+                assert!(expanded.contains(&directive), "no {directive} in {expanded}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_crate_outranks_its_role_and_other_roles_are_left_alone() {
+        let filter = EnvFilter::new(filter("info,coli_store=warn,coli_worker=debug").unwrap());
+        tracing::subscriber::with_default(tracing_subscriber::registry().with(filter), || {
+            assert!(tracing::event_enabled!(target: "coli_service::session", Level::DEBUG));
+            assert!(!tracing::event_enabled!(target: "coli_store", Level::INFO));
+            assert!(!tracing::event_enabled!(target: "coli_engine", Level::DEBUG));
+        });
     }
 }

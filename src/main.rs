@@ -32,6 +32,9 @@ fn run() -> anyhow::Result<()> {
 
 fn main() -> ExitCode {
     coli_host::tune_allocator();
+    // Every HTTPS client in the process relies on this. It fails only when called twice.
+    #[allow(deprecated, reason = "the other provider needs cmake to build")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
     match run() {
         Ok(()) => ExitCode::SUCCESS,
         // Whoever read our output, such as `head`, has seen enough.

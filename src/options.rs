@@ -141,6 +141,13 @@ impl ModelArgs {
         self.state_dir.clone().unwrap_or_else(coli_host::default_state_dir)
     }
 
+    /// Takes the model that a command's first argument names, which outranks `--model`.
+    pub fn prefer(&mut self, first_argument: Option<String>) {
+        if let Some(model) = first_argument {
+            self.model = model;
+        }
+    }
+
     /// The model's own folder, downloaded first if need be.
     pub fn folder(&self) -> Result<PathBuf> {
         source::resolve(&self.model)

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use coli_engine::Stats;
+use comfy_table::{Row, Table, presets};
 use indicatif::DecimalBytes;
 use serde::Serialize;
 use serde_json::{Map, Value};
@@ -17,6 +18,23 @@ pub fn line(text: impl Display) -> Result<()> {
 
 pub fn json(value: &impl Serialize) -> Result<()> {
     line(serde_json::to_string(value)?)
+}
+
+/// Lays rows out in columns without borders. A heading is just the first row, and a cell may hold
+/// several lines.
+pub fn table(rows: impl IntoIterator<Item: Into<Row>>) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).add_rows(rows);
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
+    table.trim_fmt()
+}
+
+/// Tells the user something on stderr, whatever the level of the logs.
+pub fn note(text: impl Display) {
+    // Nobody is left to tell if stderr is closed.
+    let _ = writeln!(std::io::stderr(), "{text}");
 }
 
 /// Tokens, and the time that they took.
@@ -97,15 +115,23 @@ impl Report {
 
     /// Writes the footer to stderr, and with `profile` the time by phase.
     pub fn show(&self, profile: bool) {
-        let mut lines = vec![self.footer()];
-        let phases = self.stats.phases().map(|(phase, time)| (phase, time.as_secs_f64()));
-        let total = phases.iter().map(|(_, seconds)| seconds).sum::<f64>().max(1e-9);
+        note(self.footer());
         if profile {
-            lines.extend(phases.map(|(phase, seconds)| {
-                format!("  {phase:<13}{seconds:>9.3} s {:>5.1}%", seconds / total * 100.0)
-            }));
+            let phases = self.stats.phases().map(|(phase, time)| (phase, time.as_secs_f64()));
+            let total = phases.iter().map(|(_, seconds)| seconds).sum::<f64>().max(1e-9);
+            note(table(phases.map(|(phase, seconds)| {
+                let percent = seconds / total * 100.0;
+                [format!("  {phase}"), format!("{seconds:9.3} s"), format!("{percent:5.1}%")]
+            })));
         }
-        // Nobody is left to tell if stderr is closed.
-        let _ = writeln!(std::io::stderr(), "{}", lines.join("\n"));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_table_aligns_by_width_on_the_screen_and_has_no_margins() {
+        let rows = [["name", "state"], ["工作者", "ready\nagain"]];
+        assert_eq!(super::table(rows), "name    state\n工作者  ready\n        again");
     }
 }

@@ -150,7 +150,7 @@ impl<'a> Line<'a> {
                 }
                 None => format!("{given} is not supported: it is no value for --{flag}"),
             },
-            Meaning::Switches(on, off) => {
+            Meaning::Switches { on, off } => {
                 let switch = truth(value).and_then(|value| if value { on } else { off });
                 match switch.filter(|switch| self.flag(switch).is_some()) {
                     _ if [on, off].into_iter().flatten().any(|switch| self.is_given(switch)) => {
@@ -162,6 +162,10 @@ impl<'a> Line<'a> {
                     }
                     None => format!("{given} is not needed"),
                 }
+            }
+            Meaning::Lossy(flag) if self.flag(flag).is_none() || self.is_given(flag) => return,
+            Meaning::Lossy(flag) => {
+                format!("{given} is ignored: it lowers quality, so it takes the flag --{flag}")
             }
             // Asking for no GPU is honoured.
             Meaning::NotSupported(CPU_ONLY) if truth(value) == Some(false) => return,
@@ -202,6 +206,17 @@ mod tests {
             "coli bench speed --direct=on --threads=6 --no-lookahead --ram=24 --cap=3"
         );
         assert_eq!(notes[3], "RAM_GB=24 is taken as --ram 24");
+    }
+
+    #[test]
+    fn no_variable_turns_on_a_lossy_mode() {
+        let variables =
+            "CACHE_ROUTE=1 EXPERT_BUDGET=2 K3_BITS=4 ROUTE_J=1 ROUTE_M=9 TOPK=1 TOPP=0.5";
+        for command in ["coli run", "coli chat", "coli serve", "coli bench speed"] {
+            let (line, notes) = adapted(variables, command);
+            assert_eq!((line.as_str(), notes.len()), (command, 7));
+            assert!(notes[5].starts_with("TOPK=1 is ignored") && notes[5].ends_with("top-k"));
+        }
     }
 
     #[test]

@@ -1,19 +1,24 @@
 //! What each of colibri's flags and variables means here.
 
-/// Turns colibri's value into ours; `None` if it has no counterpart.
+/// Turns colibri's value into ours, or gives `None` if it has no counterpart.
 pub type Translation = fn(&str) -> Option<&str>;
 
 #[derive(Clone, Copy)]
 pub enum Meaning {
     /// Sets our flag of this name.
     Sets(&'static str, Translation),
-    /// The first of our switches if the value is true, and the second if it is false.
-    Switches(Option<&'static str>, Option<&'static str>),
+    /// Sets our switch `on` if the value is true, and `off` if it is false.
+    Switches { on: Option<&'static str>, off: Option<&'static str> },
+    /// Only points to our flag of this name. The flag lowers quality, so a variable that may have
+    /// been exported for another program must not set it.
+    Lossy(&'static str),
+    /// What the setting achieves happens anyway, for this reason.
     NotNeeded(&'static str),
+    /// The setting is ignored, for this reason.
     NotSupported(&'static str),
 }
 
-use Meaning::{NotNeeded, NotSupported, Sets, Switches};
+use Meaning::{Lossy, NotNeeded, NotSupported, Sets, Switches};
 
 /// Names are separated by spaces. `--flag=` takes a value, `--flag` does not, the rest are
 /// variables, and `*` ends a prefix. The first match counts, and coli's own names come before all.
@@ -27,20 +32,23 @@ pub const TABLE: &[(&str, Meaning)] = &[
     ("NGEN --ngen=", Sets("ngen", whole)),
     ("--temp=", Sets("temp", number)),
     ("NUCLEUS", Sets("top-p", number)),
-    ("SEED", Sets("seed", whole)),
+    ("SEED", Sets("seed", |seed| whole(seed.strip_prefix('-').unwrap_or(seed)).and(Some(seed)))),
     ("DRAFT", Sets("draft", |depth| if depth == "-1" { Some("auto") } else { whole(depth) })),
     ("MTP", Sets("draft", |on| truth(on).map(|on| if on { "auto" } else { "0" }))),
     ("DIRECT", Sets("direct", |on| truth(on).map(|on| if on { "on" } else { "off" }))),
-    ("K3_BITS --ebits=", Sets("quant", bits)),
-    ("TOPP --topp=", Sets("expert-top-p", number)),
-    ("TOPK --topk=", Sets("expert-top-k", whole)),
-    ("EXPERT_BUDGET", Sets("expert-budget", whole)),
-    ("ROUTE_J", Sets("route-j", whole)),
-    ("ROUTE_M", Sets("route-m", whole)),
-    ("CACHE_ROUTE", Switches(Some("cache-route"), None)),
-    ("THINK COLI_THINK", Switches(Some("think"), Some("no-think"))),
-    ("PROF", Switches(Some("profile"), None)),
-    ("PREFETCH PILOT PILOT_REAL", Switches(None, Some("no-lookahead"))),
+    ("--ebits=", Sets("quant", bits)),
+    ("--topp=", Sets("expert-top-p", number)),
+    ("--topk=", Sets("expert-top-k", whole)),
+    ("K3_BITS", Lossy("quant")),
+    ("TOPP", Lossy("expert-top-p")),
+    ("TOPK", Lossy("expert-top-k")),
+    ("EXPERT_BUDGET", Lossy("expert-budget")),
+    ("ROUTE_J", Lossy("route-j")),
+    ("ROUTE_M", Lossy("route-m")),
+    ("CACHE_ROUTE", Lossy("cache-route")),
+    ("THINK COLI_THINK", Switches { on: Some("think"), off: Some("no-think") }),
+    ("PROF", Switches { on: Some("profile"), off: None }),
+    ("PREFETCH PILOT PILOT_REAL", Switches { on: None, off: Some("no-lookahead") }),
     ("PIN PIN_GB AUTOPIN REPIN CAP_RAISE K3_EXPERT_GB --repin=",
         NotNeeded("the cache takes all the RAM that --ram leaves, and keeps the most used experts")),
     ("COLI_USAGE* USAGE_SAVE --usage=",

@@ -23,6 +23,9 @@ const HELP: &str = ":reset starts over · :more continues a cut answer · :q qui
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// The same as --model
+    #[arg(value_name = "MODEL")]
+    name: Option<String>,
     /// Talk to a running `coli serve` instead of loading the model
     #[arg(long, value_name = "URL", num_args = 0..=1, default_missing_value = "127.0.0.1:8000")]
     attach: Option<String>,
@@ -121,7 +124,8 @@ impl Chat {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let Args { settings, engine, .. } = args;
+    let Args { settings, mut engine, .. } = args;
+    engine.model.prefer(args.name);
     let (partner, key) = match &args.attach {
         Some(url) => {
             let server = Attached::connect(url, args.api_key)?;

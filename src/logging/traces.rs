@@ -61,8 +61,6 @@ impl Traces {
         if !is_wanted() {
             return Ok(None);
         }
-        #[allow(deprecated, reason = "the other provider needs cmake to build")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
         let otlp = {

@@ -40,9 +40,6 @@ impl Attached {
     pub fn connect(url: &str, api_key: Option<String>) -> Result<Self> {
         let base = url.trim_end_matches('/').trim_end_matches("/v1");
         let base = if base.contains("://") { base.to_owned() } else { format!("http://{base}") };
-        // This fails only if a provider is installed already.
-        #[allow(deprecated, reason = "the other provider needs cmake to build")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
         let client =
             Client::builder().connect_timeout(CONNECT_TIMEOUT).read_timeout(SILENCE_TIMEOUT);
         let mut server = Self {

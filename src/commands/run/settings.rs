@@ -60,9 +60,18 @@ pub struct Sampling {
     #[arg(long, value_name = "X", allow_negative_numbers = true)]
     #[arg(value_parser = limited(|params| &mut params.frequency_penalty))]
     frequency_penalty: Option<f32>,
-    /// The same seed gives the same answer [default: a new one each time]
-    #[arg(long, value_name = "S")]
-    seed: Option<u64>,
+    /// The same seed gives the same answer; a negative one, or none, gives a new one each time
+    #[arg(long, value_name = "S", allow_negative_numbers = true, value_parser = seed)]
+    #[arg(default_value = "-1", hide_default_value = true)]
+    seed: Seed,
+}
+
+/// `None` draws a fresh seed for each answer. The alias keeps clap from wrapping the parser's
+/// result in another `Option`.
+type Seed = Option<u64>;
+
+fn seed(text: &str) -> Result<Seed> {
+    if text.parse::<i64>().is_ok_and(i64::is_negative) { Ok(None) } else { Ok(Some(text.parse()?)) }
 }
 
 /// Parses a value for one field of [`Params`], so that a bad one fails before the model loads.
