@@ -13,6 +13,7 @@ pub struct Limit {
     pub available: u64,
 }
 
+/// The file names that one version of control groups uses.
 struct Version {
     mount: &'static str,
     limits: &'static [&'static str],

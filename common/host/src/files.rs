@@ -1,46 +1,63 @@
-//! Positioned and direct file I/O, free space and atomic replacement.
+//! Positioned and direct file I/O, free space, the descriptor limit and atomic replacement.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context, Result};
+use tempfile::{Builder, NamedTempFile};
 
 /// Direct reads need their address, offset and length to be multiples of this.
 pub const DIRECT_ALIGN: usize = 4096;
 
-/// Where learned state goes without `--state-dir`.
+/// The state folder that is used without `--state-dir`.
 pub fn default_state_dir() -> PathBuf {
     dirs::cache_dir().unwrap_or_else(std::env::temp_dir).join("coli")
 }
 
 /// Replaces `path`, creating its folder, so that readers and crashes see the old or the new bytes.
+/// A crash may leave `NAME.RANDOM.tmp` beside it.
 pub fn write_atomic(path: &Path, bytes: &[u8]) -> Result<()> {
-    static WRITES: AtomicU64 = AtomicU64::new(0);
-    let mut temporary = path.as_os_str().to_owned();
-    // Processes in different containers can have the same id, hence the clock.
-    let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
-    let count = WRITES.fetch_add(1, Ordering::Relaxed);
-    temporary.push(format!(".{}-{count}-{now:x}.tmp", std::process::id()));
+    // Unlike `tempfile_in`, this leaves the permissions to the umask, as shared caches need.
+    replace(path, bytes, |builder, folder| builder.make_in(folder, |path| File::create_new(path)))
+}
+
+/// As [`write_atomic`], for a file that only its owner may read, such as a conversation.
+pub fn write_private(path: &Path, bytes: &[u8]) -> Result<()> {
+    replace(path, bytes, |builder, folder| builder.tempfile_in(folder))
+}
+
+fn replace(
+    path: &Path,
+    bytes: &[u8],
+    create: impl Fn(&Builder, &Path) -> io::Result<NamedTempFile>,
+) -> Result<()> {
     let write = || {
-        fs::create_dir_all(path.parent().unwrap_or(path))?;
-        let mut file = File::create(&temporary)?;
-        file.write_all(bytes)?;
-        file.sync_all()?;
-        drop(file);
-        fs::rename(&temporary, path)
+        let folder = path.parent().unwrap_or(path);
+        fs::create_dir_all(folder)?;
+        let mut prefix = path.file_name().unwrap_or_default().to_owned();
+        prefix.push(".");
+        let mut temporary = create(Builder::new().prefix(&prefix).suffix(".tmp"), folder)?;
+        temporary.as_file_mut().write_all(bytes)?;
+        temporary.as_file().sync_all()?;
+        io::Result::Ok(temporary.into_temp_path().persist(path)?)
     };
-    write()
-        .inspect_err(|_| drop(fs::remove_file(&temporary)))
-        .with_context(|| format!("cannot write {}", path.display()))
+    write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Raises the soft limit on open files and sockets as far as the system allows, and returns it.
+/// Calling it again only returns the limit.
+pub fn raise_descriptor_limit() -> Result<u64> {
+    // Windows has no such limit and echoes the request, so the request is a plausible number.
+    const WANTED: u64 = 1 << 20;
+    rlimit::increase_nofile_limit(WANTED).context("cannot raise the limit on open files")
 }
 
 /// Bytes that this user can still write on the drive that holds, or would hold, `path`.
 pub fn free_space(path: &Path) -> Result<u64> {
     let measure = || {
         let path = std::path::absolute(path)?;
-        os::free_space(path.ancestors().find(|folder| folder.is_dir()).unwrap_or(&path))
+        fs4::available_space(path.ancestors().find(|folder| folder.is_dir()).unwrap_or(&path))
     };
     measure().with_context(|| format!("cannot tell the free space at {}", path.display()))
 }
@@ -54,13 +71,14 @@ pub fn read_exact_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<
 /// than is left of the file.
 pub fn read_at_least(file: &File, buffer: &mut [u8], offset: u64, needed: usize) -> io::Result<()> {
     transfer(needed, ErrorKind::UnexpectedEof, |done| {
-        os::read_at(file, &mut buffer[done..], offset + done as u64)
+        read_at(file, &mut buffer[done..], offset + done as u64)
     })
 }
 
+/// Writes all of `bytes` at `offset`. Many threads may write to one file at once.
 pub fn write_all_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
     transfer(bytes.len(), ErrorKind::WriteZero, |done| {
-        os::write_at(file, &bytes[done..], offset + done as u64)
+        write_at(file, &bytes[done..], offset + done as u64)
     })
 }
 
@@ -83,7 +101,8 @@ fn transfer(
 }
 
 /// Opens `path` for reads that bypass the page cache. Some file systems accept this and then
-/// refuse the reads, so try one.
+/// refuse the reads, so the caller should try one.
+#[allow(unsafe_code)]
 pub fn open_direct(path: &Path) -> io::Result<File> {
     let mut options = File::options();
     options.read(true);
@@ -120,6 +139,7 @@ pub fn read_uncached(path: &Path, buffer: &mut [u8], offset: u64) -> io::Result<
 }
 
 /// Drops the file's clean pages from the page cache, and says whether the system can.
+#[allow(unsafe_code)]
 pub fn drop_cached(file: &File) -> bool {
     #[cfg(target_os = "linux")]
     {
@@ -134,64 +154,18 @@ pub fn drop_cached(file: &File) -> bool {
     }
 }
 
-#[cfg(unix)]
-mod os {
-    use std::ffi::CString;
-    use std::os::unix::ffi::OsStrExt;
-    use std::os::unix::fs::FileExt;
-
-    use super::{File, Path, io};
-
-    pub fn read_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
-        file.read_at(buffer, offset)
-    }
-
-    pub fn write_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<usize> {
-        file.write_at(bytes, offset)
-    }
-
-    #[allow(clippy::unnecessary_cast, reason = "the fields' widths differ between systems")]
-    pub fn free_space(folder: &Path) -> io::Result<u64> {
-        let folder = CString::new(folder.as_os_str().as_bytes())?;
-        // SAFETY: `statvfs` is plain integers, and the call writes only into it.
-        let (status, drive) = unsafe {
-            let mut drive: libc::statvfs = std::mem::zeroed();
-            (libc::statvfs(folder.as_ptr(), &mut drive), drive)
-        };
-        match status {
-            0 => Ok((drive.f_bavail as u64).saturating_mul(drive.f_frsize as u64)),
-            _ => Err(io::Error::last_os_error()),
-        }
-    }
+fn read_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+    #[cfg(unix)]
+    return std::os::unix::fs::FileExt::read_at(file, buffer, offset);
+    #[cfg(windows)]
+    return std::os::windows::fs::FileExt::seek_read(file, buffer, offset);
 }
 
-#[cfg(windows)]
-mod os {
-    use std::os::windows::ffi::OsStrExt;
-    use std::os::windows::fs::FileExt;
-    use std::ptr::null_mut;
-
-    use windows_sys::Win32::Storage::FileSystem::GetDiskFreeSpaceExW;
-
-    use super::{File, Path, io};
-
-    pub fn read_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
-        file.seek_read(buffer, offset)
-    }
-
-    pub fn write_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<usize> {
-        file.seek_write(bytes, offset)
-    }
-
-    pub fn free_space(folder: &Path) -> io::Result<u64> {
-        let folder: Vec<u16> = folder.as_os_str().encode_wide().chain([0]).collect();
-        let mut free = 0;
-        // SAFETY: `folder` ends in a zero, and the totals that are not wanted may be null.
-        match unsafe { GetDiskFreeSpaceExW(folder.as_ptr(), &mut free, null_mut(), null_mut()) } {
-            0 => Err(io::Error::last_os_error()),
-            _ => Ok(free),
-        }
-    }
+fn write_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<usize> {
+    #[cfg(unix)]
+    return std::os::unix::fs::FileExt::write_at(file, bytes, offset);
+    #[cfg(windows)]
+    return std::os::windows::fs::FileExt::seek_write(file, bytes, offset);
 }
 
 #[cfg(test)]
@@ -243,6 +217,17 @@ pub(super) mod tests {
         assert_eq!(&buffer[..4], b"cdef");
         let error = read_exact_at(&file, &mut buffer, 2).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::UnexpectedEof);
+    }
+
+    #[cfg(unix)]
+    #[test]
+    fn only_a_private_file_is_closed_to_other_users() {
+        use std::os::unix::fs::PermissionsExt;
+        let root = tree(&[("atomic", "")]);
+        fs::write(root.path().join("plain"), "").unwrap();
+        write_private(&root.path().join("private"), b"").unwrap();
+        let mode = |name| root.path().join(name).metadata().unwrap().permissions().mode() & 0o777;
+        assert_eq!((mode("atomic"), mode("private")), (mode("plain"), 0o600));
     }
 
     #[test]

@@ -1,25 +1,27 @@
-//! The only home of operating-system calls: limits, memory placement and positioned file I/O.
+//! What every crate needs of the machine: files, memory, cores, progress and tracing.
 //!
-//! Linux, macOS and Windows each have a counterpart of every function. Advice that a system
-//! does not take (huge pages, NUMA, allocator settings) is a no-op there.
-
-#![allow(unsafe_code)]
+//! This is the only home of operating-system calls, and it knows nothing of models. Every function
+//! works on Linux, macOS and Windows. Advice that a system does not take (huge pages, NUMA,
+//! allocator settings) does nothing there.
 
 mod buffer;
 #[cfg(target_os = "linux")]
 mod cgroup;
 mod files;
 pub mod json;
+#[allow(unsafe_code)]
 mod memory;
+#[allow(unsafe_code)]
 mod pages;
 pub mod progress;
+pub mod text;
 mod topology;
 pub mod trace;
 
 pub use buffer::Buffer;
 pub use files::{
-    DIRECT_ALIGN, default_state_dir, drop_cached, free_space, open_direct, read_at_least,
-    read_exact_at, read_uncached, write_all_at, write_atomic,
+    DIRECT_ALIGN, default_state_dir, drop_cached, free_space, open_direct, raise_descriptor_limit,
+    read_at_least, read_exact_at, read_uncached, write_all_at, write_atomic, write_private,
 };
 pub use memory::{
     available_memory, peak_rss_bytes, prepare_resident, release_free_memory, rss_bytes,

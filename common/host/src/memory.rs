@@ -4,23 +4,31 @@ use sysinfo::{MemoryRefreshKind, Pid, ProcessRefreshKind, ProcessesToUpdate, Sys
 
 /// Bytes that this process could still take without swapping or passing a cgroup limit.
 pub fn available_memory() -> u64 {
-    total_and_available().1
+    system_memory().available
 }
 
 /// The machine's memory, or the cgroup limit if that is lower.
 pub fn total_memory() -> u64 {
-    total_and_available().0
+    system_memory().total
 }
 
-fn total_and_available() -> (u64, u64) {
+struct SystemMemory {
+    total: u64,
+    available: u64,
+}
+
+fn system_memory() -> SystemMemory {
     let mut system = System::new();
     system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
     let (total, available) = (system.total_memory(), system.available_memory());
     #[cfg(target_os = "linux")]
     if let Some(limit) = super::cgroup::memory_limit("/".as_ref()) {
-        return (total.min(limit.total), available.min(limit.available));
+        return SystemMemory {
+            total: total.min(limit.total),
+            available: available.min(limit.available),
+        };
     }
-    (total, available)
+    SystemMemory { total, available }
 }
 
 /// The resident size of this process now.
@@ -35,7 +43,7 @@ pub fn rss_bytes() -> u64 {
 /// The largest resident size that this process has had.
 #[cfg(target_os = "linux")]
 pub fn peak_rss_bytes() -> u64 {
-    // Not `getrusage`, whose figure starts at the size of the parent that forked this process.
+    // The figure of `getrusage` would start at the size of the parent that forked this process.
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let field = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
     let kib = field.and_then(|text| text.split_whitespace().next()?.parse::<u64>().ok());
@@ -87,7 +95,7 @@ pub fn prepare_resident(bytes: &mut [u8]) {
             nodes.iter().for_each(|node| mask[node / WORD] |= 1 << (node % WORD));
             // The kernel reads one bit fewer than it is told.
             let bits = mask.len() * WORD + 1;
-            // SAFETY: as above; `mask` holds the bits that are read. A refusal (container
+            // SAFETY: the range is ours, and `mask` holds the bits that are read. A refusal (container
             // profiles deny the call) leaves the default placement.
             unsafe {
                 libc::syscall(libc::SYS_mbind, start, len, MPOL_INTERLEAVE, mask.as_ptr(), bits, 0)

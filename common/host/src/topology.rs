@@ -9,7 +9,7 @@ pub fn name() -> String {
     System::host_name().unwrap_or_else(|| "worker".into())
 }
 
-/// Physical cores, bounded by the affinity mask and the CPU quota.
+/// The number of physical cores, bounded by the affinity mask and the CPU quota.
 pub fn default_threads() -> usize {
     let allowed = std::thread::available_parallelism().map_or(1, usize::from);
     #[cfg(target_os = "linux")]
@@ -19,7 +19,7 @@ pub fn default_threads() -> usize {
     System::physical_core_count().map_or(allowed, |cores| cores.clamp(1, allowed))
 }
 
-/// The memory nodes that this process may use. Empty where the system does not say.
+/// The memory nodes that this process may use, or none where the system does not say.
 pub fn numa_nodes() -> &'static [usize] {
     static NODES: LazyLock<Vec<usize>> = LazyLock::new(|| {
         #[cfg(target_os = "linux")]
@@ -37,7 +37,7 @@ mod sysfs {
     use std::fs::read_to_string;
     use std::path::Path;
 
-    /// Distinct cores among the CPUs of the affinity mask.
+    /// Counts the distinct cores among the CPUs of the affinity mask.
     pub fn allowed_cores(root: &Path) -> Option<usize> {
         let online = read_list(&root.join("sys/devices/system/cpu/online"))?;
         let cores: Option<BTreeSet<_>> = status_list(root, "Cpus_allowed_list:")?
@@ -49,7 +49,7 @@ mod sysfs {
         Some(cores?.len()).filter(|&count| count > 0)
     }
 
-    /// Nodes with both memory and CPUs: the others are slow expanders or accelerator memory.
+    /// Lists the nodes with both memory and CPUs. Others are slow expanders or accelerator memory.
     pub fn allowed_nodes(root: &Path) -> Option<Vec<usize>> {
         let mut nodes = read_list(&root.join("sys/devices/system/node/has_memory"))?;
         let with_cpus = read_list(&root.join("sys/devices/system/node/has_cpu"));
@@ -68,7 +68,7 @@ mod sysfs {
         parse_list(&read_to_string(path).ok()?)
     }
 
-    /// The kernel's list form, such as `0-3,8`.
+    /// Parses the kernel's list form, such as `0-3,8`.
     fn parse_list(text: &str) -> Option<Vec<usize>> {
         let mut members = Vec::new();
         for run in text.trim().split(',') {

@@ -12,14 +12,14 @@ const LAYER: &str = "layer";
 static PROPAGATOR: OnceLock<Box<dyn Propagator>> = OnceLock::new();
 
 pub trait Propagator: Send + Sync {
-    /// `None` unless the span is being recorded.
+    /// The span's `traceparent`, or `None` if the span is not being recorded.
     fn traceparent(&self, span: &Span) -> Option<String>;
 
-    /// A malformed `traceparent` is ignored.
+    /// Makes `span` a child of the span that `traceparent` names. A malformed one is ignored.
     fn set_parent(&self, span: &Span, traceparent: &str);
 }
 
-/// The first one stays.
+/// Sets the propagator of this process. Only the first call has an effect.
 pub fn install(propagator: impl Propagator + 'static) {
     PROPAGATOR.get_or_init(|| Box::new(propagator));
 }
@@ -39,7 +39,7 @@ pub fn layer_span(layer: usize, tokens: usize) -> Span {
     tracing::info_span!(LAYER, layer = layer as i64, tokens = tokens as i64)
 }
 
-/// What a worker's span should descend from. There is one only within a [`layer_span`], so workers
+/// The parent for a worker's span. There is one only within a [`layer_span`], so workers
 /// trace the same few steps as their coordinator.
 pub fn layer_traceparent() -> Option<String> {
     let (propagator, span) = (PROPAGATOR.get()?, Span::current());
