@@ -9,6 +9,7 @@ use clap::builder::RangedU64ValueParser;
 use coli_cluster::{Cluster, Config};
 use coli_engine::Local;
 use coli_host::json;
+use coli_kernels::NUMERICS_VERSION;
 use coli_proto::{Credentials, Dialer, Token, Transport};
 use coli_store::{Experts, StoreOptions};
 
@@ -102,7 +103,12 @@ impl TokenArgs {
 impl DialArgs {
     pub fn dialer(&self) -> Result<Dialer> {
         let credentials = self.token.credentials()?;
-        Ok(Dialer { address: self.coordinator.clone(), transport: self.transport, credentials })
+        Ok(Dialer {
+            address: self.coordinator.clone(),
+            transport: self.transport,
+            credentials,
+            numerics: NUMERICS_VERSION,
+        })
     }
 }
 
@@ -131,7 +137,7 @@ impl Args {
             replicas: self.replicas,
             local_experts: !self.no_local_experts,
         };
-        let cluster = Cluster::start(config, local)?;
+        let cluster = Cluster::start(config, local.store.clone(), &local.weights.experts)?;
         Ok(Link { experts: cluster.clone(), cluster: Some(cluster), join_timeout })
     }
 }

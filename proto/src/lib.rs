@@ -3,7 +3,7 @@
 //! Both transports give the same [`Link`]: an ordered two-way stream of messages under mutual
 //! TLS. This crate does not know what an expert is.
 
-mod bitmap;
+pub mod bits;
 mod grpc;
 mod link;
 mod listener;
@@ -20,7 +20,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 
-pub use bitmap::Bitmap;
 pub use link::{Link, PAYLOAD_BYTES, Receiver, Sender};
 pub use listener::Listener;
 pub use reactor::Reactor;
@@ -34,7 +33,7 @@ pub mod wire {
 }
 
 /// Raised whenever peers of two versions could misunderstand each other.
-pub const PROTOCOL_VERSION: u32 = 1;
+pub const PROTOCOL_VERSION: u32 = 2;
 
 /// How long a peer may stay silent before it is given up.
 pub const SILENCE_LIMIT: Duration = Duration::from_secs(10);
@@ -83,13 +82,17 @@ pub struct Dialer {
     pub address: String,
     pub transport: Transport,
     pub credentials: Credentials,
+    /// The version of this program's arithmetic, which the coordinator must share.
+    pub numerics: u32,
 }
 
 impl Dialer {
-    /// Opens a link on a connection of its own and says `hello`.
+    /// Opens a link on a connection of its own and says hello.
     ///
     /// A coordinator with another token gives [`Refused`].
-    pub async fn dial(&self, hello: wire::Hello) -> Result<Link> {
+    pub async fn dial(&self, purpose: wire::Purpose, session: u64) -> Result<Link> {
+        let (protocol, numerics) = (PROTOCOL_VERSION, self.numerics);
+        let hello = wire::Hello { protocol, numerics, purpose: purpose.into(), session };
         let resolved = tokio::net::lookup_host(&self.address)
             .await
             .with_context(|| format!("cannot resolve {}", self.address))?;

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::*;
-use crate::wire::{Call, Hello, Ping};
+use crate::wire::{Call, Hello, Ping, Purpose};
 
 const TRANSPORTS: [Transport; 2] = [Transport::Grpc, Transport::Quic];
 
@@ -15,14 +15,19 @@ async fn listener_and_dialer(transport: Transport) -> (Listener, Dialer) {
     let credentials = || Credentials::new(&token("a")).unwrap();
     let listener = Listener::bind("127.0.0.1:0", &credentials()).await.unwrap();
     let address = listener.address().to_string();
-    (listener, Dialer { address, transport, credentials: credentials() })
+    (listener, Dialer { address, transport, credentials: credentials(), numerics: 3 })
 }
 
 /// The listener, then the dialling and the accepted end.
 async fn connected(transport: Transport) -> (Listener, Link, Link) {
     let (mut listener, dialer) = listener_and_dialer(transport).await;
-    let hello = Hello { session: 7, ..Hello::default() };
-    let near = dialer.dial(hello).await.unwrap();
+    let hello = Hello {
+        protocol: PROTOCOL_VERSION,
+        numerics: 3,
+        purpose: Purpose::Calls.into(),
+        session: 7,
+    };
+    let near = dialer.dial(Purpose::Calls, 7).await.unwrap();
     let mut far = listener.accept().await.unwrap();
     assert_eq!(far.receiver.recv().await.unwrap(), Message::Hello(hello));
     assert_eq!(far.transport, transport);
@@ -69,7 +74,7 @@ async fn another_token_is_refused_by_name() {
     for transport in TRANSPORTS {
         let (_listener, mut dialer) = listener_and_dialer(transport).await;
         dialer.credentials = Credentials::new(&token("b")).unwrap();
-        let error = dialer.dial(Hello::default()).await.err().unwrap();
+        let error = dialer.dial(Purpose::Control, 0).await.err().unwrap();
         assert!(error.is::<Refused>() && error.to_string().contains("token"), "{error:#}");
     }
 }
@@ -79,7 +84,7 @@ async fn a_peer_without_a_certificate_gets_no_link() {
     for transport in TRANSPORTS {
         let (mut listener, mut dialer) = listener_and_dialer(transport).await;
         dialer.credentials = Credentials::anonymous(&token("a"));
-        let attempt = async { dialer.dial(Hello::default()).await?.receiver.recv().await };
+        let attempt = async { dialer.dial(Purpose::Control, 0).await?.receiver.recv().await };
         tokio::select! {
             outcome = attempt => assert!(outcome.is_err()),
             _ = listener.accept() => panic!("{transport} let a stranger in"),

@@ -91,7 +91,7 @@ fn open_copy(model: &str) -> Result<ModelCopy> {
 
 /// Gives the cache what the ceiling leaves over.
 fn size_store(catalog: &Catalog, ceiling: u64, options: StoreOptions) -> Result<StoreOptions> {
-    let budget = coli_cluster::worker_budget(catalog, ceiling).map_err(|refusal| {
+    let budget = coli_service::worker_budget(catalog, ceiling).map_err(|refusal| {
         let (needed, ceiling) = (DecimalBytes(refusal.needed), DecimalBytes(ceiling));
         anyhow!("a worker for this model needs {needed} of RAM but has {ceiling}; raise its --ram")
     })?;

@@ -5,14 +5,12 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use coli_checkpoint::expert::ExpertId;
-use coli_proto::{Bitmap, Message, printable, wire, wire_bytes};
-use coli_service::Numbering;
-use coli_store::{ExpertCall, ExpertOutputs, Experts, Pending};
+use coli_proto::{Message, bits, printable, wire, wire_bytes};
+use coli_store::{ExpertCall, ExpertOutputs, Experts, Keys, Pending};
 use tokio::sync::Notify;
 
-use super::joining::name_experts;
 use super::policy::flight::{Flight, Stranded};
 use super::policy::member::{COORDINATOR, Member, Standing};
 use super::policy::routing::{self, Need};
@@ -120,14 +118,14 @@ impl State {
         &mut self,
         worker: usize,
         message: Message,
-        numbering: &Numbering,
+        keys: &Keys,
         now: f64,
     ) -> Result<()> {
         self.members[worker].heard();
         self.peers[worker].counters.received_bytes += wire_bytes(&message);
         let id = match &message {
             Message::Rows(rows) => {
-                rows.work.iter().try_for_each(|work| self.account(worker, work, numbering))?;
+                rows.work.iter().try_for_each(|work| self.account(worker, work, keys))?;
                 rows.id
             }
             Message::Failure(failure) => failure.id,
@@ -158,11 +156,11 @@ impl State {
         Ok(())
     }
 
-    fn account(&mut self, worker: usize, work: &wire::Work, numbering: &Numbering) -> Result<()> {
+    fn account(&mut self, worker: usize, work: &wire::Work, keys: &Keys) -> Result<()> {
         let counts = [work.hits, work.misses, work.bytes_read];
         ensure!(counts.iter().all(|&count| count < MOST_REPORTED), "its counters are impossible");
-        let experts = numbering.layer(work.layer)?.1;
-        let resident = Bitmap::from_wire(&work.resident, experts.len())?;
+        let experts = keys.range(work.layer)?;
+        let resident = bits::decode(&work.resident, experts.len())?;
         for (index, expert) in experts.enumerate() {
             self.members[worker].resident.set(expert, resident.contains(index));
         }
@@ -190,25 +188,6 @@ impl State {
         self.profile.add(Cause::Compute(worker), working - reading);
         self.profile.add(Cause::Network(worker), waited - working);
     }
-
-    fn explain(&self, call: &Call, numbering: &Numbering, experts: &[usize]) -> anyhow::Error {
-        let had_one = |&worker: &usize| {
-            let member = &self.members[worker];
-            experts.iter().any(|&e| member.held.contains(e) || member.share.contains(e))
-        };
-        let names: Vec<&str> =
-            self.workers().filter(had_one).map(|worker| &*self.peers[worker].name).collect();
-        let cause = match (&call.last_failure, names.join(", ")) {
-            (Some(failure), _) => failure.clone(),
-            (None, names) if names.is_empty() => "no worker has them".into(),
-            (None, names) => format!("worker {names} had the only copy and is gone"),
-        };
-        anyhow!(
-            "no machine can compute {} ({cause}); restart the worker, and use --replicas 2 to \
-             survive such a loss",
-            name_experts(numbering, experts)
-        )
-    }
 }
 
 /// The engine's handle on a call.
@@ -221,23 +200,10 @@ struct Ticket {
     local: VecDeque<(usize, Box<dyn Pending>)>,
 }
 
-struct Failed(anyhow::Error);
-
-impl Pending for Failed {
-    fn collect(self: Box<Self>) -> Result<ExpertOutputs> {
-        Err(self.0)
-    }
-}
-
-pub fn submit(cluster: Arc<Cluster>, call: ExpertCall) -> Box<dyn Pending> {
-    let sent = Ticket::new(cluster, call).and_then(|mut ticket| {
-        ticket.advance()?;
-        Ok(ticket)
-    });
-    match sent {
-        Ok(ticket) => Box::new(ticket),
-        Err(error) => Box::new(Failed(error)),
-    }
+pub fn submit(cluster: Arc<Cluster>, call: ExpertCall) -> Result<Box<dyn Pending>> {
+    let mut ticket = Ticket::new(cluster, call)?;
+    ticket.advance()?;
+    Ok(Box::new(ticket))
 }
 
 impl Ticket {
@@ -276,7 +242,8 @@ impl Ticket {
         let fresh = match call.advance(&mut state.members, now) {
             Ok(fresh) => fresh,
             Err(Stranded(experts)) => {
-                return Err(state.explain(&state.calls[&self.id], &shared.numbering, &experts));
+                let failure = call.last_failure.take();
+                bail!(state.unavailable(&shared.keys, &experts, failure));
             }
         };
         let (earlier, attempts) = call.flight.attempts().split_at(fresh.start);
@@ -297,10 +264,10 @@ impl Ticket {
             if needs.is_empty() && hints.is_empty() {
                 continue;
             } else if index == COORDINATOR {
-                own_part = Some((attempt, local_part(&self.call, needs, hints, &shared.numbering)));
+                own_part = Some((attempt, local_part(&self.call, needs, hints, &shared.keys)));
             } else {
                 let id = attempt.map_or(0, |attempt| wire_id(self.id, attempt));
-                let part = wire_part(&self.call, needs, hints, &shared.numbering)?;
+                let part = wire_part(&self.call, needs, hints, &shared.keys)?;
                 state.peers[index].send(Message::Call(wire::Call { id, ..part }));
             }
         }
@@ -312,7 +279,7 @@ impl Ticket {
             self.cluster.reactor.flush_after(async {});
         }
         if let Some((attempt, part)) = own_part {
-            let pending = shared.store.clone().submit(part);
+            let pending = shared.store.clone().submit(part)?;
             self.local.extend(attempt.map(|attempt| (attempt, pending)));
         }
         Ok(Some(deadline))
@@ -398,15 +365,15 @@ fn wire_id(call: u64, attempt: usize) -> u64 {
 }
 
 fn need(shared: &Shared, id: ExpertId, rows: usize, row_bytes: usize) -> Result<Need> {
-    let expert = shared.numbering.number(id)?;
-    Ok(Need { expert, bytes: shared.numbering.record_bytes(expert), rows, row_bytes })
+    let expert = shared.keys.key(id)?;
+    Ok(Need { expert, bytes: shared.keys.record_bytes(expert) as u64, rows, row_bytes })
 }
 
 /// Workers report what is in their RAM; the coordinator can simply look.
 fn refresh_resident(shared: &Shared, coordinator: &mut Member, needs: &[Need]) {
     if coordinator.standing == Standing::Ready {
         for &Need { expert, .. } in needs {
-            coordinator.resident.set(expert, shared.store.is_resident(shared.numbering.id(expert)));
+            coordinator.resident.set(expert, shared.store.is_cached(shared.keys.id(expert)));
         }
     }
 }
@@ -422,17 +389,12 @@ fn deal_hints(shared: &Shared, members: &mut [Member], hints: &[ExpertId]) -> Re
     Ok(!hints.is_empty())
 }
 
-fn local_part(
-    call: &ExpertCall,
-    needs: &[usize],
-    hints: &[usize],
-    names: &Numbering,
-) -> ExpertCall {
+fn local_part(call: &ExpertCall, needs: &[usize], hints: &[usize], keys: &Keys) -> ExpertCall {
     ExpertCall {
         layer: call.layer,
         input: call.input.clone(),
         groups: needs.iter().map(|&need| call.groups[need].clone()).collect(),
-        hints: hints.iter().map(|&hint| names.id(hint)).collect(),
+        hints: hints.iter().map(|&hint| keys.id(hint)).collect(),
     }
 }
 
@@ -441,7 +403,7 @@ fn wire_part(
     call: &ExpertCall,
     needs: &[usize],
     hints: &[usize],
-    numbering: &Numbering,
+    keys: &Keys,
 ) -> Result<wire::Call> {
     let mut input = Vec::new();
     let (mut places, mut sent) = (vec![None; call.input.rows()], 0);
@@ -459,7 +421,7 @@ fn wire_part(
     let groups = needs.iter().map(group).collect();
     Ok(wire::Call {
         layer: call.layer,
-        exact: call.input.form() != numbering.layer(call.layer)?.0.input_form(false),
+        exact: call.input.form() != keys.layer(keys.range(call.layer)?.start).input_form(false),
         input: input.into(),
         groups,
         hints: hints.iter().map(|&hint| hint as u32).collect(),

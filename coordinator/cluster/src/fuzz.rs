@@ -7,9 +7,9 @@ use coli_checkpoint::expert::{Catalog, ExpertLayer, ExpertNames};
 use coli_kernels::Activation;
 use coli_kernels::format::Encoding;
 use coli_proto::wire::{Failure, Frame, Holdings, Offer, Rows, Work};
-use coli_proto::{Bitmap, Message, Transport};
-use coli_service::Numbering;
-use coli_store::ExpertOutputs;
+use coli_proto::{Message, Transport, bits};
+use coli_store::{ExpertOutputs, Keys};
+use fixedbitset::FixedBitSet;
 use prost::Message as _;
 use tokio::sync::{mpsc, watch};
 
@@ -36,7 +36,7 @@ fn layer() -> ExpertLayer {
 }
 
 fn offer(id: u64) -> Offer {
-    let all = || Bitmap::from_fn(EXPERTS, |_| true).to_wire();
+    let all = || bits::encode(&(0..EXPERTS).collect());
     Offer {
         id,
         name: "box".into(),
@@ -85,8 +85,8 @@ fn a_fuzzed_offer_is_refused_or_placed() {
 
 #[test]
 fn a_fuzzed_answer_ends_the_session_or_leaves_the_call_able_to_go_on() {
-    let numbering = Numbering::new(Arc::new(Catalog { layers: vec![layer()] })).unwrap();
-    let resident = Bitmap::empty(EXPERTS).to_wire();
+    let keys = Keys::validated(Arc::new(Catalog { layers: vec![layer()] })).unwrap();
+    let resident = bits::encode(&FixedBitSet::with_capacity(EXPERTS));
     let work = Work { busy_micros: 90, hits: 1, misses: 1, bytes_read: 4096, resident, layer: 0 };
     let rows = |bytes, work| Message::Rows(Rows { id: 0, data: vec![7; bytes].into(), work });
     let failure = Message::Failure(Failure { id: 0, reason: "the disk is gone".into() });
@@ -95,7 +95,7 @@ fn a_fuzzed_answer_ends_the_session_or_leaves_the_call_able_to_go_on() {
     coli_testkit::fuzz::run(2000, samples, |bytes| {
         let Ok(Frame { message: Some(message) }) = Frame::decode(bytes) else { return false };
         let mut state = calling([offer(1)]).unwrap();
-        let is_accepted = state.hear(1, message, &numbering, 0.001).is_ok();
+        let is_accepted = state.hear(1, message, &keys, 0.001).is_ok();
         let call = state.calls.get_mut(&0).unwrap();
         assert!(call.advance(&mut state.members, 0.002).is_ok());
         assert!(state.members[1].speed.patience(0.0).is_finite());

@@ -5,15 +5,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use coli_host::progress::Progress;
-use coli_service::Numbering;
 
 use super::{Shared, Status, WorkerState, WorkerStatus};
 
 const POLL: Duration = Duration::from_millis(25);
 const REMINDER: Duration = Duration::from_secs(10);
 const WARMING: Duration = Duration::from_secs(2);
-const LAYERS_NAMED: usize = 4;
-const RUNS_NAMED: usize = 8;
 
 pub fn wait(shared: &Shared, address: SocketAddr, timeout: Duration) -> Result<()> {
     let wanted = shared.config.min_workers;
@@ -122,27 +119,8 @@ fn failure(shared: &Shared, status: &Status, ready: usize, address: SocketAddr) 
              hub id) and enough --store-gb between them",
             missing.len(),
             status.experts,
-            name_experts(&shared.numbering, &missing)
+            shared.keys.describe(&missing)
         ));
     }
     parts.join("; ")
-}
-
-/// As "layer 0: experts 1, 4-7; layer 2: experts 3". `experts` is in rising order.
-pub fn name_experts(numbering: &Numbering, experts: &[usize]) -> String {
-    let ids: Vec<_> = experts.iter().map(|&number| numbering.id(number)).collect();
-    let layers = ids.chunk_by(|a, b| a.layer == b.layer).map(|layer| {
-        let runs = layer.chunk_by(|a, b| a.expert + 1 == b.expert).map(|run| match run {
-            [first, .., last] => format!("{}-{}", first.expert, last.expert),
-            _ => run[0].expert.to_string(),
-        });
-        format!("layer {}: experts {}", layer[0].layer, abridge(runs, RUNS_NAMED, ", "))
-    });
-    abridge(layers, LAYERS_NAMED, "; ")
-}
-
-fn abridge(mut items: impl Iterator<Item = String>, most: usize, separator: &str) -> String {
-    let mut named: Vec<String> = items.by_ref().take(most).collect();
-    named.extend(items.next().map(|_| "and more".into()));
-    named.join(separator)
 }

@@ -18,13 +18,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use coli_checkpoint::expert::{Catalog, ExpertId, ExpertLayer};
-use coli_engine::Local;
+use coli_checkpoint::Checkpoint;
+use coli_checkpoint::expert::{ExpertId, ExpertLayer};
 use coli_proto::wire::{Purpose, Welcome};
 use coli_proto::{Credentials, Dialer, Listener, Message, Reactor, SILENCE_LIMIT};
-use coli_service::Numbering;
-use coli_store::budget::{Budget, Limits, Needs, Refusal};
-use coli_store::{ExpertCall, ExpertStats, Experts, Pending, Store};
+use coli_store::{ExpertCall, ExpertStats, Experts, Keys, Pending, Store, Unavailable, measure};
 use parking_lot::Mutex;
 use rayon::prelude::*;
 use tokio::sync::Notify;
@@ -37,8 +35,6 @@ pub use status::{Counters, Place, Status, WorkerState, WorkerStatus};
 
 /// Assumed of the coordinator's disk until it has been seen at work.
 const LOCAL_DISK_RATE: f64 = 1e9;
-/// The longest prefill step that a coordinator chooses by itself.
-const CALL_TOKENS: usize = 8192;
 
 pub struct Config {
     /// `HOST:PORT`, for TCP and UDP.
@@ -62,7 +58,7 @@ pub struct Cluster {
 /// What the engine's thread and the network's tasks have in common.
 struct Shared {
     config: Config,
-    numbering: Numbering,
+    keys: Keys,
     layers: Vec<policy::Layer>,
     store: Arc<Store>,
     /// What every worker is told, but for its session.
@@ -82,25 +78,24 @@ impl Shared {
 }
 
 impl Cluster {
-    /// Starts listening. Workers may join from now on.
-    pub fn start(config: Config, local: &Local) -> Result<Arc<Self>> {
-        let numbering = Numbering::new(local.catalog.clone())?;
+    /// Starts listening. Workers may join from now on. `store` reads its experts from `checkpoint`.
+    pub fn start(config: Config, store: Arc<Store>, checkpoint: &Checkpoint) -> Result<Arc<Self>> {
+        let catalog = store.keys().catalog();
+        let keys = Keys::validated(catalog.clone())?;
         let layer = |layer: &ExpertLayer| {
-            let experts = numbering.layer(layer.layer)?.1;
+            let experts = keys.range(layer.layer)?;
             Ok(policy::Layer { experts, bytes: layer.resident_bytes() as u64 })
         };
-        let layers = local.catalog.layers.iter().map(layer).collect::<Result<_>>()?;
-        let files = (0..local.weights.experts.files().len()).into_par_iter();
+        let layers = catalog.layers.iter().map(layer).collect::<Result<_>>()?;
+        let files = (0..checkpoint.files().len()).into_par_iter();
         let welcome = Welcome {
             session: 0,
-            fingerprint: local.weights.experts.fingerprint()?,
-            catalog: serde_json::to_string(&local.catalog)?,
-            file_digests: files
-                .map(|file| local.weights.experts.digest(file))
-                .collect::<Result<_>>()?,
+            fingerprint: checkpoint.fingerprint()?,
+            catalog: serde_json::to_string(catalog)?,
+            file_digests: files.map(|file| checkpoint.digest(file)).collect::<Result<_>>()?,
         };
-        let heat = local.store.heat().into_iter().map(|uses| uses as u32).collect();
-        let state = State::new(coordinator(&config, local, &numbering)?, heat);
+        let heat = store.heat().into_iter().map(|uses| uses as u32).collect();
+        let state = State::new(coordinator(&config, &store)?, heat);
 
         let reactor = Reactor::new()?;
         let listener = reactor.block_on(Listener::bind(&config.listen, &config.credentials))?;
@@ -108,9 +103,9 @@ impl Cluster {
         tracing::info!("cluster listening on {address}");
         let shared = Arc::new(Shared {
             config,
-            numbering,
+            keys,
             layers,
-            store: local.store.clone(),
+            store,
             welcome,
             state: Mutex::new(state),
             weights: weights::Gate::default(),
@@ -148,19 +143,28 @@ impl Cluster {
     }
 }
 
-fn coordinator(config: &Config, local: &Local, numbering: &Numbering) -> Result<Member> {
-    let compute_rate = coli_service::compute_rate(&local.thread_pool, &local.catalog.layers[0])?;
+fn coordinator(config: &Config, store: &Store) -> Result<Member> {
+    let keys = store.keys();
+    let compute_rate = measure::compute_rate(store.thread_pool(), keys.layer(0))?;
     let speed = Speed::new(compute_rate, LOCAL_DISK_RATE, None).without_link();
-    let mut member = Member::new(0, speed, numbering.count());
-    member.held = numbering.select(|id| local.store.holds(id));
+    let mut member = Member::new(0, speed, keys.count());
+    member.held = keys.select(|id| store.holds(id));
     member.share = member.held.clone();
     member.standing = if config.local_experts { Standing::Ready } else { Standing::Reserve };
     Ok(member)
 }
 
 impl Experts for Cluster {
-    fn submit(self: Arc<Self>, call: ExpertCall) -> Box<dyn Pending> {
+    fn submit(self: Arc<Self>, call: ExpertCall) -> Result<Box<dyn Pending>> {
         call::submit(self, call)
+    }
+
+    fn check_available(&self) -> Result<(), Unavailable> {
+        let state = self.shared.state.lock();
+        match state.missing().as_slice() {
+            [] => Ok(()),
+            missing => Err(state.unavailable(&self.shared.keys, missing, None)),
+        }
     }
 
     fn stats(&self) -> ExpertStats {
@@ -181,13 +185,36 @@ impl Experts for Cluster {
 
     fn is_cached(&self, id: ExpertId) -> bool {
         let is_in_a_worker = |expert| self.shared.state.lock().is_resident(expert);
-        self.shared.store.is_resident(id)
-            || self.shared.numbering.number(id).is_ok_and(is_in_a_worker)
+        self.shared.store.is_cached(id) || self.shared.keys.key(id).is_ok_and(is_in_a_worker)
     }
 
     fn wants_micro_batches(&self) -> bool {
         let state = self.shared.state.lock();
         state.all_resident && state.recently_remote > 0.5
+    }
+
+    fn cache_bytes(&self) -> u64 {
+        self.shared.store.cache_bytes()
+    }
+
+    fn set_cache_bytes(&self, bytes: u64) {
+        self.shared.store.set_cache_bytes(bytes);
+    }
+
+    fn wait_until_warm(&self) {
+        self.shared.store.wait_until_warm();
+    }
+
+    fn resident(&self) -> Vec<ExpertId> {
+        self.shared.store.resident()
+    }
+
+    fn holds(&self, id: ExpertId) -> bool {
+        self.shared.store.holds(id)
+    }
+
+    fn heat(&self) -> Vec<f32> {
+        self.shared.store.heat()
     }
 }
 
@@ -198,21 +225,9 @@ impl Drop for Cluster {
     }
 }
 
-/// How a worker with a RAM ceiling divides it; its cache is `cache_bytes(0, 0)`.
-pub fn worker_budget(catalog: &Catalog, ceiling: u64) -> Result<Budget, Refusal> {
-    let largest = catalog.layers.iter().map(ExpertLayer::resident_bytes).max();
-    let needs = Needs {
-        dense: coli_service::buffer_bytes(catalog, CALL_TOKENS),
-        largest_expert: largest.unwrap_or(0) as u64,
-        all_experts: catalog.resident_bytes(),
-        ..Needs::default()
-    };
-    Budget::new(&needs, Limits { ceiling, context: None, chunk: None })
-}
-
 /// Asks a running coordinator for its status.
 pub async fn query(dialer: &Dialer) -> Result<Status> {
-    let mut link = dialer.dial(coli_service::hello(Purpose::Status, 0)).await?;
+    let mut link = dialer.dial(Purpose::Status, 0).await?;
     match link.receiver.recv_within(SILENCE_LIMIT).await? {
         Message::Report(report) => Ok(serde_json::from_str(&report.json)?),
         _ => bail!("the coordinator sent an unexpected message"),

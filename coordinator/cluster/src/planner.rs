@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use coli_proto::wire;
+use coli_proto::{bits, wire};
+use coli_store::Experts;
 
 use super::Shared;
 use super::policy::member::{COORDINATOR, Member, Standing, grace_seconds};
@@ -36,7 +37,7 @@ pub async fn run(shared: Arc<Shared>) {
 /// Returns when caching was last dealt.
 fn review(shared: &Shared, recached_at: f64) -> f64 {
     let now = shared.now();
-    let resident = shared.numbering.select(|id| shared.store.is_resident(id));
+    let resident = shared.keys.select(|id| shared.store.is_cached(id));
     let mut state = shared.state.lock();
     state.members[COORDINATOR].resident = resident;
     state.members[COORDINATOR].cache_bytes = shared.store.cache_bytes();
@@ -50,7 +51,7 @@ fn review(shared: &Shared, recached_at: f64) -> f64 {
     if state.workers().any(is_nearer) {
         state.unplanned_since.get_or_insert(now);
     }
-    state.all_resident = (0..shared.numbering.count()).all(|expert| state.is_resident(expert));
+    state.all_resident = (0..shared.keys.count()).all(|expert| state.is_resident(expert));
 
     let moves_storage = storage_is_due(shared, &state, now);
     let is_untold = |worker: usize| {
@@ -83,11 +84,7 @@ fn forget_the_departed(shared: &Shared, state: &mut State, now: f64) {
         if member.standing != Standing::Absent {
             continue;
         }
-        let grace = grace_seconds(
-            shared
-                .numbering
-                .bytes(|expert| member.share.contains(expert) && member.held.contains(expert)),
-        );
+        let grace = grace_seconds(shared.keys.bytes(member.share.intersection(&member.held)));
         let is_needed_now = !state.has_started && state.unplanned_since.is_some();
         if is_needed_now || now > peer.absent_since + grace {
             tracing::info!("worker {} has not returned; its share goes to the others", peer.name);
@@ -117,8 +114,8 @@ fn place(shared: &Shared, members: &mut [Member], heat: &[u32], moves: bool) -> 
     members.iter_mut().zip(homes).for_each(|(member, home)| member.home = home);
     let share = |(index, member): (usize, &Member)| {
         let experts = placement::cache_order(member, heat).into_iter().map(|expert| expert as u32);
-        let spare = placement::spare(members, index, heat.len());
-        wire::Share { experts: experts.collect(), spare: spare.to_wire() }
+        let spare = placement::spare(members, index);
+        wire::Share { experts: experts.collect(), spare: bits::encode(&spare) }
     };
     members.iter().enumerate().map(share).collect()
 }

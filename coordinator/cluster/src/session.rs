@@ -6,9 +6,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use coli_kernels::NUMERICS_VERSION;
 use coli_proto::wire::{self, Hello, Offer, Ping, Purpose};
-use coli_proto::{Link, Listener, Message, Receiver, Refused, SILENCE_LIMIT, Sender};
-use coli_service::hello;
+use coli_proto::{
+    Link, Listener, Message, PROTOCOL_VERSION, Receiver, Refused, SILENCE_LIMIT, Sender,
+};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{MissedTickBehavior, timeout};
 
@@ -72,10 +74,9 @@ async fn greet(shared: &Arc<Shared>, mut link: Link) -> Result<()> {
 }
 
 fn version_conflict(theirs: &Hello) -> Option<String> {
-    let ours = hello(Purpose::Control, 0);
-    let (kind, theirs, ours) = match theirs.protocol == ours.protocol {
-        true => ("numerics", theirs.numerics, ours.numerics),
-        false => ("protocol", theirs.protocol, ours.protocol),
+    let (kind, theirs, ours) = match theirs.protocol == PROTOCOL_VERSION {
+        true => ("numerics", theirs.numerics, NUMERICS_VERSION),
+        false => ("protocol", theirs.protocol, PROTOCOL_VERSION),
     };
     (theirs != ours).then(|| {
         format!(
@@ -218,8 +219,8 @@ impl Seat<'_> {
     async fn hear_answers(&self, link: &mut Receiver) -> Result<Infallible> {
         loop {
             let message = link.recv().await?;
-            let Shared { numbering, .. } = self.shared;
-            self.with(|state, worker| state.hear(worker, message, numbering, self.shared.now()))?;
+            let Shared { keys, .. } = self.shared;
+            self.with(|state, worker| state.hear(worker, message, keys, self.shared.now()))?;
         }
     }
 
@@ -271,7 +272,8 @@ mod tests {
 
     #[test]
     fn another_version_is_refused_by_name() {
-        let ours = hello(Purpose::Control, 0);
+        let ours =
+            Hello { protocol: PROTOCOL_VERSION, numerics: NUMERICS_VERSION, ..Hello::default() };
         assert_eq!(version_conflict(&ours), None);
         let reason = |hello| version_conflict(&hello).unwrap();
         assert!(reason(Hello { protocol: 77, ..ours }).contains("protocol version 77"));

@@ -5,8 +5,9 @@ use std::net::SocketAddr;
 
 use anyhow::{Result, ensure};
 use coli_proto::wire::{self, Holdings, Offer};
-use coli_proto::{Bitmap, Message, Transport, printable, wire_bytes};
-use coli_store::ExpertStats;
+use coli_proto::{Message, Transport, bits, printable, wire_bytes};
+use coli_store::{ExpertStats, Keys, Unavailable};
+use fixedbitset::FixedBitSet;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::Shared;
@@ -133,12 +134,37 @@ impl State {
         self.members.iter().any(has_it)
     }
 
-    /// Experts that no connected member holds.
+    /// Experts that no member could be asked for now, in rising order.
     pub fn missing(&self) -> Vec<usize> {
-        let is_held = |&expert: &usize| {
-            self.members.iter().any(|member| member.is_connected() && member.held.contains(expert))
+        let mut held = FixedBitSet::with_capacity(self.heat.len());
+        let answers =
+            |member: &&Member| matches!(member.standing, Standing::Ready | Standing::Reserve);
+        self.members.iter().filter(answers).for_each(|member| held.union_with(&member.held));
+        held.zeroes().collect()
+    }
+
+    /// Says why nobody can compute these experts. `failure` is what the last to try reported.
+    pub fn unavailable(
+        &self,
+        keys: &Keys,
+        experts: &[usize],
+        failure: Option<String>,
+    ) -> Unavailable {
+        let had_one = |&worker: &usize| {
+            let member = &self.members[worker];
+            experts.iter().any(|&e| member.held.contains(e) || member.share.contains(e))
         };
-        (0..self.heat.len()).filter(|expert| !is_held(expert)).collect()
+        let names: Vec<&str> =
+            self.workers().filter(had_one).map(|worker| &*self.peers[worker].name).collect();
+        let cause = failure.unwrap_or_else(|| match names.as_slice() {
+            [] => "no worker has them".into(),
+            names => format!("worker {} had the only copy and is gone", names.join(", ")),
+        });
+        Unavailable(format!(
+            "no machine can compute {} ({cause}); restart the worker, and use --replicas 2 to \
+             survive such a loss",
+            keys.describe(experts)
+        ))
     }
 
     /// Seats a worker, in its old place if it has one, and returns that place.
@@ -215,9 +241,9 @@ fn member_from(offer: &Offer, experts: usize) -> Result<Member> {
 }
 
 fn apply_holdings(member: &mut Member, holdings: &Holdings, experts: usize) -> Result<()> {
-    member.held = Bitmap::from_wire(&holdings.held, experts)?;
-    member.own = Bitmap::from_wire(&holdings.own, experts)?;
-    member.resident = Bitmap::from_wire(&holdings.resident, experts)?;
+    member.held = bits::decode(&holdings.held, experts)?;
+    member.own = bits::decode(&holdings.own, experts)?;
+    member.resident = bits::decode(&holdings.resident, experts)?;
     Ok(())
 }
 
@@ -239,7 +265,7 @@ impl Shared {
             count => format!("no connected machine has {count} of the experts"),
         };
         Status {
-            experts: self.numbering.count(),
+            experts: self.keys.count(),
             missing_experts,
             replicas: self.config.replicas,
             workers: state.workers().map(|worker| self.worker_status(&state, worker)).collect(),
@@ -267,14 +293,14 @@ impl Shared {
                 None => Place::Nowhere,
             }
         };
-        (0..self.numbering.count()).map(place).collect()
+        (0..self.keys.count()).map(place).collect()
     }
 
     fn worker_status(&self, state: &State, worker: usize) -> WorkerStatus {
         let (member, peer) = (&state.members[worker], &state.peers[worker]);
-        let bytes = |set: &Bitmap| self.numbering.bytes(|expert| set.contains(expert));
+        let bytes = |set: &FixedBitSet| self.keys.bytes(set.ones());
         let is_settled = state.has_plan && state.unplanned_since.is_none();
-        let has_share = is_settled || member.share.iter().next().is_some();
+        let has_share = is_settled || !member.share.is_clear();
         let uses = peer.counters.expert_calls;
         WorkerStatus {
             name: peer.name.clone(),
@@ -288,11 +314,9 @@ impl Shared {
                 _ if member.holds_its_share() => WorkerState::Ready,
                 _ => WorkerState::Fetching,
             },
-            share_experts: member.share.iter().count(),
+            share_experts: member.share.count_ones(..),
             share_bytes: bytes(&member.share),
-            held_bytes: self
-                .numbering
-                .bytes(|e| member.share.contains(e) && member.held.contains(e)),
+            held_bytes: self.keys.bytes(member.share.intersection(&member.held)),
             resident_bytes: bytes(&member.resident),
             cache_bytes: member.cache_bytes,
             hit_rate: (uses > 0).then(|| peer.hits as f64 / uses as f64),

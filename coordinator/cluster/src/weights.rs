@@ -36,7 +36,7 @@ impl Default for Gate {
 pub async fn serve(shared: &Arc<Shared>, mut link: Link) -> Result<()> {
     loop {
         let Message::Fetch(fetch) = link.receiver.recv().await? else { bail!("not a fetch") };
-        let id = shared.numbering.id(shared.numbering.checked(fetch.expert)?);
+        let id = shared.keys.id(shared.keys.checked(fetch.expert)?);
         let _permit = shared.weights.records.acquire().await?;
         let store = shared.store.clone();
         let read = move || store.read(id).map(|record| (checksum(&record), record));

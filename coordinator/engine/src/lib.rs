@@ -20,8 +20,8 @@ use anyhow::{Context, Result, bail, ensure};
 use coli_kernels::{NUMERICS_VERSION, Rows, ThreadPool};
 use coli_models::model::{Blueprint, Compute};
 use coli_models::state;
+use coli_store::Experts;
 use coli_store::budget::Budget;
-use coli_store::{Experts, Store};
 
 use crate::draft::Draft;
 use stats::{Clocks, Phase};
@@ -38,7 +38,6 @@ pub struct Engine {
     blueprint: Blueprint,
     budget: Budget,
     thread_pool: Arc<ThreadPool>,
-    store: Arc<Store>,
     experts: Arc<dyn Experts>,
     state_key: String,
     draft: Draft,
@@ -58,9 +57,8 @@ impl Engine {
 
     /// Reads the dense weights. `experts` is the local store, or something around it.
     pub fn load(local: Local, experts: Arc<dyn Experts>) -> Result<Self> {
-        let Local {
-            weights, blueprint, catalog, budget, thread_pool, store, draft, shortcuts, ..
-        } = local;
+        let Local { weights, blueprint, catalog, budget, thread_pool, draft, shortcuts, .. } =
+            local;
         blueprint.load(&weights.dense)?;
         let mode = if blueprint.exact { "exact" } else { "rounded" };
         // A container's manifest names its source, so the dense fingerprint covers the experts.
@@ -75,7 +73,6 @@ impl Engine {
             blueprint,
             budget,
             thread_pool,
-            store,
             experts,
             state_key,
             draft,
@@ -90,9 +87,13 @@ impl Engine {
         &self.blueprint
     }
 
-    /// This machine's experts.
-    pub fn store(&self) -> &Arc<Store> {
-        &self.store
+    pub fn experts(&self) -> &dyn Experts {
+        &*self.experts
+    }
+
+    /// The old name of [`Self::experts`], until its callers have moved.
+    pub fn store(&self) -> &dyn Experts {
+        self.experts()
     }
 
     pub fn layers(&self) -> usize {
@@ -197,7 +198,7 @@ impl Engine {
 
     /// Shrinks the expert cache before a step allocates, so that the ceiling holds throughout.
     fn make_room(&self, state_growth: u64, running_tokens: usize) {
-        self.store.set_cache_bytes(
+        self.experts.set_cache_bytes(
             self.budget.cache_bytes(state::live_bytes() + state_growth, running_tokens),
         );
     }

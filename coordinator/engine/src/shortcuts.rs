@@ -51,10 +51,7 @@ impl Shortcuts {
     pub(super) fn at(self, engine: &Engine, layer: u32, rows: usize) -> Detour {
         let follows = (self.cache_route.is_some() || self.budget.is_some())
             && rows <= MOST_ROWS_TO_FOLLOW_THE_CACHE;
-        let is_cached = |expert| {
-            let id = ExpertId { layer, expert };
-            engine.store.is_resident(id) || engine.experts.is_cached(id)
-        };
+        let is_cached = |expert| engine.experts.is_cached(ExpertId { layer, expert });
         let experts = engine.blueprint.catalog.layer(layer).filter(|_| follows);
         let cached = experts.map(|experts| (0..experts.count).map(is_cached).collect());
         Detour { shortcuts: self, cached, replaced: AtomicUsize::new(0) }

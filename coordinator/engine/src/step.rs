@@ -262,8 +262,9 @@ impl MicroBatch {
             ));
             let call = ExpertCall { layer: number, input: rounded, groups, hints };
             engine.routing.record(&call);
-            self.waiting = Some((layer, Arc::clone(&engine.experts).submit(call), recipe));
-        });
+            self.waiting = Some((layer, Arc::clone(&engine.experts).submit(call)?, recipe));
+            anyhow::Ok(())
+        })?;
         engine.timed(Phase::Dense, || family.overlap(compute, layer, &mut self.pass, &input));
         Ok(())
     }

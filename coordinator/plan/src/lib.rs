@@ -197,7 +197,7 @@ fn groups(workload: &Workload, setup: &Setup, budget: &Budget) -> Result<Vec<Gro
     };
     let workers = setup.workers.iter().map(|&described| {
         let ceiling = described.machine.ram.unwrap_or(setup.default_ram);
-        let budget = coli_cluster::worker_budget(&workload.catalog, ceiling).map_err(
+        let budget = coli_service::worker_budget(&workload.catalog, ceiling).map_err(
             |Refusal { needed, .. }| {
                 anyhow!(
                     "a worker for this model needs ram={:.2} or more",

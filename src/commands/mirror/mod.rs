@@ -12,7 +12,7 @@ use coli_host::Buffer;
 use coli_host::progress::Progress;
 use coli_kernels::ThreadPool;
 use coli_models::model::Blueprint;
-use coli_store::{Mirror, Reader, Source, Store, StoreOptions};
+use coli_store::{Experts, Mirror, Reader, Source, Store, StoreOptions};
 use indicatif::DecimalBytes;
 use rayon::prelude::*;
 use serde::Serialize;

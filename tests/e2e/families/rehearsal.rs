@@ -38,7 +38,12 @@ fn planted_experts_give_their_answers() {
                 Arc::new(Activations::new(&local.thread_pool, &row, experts.input_form(true)));
             let groups = vec![Group { expert, rows: vec![0] }];
             let call = ExpertCall { layer, input, groups, hints: Vec::new() };
-            Arc::clone(&local.store).submit(call).collect().unwrap().add_into(0, 1.0, &mut found);
+            Arc::clone(&local.store)
+                .submit(call)
+                .unwrap()
+                .collect()
+                .unwrap()
+                .add_into(0, 1.0, &mut found);
             for (col, expected) in output {
                 assert!(
                     (found[col] - expected).abs() < 1e-3,

@@ -11,13 +11,13 @@ use coli_checkpoint::expert::ExpertId;
 use coli_host::trace;
 use coli_kernels::Activations;
 use coli_proto::wire::{self, Purpose};
-use coli_proto::{Bitmap, Dialer, Link, Message, PAYLOAD_BYTES, Reactor};
-use coli_store::{ExpertCall, ExpertOutputs, ExpertStats, Experts, Group};
+use coli_proto::{Dialer, Link, Message, PAYLOAD_BYTES, Reactor, bits};
+use coli_store::{ExpertCall, ExpertOutputs, ExpertStats, Experts, Group, Keys};
+use fixedbitset::FixedBitSet;
 use futures_util::FutureExt;
 use tokio::sync::oneshot;
 
 use super::model::Model;
-use super::{Numbering, hello};
 
 /// A large call is computed and sent in slices. That bounds memory, overlaps the link with the
 /// arithmetic, shows the coordinator progress, and lets a cancellation take effect.
@@ -36,7 +36,7 @@ pub fn serve(
     model: &Model,
     session_alive: &mut oneshot::Sender<anyhow::Error>,
 ) -> Result<Infallible> {
-    let mut link = reactor.block_on(dialer.dial(hello(Purpose::Calls, session)))?;
+    let mut link = reactor.block_on(dialer.dial(Purpose::Calls, session))?;
     link.receiver.set_limit(MAX_CALL_BYTES);
     let reported = model.store.stats();
     let mut server =
@@ -107,16 +107,15 @@ impl Server<'_> {
             trace::set_parent(&span, &call.traceparent);
             span.entered()
         });
-        let call = match check(call, &self.model.numbering) {
+        let call = match check(call, &self.model.keys) {
             Ok(call) => call,
             Err(error) => return self.fail(id, &error),
         };
         let (layer, store) = (call.layer, self.model.store.clone());
         if call.groups.is_empty() {
-            store.submit(call);
-            return Ok(());
+            return store.submit(call).map(drop);
         }
-        let record_bytes = self.model.numbering.layer(layer)?.0.resident_bytes();
+        let record_bytes = self.model.keys.record_bytes(self.model.keys.range(layer)?.start);
         let submit = |slice: ExpertCall| {
             let rows: usize = slice.groups.iter().map(|group| group.rows.len()).sum();
             (rows, store.clone().submit(slice))
@@ -126,7 +125,7 @@ impl Server<'_> {
         while let Some((rows, slice)) = pending.next() {
             // Peeking starts the next slice's reads.
             let is_last = pending.peek().is_none();
-            let outputs = match slice.collect() {
+            let outputs = match slice.and_then(|slice| slice.collect()) {
                 Ok(outputs) => outputs,
                 Err(error) => return self.fail(id, &error),
             };
@@ -145,14 +144,16 @@ impl Server<'_> {
         let store = &self.model.store;
         let earlier = std::mem::replace(&mut self.reported, store.stats());
         let done = self.reported.since(&earlier);
-        let count = self.model.numbering.layer(layer)?.1.len();
-        let is_resident = |expert| store.is_resident(ExpertId { layer, expert: expert as u32 });
+        let count = self.model.keys.range(layer)?.len();
+        let mut resident = FixedBitSet::with_capacity(count);
+        resident
+            .extend((0..count).filter(|&e| store.is_cached(ExpertId { layer, expert: e as u32 })));
         Ok(wire::Work {
             busy_micros: busy.as_micros() as u64,
             hits: done.hits,
             misses: done.uses.saturating_sub(done.hits),
             bytes_read: done.bytes_read,
-            resident: Bitmap::from_fn(count, is_resident).to_wire(),
+            resident: bits::encode(&resident),
             layer,
         })
     }
@@ -182,8 +183,8 @@ impl Server<'_> {
     }
 }
 
-fn check(call: wire::Call, numbering: &Numbering) -> Result<ExpertCall> {
-    let (layer, _) = numbering.layer(call.layer)?;
+fn check(call: wire::Call, keys: &Keys) -> Result<ExpertCall> {
+    let layer = keys.layer(keys.range(call.layer)?.start);
     let input = Activations::from_wire(layer.input_form(call.exact), layer.width, &call.input)?;
     ensure!(call.groups.is_sorted_by(|a, b| a.expert < b.expert), "experts are out of order");
     for group in &call.groups {
@@ -200,9 +201,7 @@ fn check(call: wire::Call, numbering: &Numbering) -> Result<ExpertCall> {
     Ok(ExpertCall {
         layer: call.layer,
         input: Arc::new(input),
-        hints: hints
-            .map(|&hint| Ok(numbering.id(numbering.checked(hint)?)))
-            .collect::<Result<_>>()?,
+        hints: hints.map(|&hint| Ok(keys.id(keys.checked(hint)?))).collect::<Result<_>>()?,
         groups: call.groups.into_iter().map(group).collect(),
     })
 }
@@ -247,7 +246,7 @@ mod tests {
 
     const WIDTH: usize = 64;
 
-    fn numbering() -> Numbering {
+    fn keys() -> Keys {
         let layer = |layer| ExpertLayer {
             layer,
             count: 4,
@@ -261,7 +260,7 @@ mod tests {
             },
             encodings: [Encoding::F32; 3],
         };
-        Numbering::new(Arc::new(Catalog { layers: vec![layer(1), layer(3)] })).unwrap()
+        Keys::validated(Arc::new(Catalog { layers: vec![layer(1), layer(3)] })).unwrap()
     }
 
     fn call(rows: u32) -> wire::Call {
@@ -278,8 +277,8 @@ mod tests {
 
     #[test]
     fn every_field_of_a_call_is_checked() {
-        let numbering = numbering();
-        assert_eq!(check(call(2), &numbering).unwrap().hints, [ExpertId { layer: 3, expert: 2 }]);
+        let keys = keys();
+        assert_eq!(check(call(2), &keys).unwrap().hints, [ExpertId { layer: 3, expert: 2 }]);
         let faults: [fn(&mut wire::Call); 8] = [
             |call| call.layer = 2,
             |call| call.input.truncate(5),
@@ -293,14 +292,14 @@ mod tests {
         for (index, spoil) in faults.into_iter().enumerate() {
             let mut call = call(2);
             spoil(&mut call);
-            assert!(check(call, &numbering).is_err(), "fault {index}");
+            assert!(check(call, &keys).is_err(), "fault {index}");
         }
     }
 
     #[test]
     fn a_large_call_is_cut_between_groups_with_the_hints_last() {
         let shapes = |rows, record_bytes| -> Vec<(usize, usize)> {
-            let slices = slices(check(call(rows), &numbering()).unwrap(), record_bytes);
+            let slices = slices(check(call(rows), &keys()).unwrap(), record_bytes);
             slices.iter().map(|slice| (slice.groups.len(), slice.hints.len())).collect()
         };
         assert_eq!(shapes(2, 1000), [(3, 1)]);
@@ -310,15 +309,15 @@ mod tests {
 
     #[test]
     fn a_fuzzed_call_is_refused_or_computed() {
-        let (numbering, thread_pool) = (numbering(), ThreadPool::new(1));
-        let layer = numbering.layer_of(0);
+        let (keys, thread_pool) = (keys(), ThreadPool::new(1));
+        let layer = keys.layer(0);
         let record = Buffer::zeroed(layer.resident_bytes()).unwrap();
         coli_testkit::fuzz::run(
             2000,
             [call(1), call(2)].map(|call| call.encode_to_vec()),
             |bytes| {
                 let Ok(call) = wire::Call::decode(bytes) else { return false };
-                let Ok(call) = check(call, &numbering) else { return false };
+                let Ok(call) = check(call, &keys) else { return false };
                 for slice in slices(call, record.len()) {
                     let groups = slice.groups.iter().zip(slice.first_outputs());
                     let expert = layer.view(&record);
@@ -338,7 +337,7 @@ mod tests {
 
     #[test]
     fn a_fuzzed_catalog_is_refused_or_describes_experts_that_run() {
-        let mut catalog = Catalog::clone(numbering().catalog());
+        let mut catalog = Catalog::clone(keys().catalog());
         let int4 = r#"{"integer": {"codes": "int4", "group": 64, "scale": "f16"}}"#;
         catalog.layers[0].encodings = [
             Encoding::Packed(serde_json::from_str(int4).unwrap()),
@@ -348,11 +347,11 @@ mod tests {
         let thread_pool = ThreadPool::new(1);
         coli_testkit::fuzz::run(2000, [serde_json::to_vec(&catalog).unwrap()], |json| {
             let Ok(catalog) = serde_json::from_slice(json) else { return false };
-            let Ok(numbering) = Numbering::new(catalog) else { return false };
-            assert!(numbering.catalog().stored_bytes() > 0);
-            let layer = numbering.layer_of(0);
+            let Ok(keys) = Keys::validated(catalog) else { return false };
+            assert!(keys.catalog().stored_bytes() > 0);
+            let layer = keys.layer(0);
             if layer.resident_bytes() < 1 << 16 {
-                assert!(crate::compute_rate(&thread_pool, layer).unwrap() > 0.0);
+                assert!(coli_store::measure::compute_rate(&thread_pool, layer).unwrap() > 0.0);
             }
             true
         });

@@ -6,12 +6,10 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use coli_checkpoint::Checkpoint;
 use coli_checkpoint::expert::{Catalog, ExpertId};
-use coli_proto::Bitmap;
 use coli_proto::wire::Welcome;
-use coli_store::{Files, Reader, Source};
+use coli_store::{Files, Keys, Reader, Source};
+use fixedbitset::FixedBitSet;
 use parking_lot::RwLock;
-
-use super::Numbering;
 
 /// Somewhere other than the coordinator to get experts from.
 pub enum ModelCopy {
@@ -24,17 +22,17 @@ pub enum ModelCopy {
 /// A local copy that stops holding an expert it fails to read, so that a sound one is fetched.
 pub struct OwnFiles {
     files: Files,
-    numbering: Arc<Numbering>,
-    held: RwLock<Bitmap>,
+    keys: Arc<Keys>,
+    held: RwLock<FixedBitSet>,
 }
 
 impl OwnFiles {
-    pub fn new(checkpoint: Arc<Checkpoint>, numbering: Arc<Numbering>) -> Self {
-        let files = Files::new(checkpoint, numbering.catalog().clone());
-        Self { held: RwLock::new(numbering.select(|id| files.holds(id))), files, numbering }
+    pub fn new(checkpoint: Arc<Checkpoint>, keys: Arc<Keys>) -> Self {
+        let files = Files::new(checkpoint, keys.catalog().clone());
+        Self { held: RwLock::new(keys.select(|id| files.holds(id))), files, keys }
     }
 
-    pub fn held(&self) -> Bitmap {
+    pub fn held(&self) -> FixedBitSet {
         self.held.read().clone()
     }
 }
@@ -45,12 +43,12 @@ impl Source for OwnFiles {
     }
 
     fn holds(&self, id: ExpertId) -> bool {
-        self.numbering.number(id).is_ok_and(|number| self.held.read().contains(number))
+        self.keys.key(id).is_ok_and(|number| self.held.read().contains(number))
     }
 
     fn read(&self, id: ExpertId, record: &mut [u8], reader: &mut Reader) -> Result<()> {
         self.files.read(id, record, reader).inspect_err(|_| {
-            if let Some(number) = self.numbering.number(id).ok().filter(|_| !reader.gave_up()) {
+            if let Some(number) = self.keys.key(id).ok().filter(|_| !reader.gave_up()) {
                 self.held.write().set(number, false);
             }
         })

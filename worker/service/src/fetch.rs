@@ -12,15 +12,15 @@ use coli_checkpoint::checksum;
 use coli_checkpoint::expert::ExpertId;
 use coli_host::progress::Progress;
 use coli_proto::wire::{self, Purpose};
-use coli_proto::{Bitmap, Dialer, Link, Message, printable};
-use coli_store::Source;
+use coli_proto::{Dialer, Link, Message, bits, printable};
+use coli_store::{Experts, Keys, Source};
+use fixedbitset::FixedBitSet;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::task::spawn_blocking;
 
 use super::model::Model;
-use super::{Numbering, hello};
 
 /// Experts on their way at once, so that reading, sending and writing overlap.
 pub const LANES: usize = 3;
@@ -33,14 +33,14 @@ const FAILURES_PER_ROUND: usize = 8;
 
 pub struct Share {
     experts: Vec<usize>,
-    spare: Bitmap,
+    spare: FixedBitSet,
 }
 
 impl Share {
-    pub fn check(share: wire::Share, numbering: &Numbering) -> Result<Self> {
-        ensure!(share.experts.len() <= numbering.count(), "a share is larger than the model");
-        let experts = share.experts.iter().map(|&number| numbering.checked(number));
-        let spare = Bitmap::from_wire(&share.spare, numbering.count())?;
+    pub fn check(share: wire::Share, keys: &Keys) -> Result<Self> {
+        ensure!(share.experts.len() <= keys.count(), "a share is larger than the model");
+        let experts = share.experts.iter().map(|&number| keys.checked(number));
+        let spare = bits::decode(&share.spare, keys.count())?;
         Ok(Self { experts: experts.collect::<Result<_>>()?, spare })
     }
 }
@@ -60,14 +60,13 @@ impl Fetcher<'_> {
         loop {
             let news = tokio::time::timeout(CHECK_INTERVAL, shares.changed()).await;
             let Some(share) = shares.borrow_and_update().clone() else { continue };
-            let Model { store, numbering, .. } = &**self.model;
-            let is_missing = |&number: &usize| !store.holds(numbering.id(number));
+            let Model { store, keys, .. } = &**self.model;
+            let is_missing = |&number: &usize| !store.holds(keys.id(number));
             let missing: Vec<usize> = share.experts.iter().copied().filter(is_missing).collect();
             if news.is_err() && missing.is_empty() {
                 continue;
             }
-            let ids: Vec<ExpertId> =
-                share.experts.iter().map(|&number| numbering.id(number)).collect();
+            let ids: Vec<ExpertId> = share.experts.iter().map(|&number| keys.id(number)).collect();
             store.cache_only(&ids);
             let trouble = self.fetch_all(&share, &missing, &shares).await.err();
             let trouble = trouble.map(|error| format!("{error:#}")).unwrap_or_default();
@@ -89,7 +88,7 @@ impl Fetcher<'_> {
 
     /// Stops early when another share arrives.
     async fn fetch_all(&self, share: &Share, missing: &[usize], shares: &Shares) -> Result<()> {
-        let size = |&number: &usize| self.model.numbering.record_bytes(number);
+        let size = |&number: &usize| self.model.keys.record_bytes(number) as u64;
         let wanted = missing.iter().map(size).sum();
         let (model, spare) = (self.model.clone(), share.spare.clone());
         let mut room = spawn_blocking(move || make_room(&model, &spare, wanted)).await??;
@@ -123,19 +122,19 @@ impl Fetcher<'_> {
 
     async fn fetch(&self, link: &mut Option<Link>, number: usize) -> Result<()> {
         let model = self.model.clone();
-        let id = model.numbering.id(number);
+        let id = model.keys.id(number);
         let record = match model.origin.clone() {
             Some(origin) => {
-                let layer = model.numbering.layer_of(number).clone();
+                let layer = model.keys.layer(number).clone();
                 spawn_blocking(move || layer.read(&origin, id.expert)).await??
             }
             None => {
                 // A link that failed mid-expert is not put back.
                 let mut open = match link.take() {
                     Some(open) => open,
-                    None => self.dialer.dial(hello(Purpose::Weights, self.session)).await?,
+                    None => self.dialer.dial(Purpose::Weights, self.session).await?,
                 };
-                let record = download(&mut open, number, &model.numbering).await?;
+                let record = download(&mut open, number, &model.keys).await?;
                 *link = Some(open);
                 record
             }
@@ -144,8 +143,8 @@ impl Fetcher<'_> {
     }
 }
 
-async fn download(link: &mut Link, number: usize, numbering: &Numbering) -> Result<Vec<u8>> {
-    let (id, len) = (numbering.id(number), numbering.record_bytes(number) as usize);
+async fn download(link: &mut Link, number: usize, keys: &Keys) -> Result<Vec<u8>> {
+    let (id, len) = (keys.id(number), keys.record_bytes(number));
     link.sender.send(Message::Fetch(wire::Fetch { expert: number as u32 })).await?;
     let mut record = Vec::with_capacity(len);
     loop {
@@ -167,15 +166,15 @@ async fn download(link: &mut Link, number: usize, numbering: &Numbering) -> Resu
 
 /// Deletes spare experts until `wanted` more bytes fit, and returns the room that there then is.
 /// Others are kept: they cost nothing, and serve if their new owner fails.
-fn make_room(model: &Model, spare: &Bitmap, wanted: u64) -> Result<u64> {
-    let Model { shelf, numbering, .. } = model;
-    let mut used = numbering.bytes(|number| shelf.holds(numbering.id(number)));
-    for number in spare.iter().filter(|&number| shelf.holds(numbering.id(number))) {
+fn make_room(model: &Model, spare: &FixedBitSet, wanted: u64) -> Result<u64> {
+    let Model { shelf, keys, .. } = model;
+    let mut used = shelf.bytes();
+    for number in spare.ones().filter(|&number| shelf.holds(keys.id(number))) {
         if used + wanted <= model.store_bytes() {
             break;
         }
-        shelf.remove(numbering.id(number))?;
-        used = used.saturating_sub(numbering.record_bytes(number));
+        shelf.remove(keys.id(number))?;
+        used = used.saturating_sub(keys.record_bytes(number) as u64);
     }
     Ok(model.store_bytes().saturating_sub(used))
 }

@@ -10,7 +10,6 @@ mod fetch;
 mod folder;
 mod measure;
 mod model;
-mod numbering;
 mod session;
 
 use std::pin::pin;
@@ -18,18 +17,18 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use coli_checkpoint::expert::Catalog;
-use coli_kernels::{NUMERICS_VERSION, ThreadPool};
-use coli_proto::wire::{Hello, Purpose};
-use coli_proto::{Dialer, PROTOCOL_VERSION, Reactor, Refused, SILENCE_LIMIT};
+use coli_checkpoint::expert::{Catalog, ExpertLayer};
+use coli_kernels::ThreadPool;
+use coli_proto::{Dialer, Reactor, Refused, SILENCE_LIMIT};
 use coli_store::StoreOptions;
+use coli_store::budget::{Budget, Limits, Needs, Refusal};
 use tokio::sync::watch;
 
 pub use copy::ModelCopy;
 pub use folder::Folder;
-pub use measure::compute_rate;
-pub use numbering::Numbering;
 
+/// The longest prefill step that a coordinator chooses by itself.
+const CALL_TOKENS: usize = 8192;
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const LONGEST_RETRY: Duration = Duration::from_secs(1);
 const REMINDER: Duration = Duration::from_secs(30);
@@ -48,24 +47,23 @@ pub struct Config {
     pub sizing: Sizing,
 }
 
-/// RAM that the service needs beside its store, for calls of up to `tokens` rows.
-pub fn buffer_bytes(catalog: &Catalog, tokens: usize) -> u64 {
-    let of_layer = |layer: &coli_checkpoint::expert::ExpertLayer| {
+/// How a worker divides its RAM ceiling; its expert cache gets `cache_bytes(0, 0)`.
+pub fn worker_budget(catalog: &Catalog, ceiling: u64) -> Result<Budget, Refusal> {
+    let buffers = |layer: &ExpertLayer| {
         // An input exists as frames, as one message, and unpacked.
-        let input = 3 * tokens * layer.input_form(false).wire_bytes(layer.width);
-        input + 2 * fetch::LANES * layer.resident_bytes()
+        let input = 3 * CALL_TOKENS * layer.input_form(false).wire_bytes(layer.width);
+        input + 2 * fetch::LANES * layer.resident_bytes() + 8 * calls::SLICE_OUTPUT_BYTES
     };
-    (catalog.layers.iter().map(of_layer).max().unwrap_or(0) + 8 * calls::SLICE_OUTPUT_BYTES) as u64
-}
-
-/// The first message of a link.
-pub fn hello(purpose: Purpose, session: u64) -> Hello {
-    Hello {
-        protocol: PROTOCOL_VERSION,
-        numerics: NUMERICS_VERSION,
-        purpose: purpose.into(),
-        session,
-    }
+    let largest = |size: &dyn Fn(&ExpertLayer) -> usize| {
+        catalog.layers.iter().map(size).max().unwrap_or(0) as u64
+    };
+    let needs = Needs {
+        scratch_fixed: largest(&buffers),
+        largest_expert: largest(&ExpertLayer::resident_bytes),
+        all_experts: catalog.resident_bytes(),
+        ..Needs::default()
+    };
+    Budget::new(&needs, Limits { ceiling, context: None, chunk: None })
 }
 
 /// Serves until `stop`, then finishes the calls in hand.

@@ -6,16 +6,17 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use coli_checkpoint::Checkpoint;
 use coli_checkpoint::expert::Catalog;
-use coli_proto::Bitmap;
+use coli_proto::bits;
 use coli_proto::wire::{Holdings, Offer, Welcome};
-use coli_store::{Mirror, Shelf, Source, Store, StoreOptions};
+use coli_store::{Experts, Keys, Mirror, Shelf, Source, Store, StoreOptions};
+use fixedbitset::FixedBitSet;
 use parking_lot::Mutex;
 
 use super::copy::{self, OwnFiles};
-use super::{Config, ModelCopy, Numbering, measure};
+use super::{Config, ModelCopy, measure};
 
 pub struct Model {
-    pub numbering: Arc<Numbering>,
+    pub keys: Arc<Keys>,
     pub store: Arc<Store>,
     pub shelf: Arc<Shelf>,
     /// The hub's copy, if experts come from there.
@@ -31,7 +32,7 @@ impl Model {
     pub fn open(config: &Config, welcome: Welcome) -> Result<Self> {
         let catalog: Arc<Catalog> = serde_json::from_str(&welcome.catalog)
             .context("the coordinator's catalog is malformed")?;
-        let numbering = Arc::new(Numbering::new(catalog.clone())?);
+        let keys = Arc::new(Keys::validated(catalog.clone())?);
         // Until there is a share, nothing is worth loading.
         let options = StoreOptions { cache_only: Some(Vec::new()), ..(config.sizing)(&catalog)? };
         let shelf =
@@ -48,9 +49,8 @@ impl Model {
             }
             Some(ModelCopy::Local(copy)) => {
                 copy::check(copy, &catalog, &welcome)?;
-                sources.push(
-                    own.insert(Arc::new(OwnFiles::new(copy.clone(), numbering.clone()))).clone(),
-                );
+                sources
+                    .push(own.insert(Arc::new(OwnFiles::new(copy.clone(), keys.clone()))).clone());
                 for folder in &options.mirrors {
                     let mirror = Mirror::open(folder, copy, &welcome.fingerprint, &catalog);
                     sources.extend(Mirror::usable(mirror).map(|mirror| Arc::new(mirror) as _));
@@ -63,7 +63,8 @@ impl Model {
         let probe = || measure::probe_disk(config.folder.path(), &catalog);
         let disk_rate = disk_rate.map_or_else(probe, Ok)?;
         let disk_limit = options.disk_limit.unwrap_or(0.0);
-        let compute_rate = measure::compute_rate(&config.thread_pool, &catalog.layers[0])?;
+        let compute_rate =
+            coli_store::measure::compute_rate(&config.thread_pool, &catalog.layers[0])?;
         let store = Store::with_sources(sources, catalog, config.thread_pool.clone(), options)?;
         let offer = Offer {
             id: config.folder.id(),
@@ -78,7 +79,7 @@ impl Model {
         };
         let [cache, room] = [offer.cache_bytes, offer.store_bytes].map(|bytes| bytes as f64 / 1e9);
         tracing::info!("offering {cache:.2} GB of RAM and {room:.2} GB of disk for experts");
-        Ok(Self { numbering, store, shelf, origin, trouble: Mutex::default(), own, welcome, offer })
+        Ok(Self { keys, store, shelf, origin, trouble: Mutex::default(), own, welcome, offer })
     }
 
     pub fn is_described_by(&self, welcome: &Welcome) -> bool {
@@ -95,11 +96,11 @@ impl Model {
     }
 
     pub fn holdings(&self) -> Holdings {
-        let none = || Bitmap::empty(self.numbering.count());
+        let none = || FixedBitSet::with_capacity(self.keys.count());
         Holdings {
-            held: self.numbering.select(|id| self.store.holds(id)).to_wire(),
-            own: self.own.as_ref().map_or_else(none, |files| files.held()).to_wire(),
-            resident: self.numbering.select(|id| self.store.is_resident(id)).to_wire(),
+            held: bits::encode(&self.keys.select(|id| self.store.holds(id))),
+            own: bits::encode(&self.own.as_ref().map_or_else(none, |files| files.held())),
+            resident: bits::encode(&self.keys.select(|id| self.store.is_cached(id))),
             trouble: self.trouble.lock().clone(),
         }
     }

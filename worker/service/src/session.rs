@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep};
 
 use super::fetch::{Fetcher, Share};
 use super::model::Model;
-use super::{Config, calls, hello};
+use super::{Config, calls};
 
 const LEAST_REPORT_PAUSE: Duration = Duration::from_millis(100);
 /// Listing a large model's holdings takes a while; the pause between listings is this many times
@@ -41,7 +41,7 @@ impl Worker {
     }
 
     pub async fn join(&mut self) -> Result<Session> {
-        let mut control = self.config.dialer.dial(hello(Purpose::Control, 0)).await?;
+        let mut control = self.config.dialer.dial(Purpose::Control, 0).await?;
         let Message::Welcome(welcome) = control.receiver.recv_within(SILENCE_LIMIT).await? else {
             bail!("the coordinator did not answer the greeting");
         };
@@ -122,7 +122,7 @@ impl Worker {
                             Message::Pong(Pong { stamp: ping.stamp })
                         }
                         Message::Share(share) => {
-                            shares.send_replace(Some(Arc::new(Share::check(share, &model.numbering)?)));
+                            shares.send_replace(Some(Arc::new(Share::check(share, &model.keys)?)));
                             continue;
                         }
                         _ => bail!("the coordinator sent an unexpected message"),

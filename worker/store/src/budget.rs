@@ -30,6 +30,10 @@ pub struct Needs {
     pub state_per_token: u64,
     /// A step's scratch, per token in it.
     pub scratch_per_token: u64,
+    /// Scratch that is needed whatever the step.
+    pub scratch_fixed: u64,
+    /// Attention's scratch for each position of the longest sequence, all threads together.
+    pub scratch_per_position: u64,
     pub largest_expert: u64,
     /// Every expert that this process may cache, as resident.
     pub all_experts: u64,
@@ -57,6 +61,8 @@ pub struct Budget {
     /// What state, scratch and the cache share.
     shared: u64,
     scratch_per_token: u64,
+    scratch_per_position: u64,
+    state_per_token: u64,
 }
 
 /// The ceiling without `--ram`: most of the memory that is available before anything is loaded.
@@ -78,7 +84,7 @@ impl Budget {
 
         let tokens_in = |bytes: u64, each: u64| (bytes / each.max(1)).min(1 << 31) as usize;
         let chunk = limits.chunk.unwrap_or_else(|| {
-            let room = shared - needs.state(needs.least_context(limits));
+            let room = shared - needs.sequence(needs.least_context(limits));
             let (longest, share) = match room >= needs.all_experts {
                 true => (RESIDENT_CHUNK, 2),
                 false => (STREAMED_CHUNK, 4),
@@ -87,28 +93,41 @@ impl Budget {
         });
         let chunk = chunk.clamp(1, needs.longest_context(limits));
         let for_state = shared - needs.scratch(chunk);
-        let context = tokens_in(for_state - needs.state_fixed, needs.state_per_token)
+        let per_position = needs.state_per_token.saturating_add(needs.scratch_per_position);
+        let context = tokens_in(for_state - needs.state_fixed, per_position)
             .clamp(needs.least_context(limits), needs.longest_context(limits));
+        let for_state = for_state - needs.attention_scratch(context);
         // Further sequences get what the experts leave over, or else a quarter.
         let state_bytes = (for_state.saturating_sub(needs.all_experts))
             .max(for_state / 4)
             .max(needs.state(context));
-        let scratch_per_token = needs.scratch_per_token;
-        let chunk = chunk.min(context);
-        Ok(Self { context, chunk, reads_in_flight, state_bytes, shared, scratch_per_token })
+        Ok(Self {
+            context,
+            chunk: chunk.min(context),
+            reads_in_flight,
+            state_bytes,
+            shared,
+            scratch_per_token: needs.scratch_per_token,
+            scratch_per_position: needs.scratch_per_position,
+            state_per_token: needs.state_per_token,
+        })
     }
 
     /// The expert cache's size while sequences hold `state` bytes and steps of `step_tokens`
     /// tokens in all are running.
     pub fn cache_bytes(&self, state: u64, step_tokens: usize) -> u64 {
         let scratch = self.scratch_per_token.saturating_mul(step_tokens as u64);
-        self.shared.saturating_sub(state).saturating_sub(scratch)
+        // No sequence is longer than one that held all of the state.
+        let longest = state.checked_div(self.state_per_token).unwrap_or(u64::MAX);
+        let attention = self.scratch_per_position * longest.min(self.context as u64);
+        self.shared.saturating_sub(state).saturating_sub(scratch).saturating_sub(attention)
     }
 }
 
 impl Needs {
     fn process(&self) -> u64 {
-        PROCESS_BYTES.saturating_add(TOKENIZER_BYTES.saturating_mul(self.vocab as u64))
+        let tokenizer = TOKENIZER_BYTES.saturating_mul(self.vocab as u64);
+        PROCESS_BYTES.saturating_add(tokenizer).saturating_add(self.scratch_fixed)
     }
 
     fn state(&self, tokens: usize) -> u64 {
@@ -117,6 +136,15 @@ impl Needs {
 
     fn scratch(&self, tokens: usize) -> u64 {
         self.scratch_per_token.saturating_mul(tokens as u64)
+    }
+
+    fn attention_scratch(&self, positions: usize) -> u64 {
+        self.scratch_per_position.saturating_mul(positions as u64)
+    }
+
+    /// All that a lone sequence of this length costs.
+    fn sequence(&self, tokens: usize) -> u64 {
+        self.state(tokens).saturating_add(self.attention_scratch(tokens))
     }
 
     fn least_context(&self, limits: Limits) -> usize {
@@ -134,7 +162,7 @@ impl Needs {
     }
 
     fn least_beside_dense(&self, limits: Limits) -> u64 {
-        self.least_working(limits).saturating_add(self.state(self.least_context(limits)))
+        self.least_working(limits).saturating_add(self.sequence(self.least_context(limits)))
     }
 }
 
@@ -172,7 +200,7 @@ impl Refusal {
             Gb(needed),
             Gb(limits.ceiling),
             Gb(needs.dense),
-            Gb(needs.state(context)),
+            Gb(needs.sequence(context)),
             Gb(needs.least_working(limits)),
             remedies.join(", or "),
         );
@@ -213,6 +241,8 @@ mod tests {
             state_fixed: 0,
             state_per_token: 90_000,
             scratch_per_token: 500_000,
+            scratch_fixed: 0,
+            scratch_per_position: 0,
             largest_expert: 20_000_000,
             all_experts: 380 * GB,
             vocab: 150_000,
@@ -261,6 +291,8 @@ mod tests {
                 state_fixed: figure(30),
                 state_per_token: figure(20),
                 scratch_per_token: figure(22),
+                scratch_fixed: figure(28),
+                scratch_per_position: figure(16),
                 largest_expert: figure(26),
                 all_experts: figure(40),
                 model_context: 1 + figure(20) as usize,
@@ -273,8 +305,16 @@ mod tests {
             accepted += 1;
             let transit = transit_bytes(budget.reads_in_flight, needs.largest_expert);
             let fixed = needs.dense + needs.process() + transit + needs.scratch(budget.chunk);
-            for state in [0, needs.state(budget.context), budget.state_bytes] {
-                assert!(fixed + state + budget.cache_bytes(state, budget.chunk) <= limits.ceiling);
+            assert!(needs.process() > needs.scratch_fixed);
+            let (half, full) = (budget.context / 2, budget.context);
+            for (state, longest) in [
+                (0, 0),
+                (needs.state(half), half),
+                (needs.state(full), full),
+                (budget.state_bytes, full),
+            ] {
+                let held = fixed + state + needs.scratch_per_position * longest as u64;
+                assert!(held + budget.cache_bytes(state, budget.chunk) <= limits.ceiling);
             }
             assert!(context.is_none_or(|asked| asked == budget.context));
         }

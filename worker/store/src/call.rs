@@ -26,20 +26,14 @@ struct Part {
     first_output: usize,
 }
 
-/// A call that named an expert the model does not have.
-struct Refused(anyhow::Error);
-
-pub fn submit(store: Arc<Store>, call: ExpertCall) -> Box<dyn Pending> {
+pub fn submit(store: Arc<Store>, call: ExpertCall) -> Result<Box<dyn Pending>> {
     let shared = &store.shared;
     let parts = call.groups.iter().zip(call.first_outputs()).enumerate();
     let parts = parts.map(|(index, (group, first_output))| {
         let key = shared.keys.key(ExpertId { layer: call.layer, expert: group.expert })?;
         Ok(Part { key, group: index, first_output })
     });
-    let waiting: Vec<Part> = match parts.collect() {
-        Ok(waiting) => waiting,
-        Err(error) => return Box::new(Refused(error)),
-    };
+    let waiting: Vec<Part> = parts.collect::<Result<_>>()?;
     let uses: Vec<_> =
         waiting.iter().map(|part| (part.key, call.groups[part.group].rows.len())).collect();
     let (mut state, now) = (shared.state.lock(), Instant::now());
@@ -50,7 +44,7 @@ pub fn submit(store: Arc<Store>, call: ExpertCall) -> Box<dyn Pending> {
     }
     shared.wake_readers(&state);
     drop(state);
-    Box::new(Call { store, call, waiting, running: Vec::new() })
+    Ok(Box::new(Call { store, call, waiting, running: Vec::new() }))
 }
 
 impl Pending for Call {
@@ -113,11 +107,5 @@ impl Drop for Call {
         let mut state = self.store.shared.state.lock();
         self.waiting.iter().for_each(|part| state.release(part.key));
         self.store.shared.wake_readers(&state);
-    }
-}
-
-impl Pending for Refused {
-    fn collect(self: Box<Self>) -> Result<ExpertOutputs> {
-        Err(self.0)
     }
 }

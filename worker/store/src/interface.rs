@@ -10,29 +10,54 @@ use coli_kernels::{Activations, Form, Precision, vector};
 use half::bf16;
 use serde::{Deserialize, Serialize};
 
-/// Somewhere that experts run.
+/// Somewhere that experts run: this machine's store, or a cluster around it.
 pub trait Experts: Send + Sync {
     /// Starts reads and requests without waiting, so that the caller can work meanwhile.
-    fn submit(self: Arc<Self>, call: ExpertCall) -> Box<dyn Pending>;
+    fn submit(self: Arc<Self>, call: ExpertCall) -> Result<Box<dyn Pending>>;
 
-    /// Totals since the start, workers' included. This may ask the workers, so it is not for the
-    /// hot path.
+    /// Fails while some expert cannot be computed anywhere. It is cheap enough for every request.
+    fn check_available(&self) -> Result<(), Unavailable>;
+
+    /// Totals since the start, workers' included.
     fn stats(&self) -> ExpertStats;
 
-    /// Whether guessing the next layer's experts can save a wait for a disk.
+    /// Whether predicting the next layer's experts can save a wait for a disk.
     fn wants_hints(&self) -> bool;
-
-    /// Whether an expert is in some machine's RAM, as far as is known here.
-    fn is_cached(&self, _id: ExpertId) -> bool {
-        false
-    }
 
     /// Whether the engine should keep two halves of a batch in flight, because other machines
     /// compute from RAM while this one is idle.
     fn wants_micro_batches(&self) -> bool {
         false
     }
+
+    /// Whether an expert is in some machine's RAM, as far as is known here.
+    fn is_cached(&self, id: ExpertId) -> bool;
+
+    /// The capacity of this machine's expert cache.
+    fn cache_bytes(&self) -> u64;
+
+    /// Changes that capacity. What no call is using goes back to the system at once.
+    fn set_cache_bytes(&self, bytes: u64);
+
+    /// Waits until this machine's cache has filled in the background, or filling has stalled.
+    fn wait_until_warm(&self);
+
+    /// The experts in this machine's cache, in rising order.
+    fn resident(&self) -> Vec<ExpertId>;
+
+    /// Whether one of this machine's disks has the expert.
+    fn holds(&self, id: ExpertId) -> bool;
+
+    /// The tokens that this machine has seen routed to each expert, earlier runs included, in the
+    /// order of the catalog.
+    fn heat(&self) -> Vec<f32>;
 }
+
+/// Some experts cannot be computed for now, through no fault of the request. The text says which,
+/// why, and what to do. A call that fails for this reason has it as the root of its error.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Unavailable(pub String);
 
 /// A submitted call. Dropping it cancels what has not run yet.
 pub trait Pending: Send {

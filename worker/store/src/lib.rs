@@ -45,7 +45,7 @@ use state::State;
 
 pub use compute::{Job, compute};
 pub use files::Files;
-pub use interface::{ExpertCall, ExpertOutputs, ExpertStats, Experts, Group, Pending};
+pub use interface::{ExpertCall, ExpertOutputs, ExpertStats, Experts, Group, Pending, Unavailable};
 pub use keys::Keys;
 pub use mirror::Mirror;
 pub use shelf::Shelf;
@@ -57,7 +57,7 @@ const LOWEST_DISK_LIMIT: f64 = 1e3;
 
 #[derive(Clone, Debug)]
 pub struct StoreOptions {
-    /// Until [`Store::set_cache_bytes`] changes it.
+    /// Until [`Experts::set_cache_bytes`] changes it.
     pub cache_bytes: u64,
     /// Also bounds the cache at this many experts a layer on average.
     pub cap: Option<usize>,
@@ -196,28 +196,6 @@ impl Store {
         Ok(store)
     }
 
-    /// The cache's capacity.
-    pub fn cache_bytes(&self) -> u64 {
-        self.shared.state.lock().cache_bytes()
-    }
-
-    /// Changes the cache's capacity. What no call is using goes back to the system at once.
-    pub fn set_cache_bytes(&self, bytes: u64) {
-        let bytes = bytes.min(self.most_cache_bytes);
-        let mut state = self.shared.state.lock();
-        let (before, fitted) = (state.cache_bytes(), state.everything_fits());
-        if bytes != before {
-            state.resize(bytes);
-        }
-        let smallest = self.shared.keys.record_sizes().min().unwrap_or(0) as u64;
-        if !fitted && bytes > before && (bytes - before >= smallest || state.everything_fits()) {
-            // The room comes from freed scratch or state, which the allocator may still hold.
-            coli_host::release_free_memory();
-            state.plan_warming();
-            self.shared.wake_readers(&state);
-        }
-    }
-
     /// Caches only these experts from now on, and warms them in the order given as far as free
     /// room goes. Others still run, from disk.
     pub fn cache_only(&self, ids: &[ExpertId]) {
@@ -228,38 +206,17 @@ impl Store {
         self.shared.wake_readers(&state);
     }
 
-    /// Waits for the background warming, or until it has stalled.
-    pub fn wait_until_warm(&self) {
-        let mut state = self.shared.state.lock();
-        let (mut left, mut advanced) = (state.left_to_warm(), Instant::now());
-        let progress = Progress::items("loading experts", left as u64);
-        while left > 0 && advanced.elapsed() < self.shared.deadline {
-            self.shared.arrived.wait_for(&mut state, Duration::from_millis(20));
-            if state.left_to_warm() < left {
-                progress.add((left - state.left_to_warm()) as u64);
-                (left, advanced) = (state.left_to_warm(), Instant::now());
-            }
-        }
+    /// As [`Experts::cache_bytes`], until its last caller imports the trait.
+    pub fn cache_bytes(&self) -> u64 {
+        Experts::cache_bytes(self)
     }
 
-    /// Whether any source has the expert.
-    pub fn holds(&self, id: ExpertId) -> bool {
-        self.shared.sources.iter().any(|source| source.holds(id))
+    pub fn thread_pool(&self) -> &ThreadPool {
+        &self.thread_pool
     }
 
-    pub fn is_resident(&self, id: ExpertId) -> bool {
-        self.shared.keys.key(id).is_ok_and(|key| self.shared.state.lock().is_resident(key))
-    }
-
-    /// The experts in the cache, in rising order.
-    pub fn resident(&self) -> Vec<ExpertId> {
-        let (keys, state) = (&self.shared.keys, self.shared.state.lock());
-        (0..keys.count()).filter(|&key| state.is_resident(key)).map(|key| keys.id(key)).collect()
-    }
-
-    /// The tokens routed to each expert, earlier runs included, in the order of [`Catalog::ids`].
-    pub fn heat(&self) -> Vec<f32> {
-        self.shared.state.lock().heat.clone()
+    pub fn keys(&self) -> &Arc<Keys> {
+        &self.shared.keys
     }
 
     /// Saves the heat now. That also happens after every pause in the calls, and on drop.
@@ -285,8 +242,22 @@ impl Store {
 }
 
 impl Experts for Store {
-    fn submit(self: Arc<Self>, call: ExpertCall) -> Box<dyn Pending> {
+    fn submit(self: Arc<Self>, call: ExpertCall) -> Result<Box<dyn Pending>> {
         call::submit(self, call)
+    }
+
+    fn check_available(&self) -> Result<(), Unavailable> {
+        let keys = &self.shared.keys;
+        let missing: Vec<usize> = keys.select(|id| self.holds(id)).zeroes().collect();
+        if missing.is_empty() {
+            return Ok(());
+        }
+        Err(Unavailable(format!(
+            "this machine lacks {} of the {} experts ({}); fetch the whole model, or use workers",
+            missing.len(),
+            keys.count(),
+            keys.describe(&missing)
+        )))
     }
 
     fn stats(&self) -> ExpertStats {
@@ -295,6 +266,56 @@ impl Experts for Store {
 
     fn wants_hints(&self) -> bool {
         self.lookahead && self.shared.state.lock().wants_hints()
+    }
+
+    fn cache_bytes(&self) -> u64 {
+        self.shared.state.lock().cache_bytes()
+    }
+
+    fn set_cache_bytes(&self, bytes: u64) {
+        let bytes = bytes.min(self.most_cache_bytes);
+        let mut state = self.shared.state.lock();
+        let (before, fitted) = (state.cache_bytes(), state.everything_fits());
+        if bytes != before {
+            state.resize(bytes);
+        }
+        let smallest = self.shared.keys.record_sizes().min().unwrap_or(0) as u64;
+        if !fitted && bytes > before && (bytes - before >= smallest || state.everything_fits()) {
+            // The room comes from freed scratch or state, which the allocator may still hold.
+            coli_host::release_free_memory();
+            state.plan_warming();
+            self.shared.wake_readers(&state);
+        }
+    }
+
+    fn wait_until_warm(&self) {
+        let mut state = self.shared.state.lock();
+        let (mut left, mut advanced) = (state.left_to_warm(), Instant::now());
+        let progress = Progress::items("loading experts", left as u64);
+        while left > 0 && advanced.elapsed() < self.shared.deadline {
+            self.shared.arrived.wait_for(&mut state, Duration::from_millis(20));
+            if state.left_to_warm() < left {
+                progress.add((left - state.left_to_warm()) as u64);
+                (left, advanced) = (state.left_to_warm(), Instant::now());
+            }
+        }
+    }
+
+    fn holds(&self, id: ExpertId) -> bool {
+        self.shared.sources.iter().any(|source| source.holds(id))
+    }
+
+    fn is_cached(&self, id: ExpertId) -> bool {
+        self.shared.keys.key(id).is_ok_and(|key| self.shared.state.lock().is_resident(key))
+    }
+
+    fn resident(&self) -> Vec<ExpertId> {
+        let (keys, state) = (&self.shared.keys, self.shared.state.lock());
+        (0..keys.count()).filter(|&key| state.is_resident(key)).map(|key| keys.id(key)).collect()
+    }
+
+    fn heat(&self) -> Vec<f32> {
+        self.shared.state.lock().heat.clone()
     }
 }
 

@@ -1,7 +1,7 @@
 //! What this machine can do at best, and how near the expert kernels come to it.
 
 use std::hint::black_box;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use coli_checkpoint::expert::{ExpertLayer, ExpertNames};
@@ -104,6 +104,26 @@ pub fn multiply_adds(thread_pool: &ThreadPool) -> Result<f64> {
     let tasks = 4 * thread_pool.threads();
     Ok((tasks * ROUNDS * TOKENS * DEPTH * PANEL) as f64
         / medians(|| [seconds(|| thread_pool.run(tasks, spin))])[0])
+}
+
+/// Bytes of `layer`'s records that the thread pool multiplies with one row each second.
+pub fn compute_rate(thread_pool: &ThreadPool, layer: &ExpertLayer) -> Result<f64> {
+    // The best of several runs is taken, since a busy moment must not decide a share.
+    const RUNS: usize = 12;
+    const ENOUGH: Duration = Duration::from_millis(200);
+    let record = Buffer::zeroed(layer.resident_bytes())?;
+    let input =
+        Activations::new(thread_pool, &Rows::zeros(1, layer.width), layer.input_form(false));
+    let job = |first_output| Job { expert: layer.view(&record), rows: &[0], first_output };
+    let jobs = [job(0), job(1)];
+    let mut outputs = ExpertOutputs::zeros(input.form(), jobs.len(), layer.width);
+    let (start, mut best) = (Instant::now(), Duration::MAX);
+    for _ in (0..RUNS).take_while(|&run| run < 2 || start.elapsed() < ENOUGH) {
+        let run = Instant::now();
+        compute(thread_pool, &input, &jobs, &mut outputs);
+        best = best.min(run.elapsed());
+    }
+    Ok((jobs.len() * record.len()) as f64 / best.as_secs_f64().max(1e-7))
 }
 
 #[derive(Serialize)]

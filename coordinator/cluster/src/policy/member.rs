@@ -1,6 +1,6 @@
 //! What the coordinator believes about one machine.
 
-use coli_proto::Bitmap;
+use fixedbitset::FixedBitSet;
 
 use super::speed::Speed;
 
@@ -38,16 +38,16 @@ pub struct Member {
     /// Whether it can fetch experts that the coordinator lacks.
     pub has_origin: bool,
     /// What it can compute now.
-    pub held: Bitmap,
+    pub held: FixedBitSet,
     /// The part of `held` that takes no room in its store.
-    pub own: Bitmap,
-    pub resident: Bitmap,
+    pub own: FixedBitSet,
+    pub resident: FixedBitSet,
     /// What it was told to prefetch for the next call.
     pub hinted: Vec<usize>,
     /// What placement wants it to store.
-    pub share: Bitmap,
+    pub share: FixedBitSet,
     /// The part of `share` that it, of all the copies, should cache.
-    pub home: Bitmap,
+    pub home: FixedBitSet,
     /// Seconds of work sent and not yet answered.
     pub backlog: f64,
     /// How long it kept a call waiting, if it has not been heard from since.
@@ -58,7 +58,7 @@ pub struct Member {
 impl Member {
     /// A ready member that holds none of the model's `experts`.
     pub fn new(id: u64, speed: Speed, experts: usize) -> Self {
-        let none = || Bitmap::empty(experts);
+        let none = || FixedBitSet::with_capacity(experts);
         Self {
             id,
             standing: Standing::Ready,
@@ -83,7 +83,7 @@ impl Member {
     }
 
     pub fn holds_its_share(&self) -> bool {
-        self.share.iter().all(|expert| self.held.contains(expert))
+        self.share.is_subset(&self.held)
     }
 
     /// Any message proves that it lives.

@@ -5,7 +5,7 @@
 
 use std::cmp::Reverse;
 
-use coli_proto::Bitmap;
+use fixedbitset::FixedBitSet;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::member::{COORDINATOR, Member, Standing};
@@ -17,7 +17,12 @@ const IMBALANCE: f64 = 1.33;
 
 /// Each member's share: `replicas` copies of every expert among the workers, as far as they have
 /// room and a source. The coordinator's is what it holds.
-pub fn storage(members: &[Member], layers: &[Layer], heat: &[u32], replicas: usize) -> Vec<Bitmap> {
+pub fn storage(
+    members: &[Member],
+    layers: &[Layer],
+    heat: &[u32],
+    replicas: usize,
+) -> Vec<FixedBitSet> {
     let mut plan = Storage::new(members, layers, replicas);
     let order: Vec<(usize, usize)> = (layers.iter().enumerate())
         .flat_map(|(index, layer)| hottest_first(layer, heat).into_iter().map(move |e| (index, e)))
@@ -33,7 +38,7 @@ pub fn storage(members: &[Member], layers: &[Layer], heat: &[u32], replicas: usi
         }
     }
     plan.rebalance();
-    let mut shares = vec![Bitmap::empty(heat.len()); members.len()];
+    let mut shares = vec![FixedBitSet::with_capacity(heat.len()); members.len()];
     shares[COORDINATOR] = members[COORDINATOR].held.clone();
     for worker in plan.workers {
         shares[worker.index] = worker.share;
@@ -44,8 +49,8 @@ pub fn storage(members: &[Member], layers: &[Layer], heat: &[u32], replicas: usi
 /// For each member, the experts that it is the one to cache.
 ///
 /// Each layer is dealt hottest first, in proportion to RAM. What is already in RAM stays there.
-pub fn homes(members: &[Member], layers: &[Layer], heat: &[u32]) -> Vec<Bitmap> {
-    let mut homes = vec![Bitmap::empty(heat.len()); members.len()];
+pub fn homes(members: &[Member], layers: &[Layer], heat: &[u32]) -> Vec<FixedBitSet> {
+    let mut homes = vec![FixedBitSet::with_capacity(heat.len()); members.len()];
     let mut dealt = vec![0.0; members.len()];
     for layer in layers {
         for expert in hottest_first(layer, heat) {
@@ -67,7 +72,7 @@ pub fn homes(members: &[Member], layers: &[Layer], heat: &[u32]) -> Vec<Bitmap> 
 
 /// A member's share in the order in which RAM should be spent on it.
 pub fn cache_order(member: &Member, heat: &[u32]) -> Vec<usize> {
-    let mut order: Vec<usize> = member.share.iter().collect();
+    let mut order: Vec<usize> = member.share.ones().collect();
     // Equal heat is shuffled, so that a small cache is not spent on the first layers alone.
     order.sort_by_cached_key(|&expert| {
         (!member.home.contains(expert), Reverse(heat[expert]), scatter(0, expert).to_bits())
@@ -76,16 +81,16 @@ pub fn cache_order(member: &Member, heat: &[u32]) -> Vec<usize> {
 }
 
 /// What a worker may delete to make room: experts outside its share whose new owners have them.
-pub fn spare(members: &[Member], worker: usize, experts: usize) -> Bitmap {
+pub fn spare(members: &[Member], worker: usize) -> FixedBitSet {
     let member = &members[worker];
-    Bitmap::from_fn(experts, |expert| {
+    let mut spare = FixedBitSet::with_capacity(member.held.len());
+    spare.extend(member.held.difference(&member.share).filter(|&expert| {
         let is_safe = |other: &Member| {
             other.is_connected() && other.share.contains(expert) && other.held.contains(expert)
         };
-        member.held.contains(expert)
-            && !member.share.contains(expert)
-            && (member.has_origin || members.iter().any(is_safe))
-    })
+        member.has_origin || members.iter().any(is_safe)
+    }));
+    spare
 }
 
 fn hottest_first(layer: &Layer, heat: &[u32]) -> Vec<usize> {
@@ -109,8 +114,8 @@ struct Worker<'a> {
     index: usize,
     member: &'a Member,
     /// What it holds or could fetch.
-    obtainable: Bitmap,
-    share: Bitmap,
+    obtainable: FixedBitSet,
+    share: FixedBitSet,
     per_layer: Vec<usize>,
     bytes: f64,
     due_bytes: f64,
@@ -125,10 +130,10 @@ impl<'a> Worker<'a> {
         Self {
             index,
             member,
-            obtainable: Bitmap::from_fn(experts, |expert| {
-                member.held.contains(expert) || member.is_connected() && has_source(expert)
-            }),
-            share: Bitmap::empty(experts),
+            obtainable: (0..experts)
+                .filter(|&e| member.held.contains(e) || member.is_connected() && has_source(e))
+                .collect(),
+            share: FixedBitSet::with_capacity(experts),
             per_layer: vec![0; layers.len()],
             bytes: 0.0,
             due_bytes: 0.0,
@@ -137,7 +142,7 @@ impl<'a> Worker<'a> {
     }
 
     fn most_bytes(&self, layers: &[Layer]) -> f64 {
-        let bytes = |set: &Bitmap| -> f64 {
+        let bytes = |set: &FixedBitSet| -> f64 {
             let count = |layer: &Layer| layer.experts.clone().filter(|&e| set.contains(e)).count();
             layers.iter().map(|layer| count(layer) as f64 * layer.bytes as f64).sum()
         };

@@ -1,6 +1,6 @@
 //! Seeded clusters in virtual time.
 
-use coli_proto::Bitmap;
+use fixedbitset::FixedBitSet;
 use rand::seq::index::sample;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -47,7 +47,7 @@ impl World {
         let mut coordinator =
             Member::new(0, Speed::new(COMPUTE_RATE, 1e9, None).without_link(), experts);
         coordinator.standing = Standing::Reserve;
-        coordinator.held = Bitmap::from_fn(experts, |_| true);
+        coordinator.held = (0..experts).collect();
         let mut random = ChaCha8Rng::seed_from_u64(seed);
         let mut world = Self {
             layers: (0..12).map(layer).collect(),
@@ -79,7 +79,7 @@ impl World {
         let shares = placement::storage(&self.members, &self.layers, &self.heat, self.replicas);
         let mut fetched = 0;
         for (member, share) in self.members.iter_mut().zip(shares).skip(1) {
-            for expert in share.iter() {
+            for expert in share.ones() {
                 fetched += usize::from(!member.held.contains(expert));
                 member.held.set(expert, true);
                 member.resident.set(expert, member.cache_bytes == 1 << 50);
@@ -97,7 +97,7 @@ impl World {
     }
 
     fn stored(&self, worker: usize) -> usize {
-        self.members[worker].share.iter().count()
+        self.members[worker].share.count_ones(..)
     }
 
     fn copies(&self, expert: usize) -> usize {
@@ -258,11 +258,12 @@ fn scarce_room_covers_the_model_before_it_repeats_it() {
 #[test]
 fn experts_without_a_source_go_only_to_workers_that_have_them() {
     let mut world = World::new(1, 2, 1, 32);
-    world.members[COORDINATOR].held = Bitmap::empty(384);
-    world.members[1].held = Bitmap::from_fn(384, |expert| expert < 100);
+    world.members[COORDINATOR].held = FixedBitSet::with_capacity(384);
+    world.members[1].held = FixedBitSet::with_capacity(384);
+    world.members[1].held.insert_range(..100);
     world.settle();
     assert_eq!((world.stored(1), world.stored(2)), (100, 0));
-    assert_eq!(placement::spare(&world.members, 1, 384), Bitmap::empty(384));
+    assert_eq!(placement::spare(&world.members, 1), FixedBitSet::with_capacity(384));
     world.members[2].has_origin = true;
     world.settle();
     assert!((0..384).all(|expert| world.copies(expert) == 1));
@@ -319,7 +320,7 @@ fn choosing_between_two_copies_evens_out_a_layer() {
 #[test]
 fn a_call_follows_ram_and_then_its_hint() {
     let mut world = World::new(1, 2, 2, 32).settled();
-    world.members.iter_mut().for_each(|member| member.resident = Bitmap::empty(384));
+    world.members.iter_mut().for_each(|member| member.resident = FixedBitSet::with_capacity(384));
     let needs = world.top_eight();
     needs[..4].iter().for_each(|need| world.members[2].resident.set(need.expert, true));
     routing::hint(&mut world.members, &needs);
@@ -359,7 +360,7 @@ fn a_slow_disk_is_not_mistaken_for_death() {
 fn without_a_copy_a_call_fails_in_time_and_names_the_experts() {
     for health in [Health::Frozen, Health::Broken] {
         let mut world = World::new(1, 2, 1, 8).settled();
-        world.members[COORDINATOR].held = Bitmap::empty(96);
+        world.members[COORDINATOR].held = FixedBitSet::with_capacity(96);
         world.health[1] = health;
         let Stranded(experts) = world.call().unwrap_err();
         assert!(!experts.is_empty() && experts.iter().all(|&e| world.members[1].held.contains(e)));

@@ -3,7 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use coli_store::{ExpertCall, ExpertOutputs, ExpertStats, Experts, Pending};
+use coli_checkpoint::expert::ExpertId;
+use coli_store::{ExpertCall, ExpertStats, Experts, Pending, Unavailable};
 use coli_text::sampling::{Choice, Params, Sampler};
 use parking_lot::Condvar;
 use rand::{Rng, SeedableRng};
@@ -35,21 +36,14 @@ struct Calls {
     failing: bool,
 }
 
-struct Outage;
-
-impl Pending for Outage {
-    fn collect(self: Box<Self>) -> Result<ExpertOutputs> {
-        anyhow::bail!("the disk is gone")
-    }
-}
-
 impl Experts for Probe {
-    fn submit(self: Arc<Self>, call: ExpertCall) -> Box<dyn Pending> {
+    fn submit(self: Arc<Self>, call: ExpertCall) -> Result<Box<dyn Pending>> {
         let mut calls = self.calls.lock();
         calls.made.push((call.layer, call.input.rows()));
         self.changed.notify_all();
         self.changed.wait_while(&mut calls, |calls| calls.held == Some(calls.made.len()));
-        if calls.failing { Box::new(Outage) } else { self.experts.clone().submit(call) }
+        anyhow::ensure!(!calls.failing, "the disk is gone");
+        self.experts.clone().submit(call)
     }
 
     fn stats(&self) -> ExpertStats {
@@ -58,6 +52,38 @@ impl Experts for Probe {
 
     fn wants_hints(&self) -> bool {
         false
+    }
+
+    fn check_available(&self) -> Result<(), Unavailable> {
+        self.experts.check_available()
+    }
+
+    fn is_cached(&self, id: ExpertId) -> bool {
+        self.experts.is_cached(id)
+    }
+
+    fn cache_bytes(&self) -> u64 {
+        self.experts.cache_bytes()
+    }
+
+    fn set_cache_bytes(&self, bytes: u64) {
+        self.experts.set_cache_bytes(bytes)
+    }
+
+    fn wait_until_warm(&self) {
+        self.experts.wait_until_warm()
+    }
+
+    fn resident(&self) -> Vec<ExpertId> {
+        self.experts.resident()
+    }
+
+    fn holds(&self, id: ExpertId) -> bool {
+        self.experts.holds(id)
+    }
+
+    fn heat(&self) -> Vec<f32> {
+        self.experts.heat()
     }
 }
 

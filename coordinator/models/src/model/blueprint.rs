@@ -312,6 +312,7 @@ impl Blueprint {
             all_experts: catalog.resident_bytes(),
             vocab,
             model_context: max_context,
+            ..Needs::default()
         }
     }
 }

@@ -22,7 +22,7 @@ fn id(layer: u32, expert: u32) -> ExpertId {
 /// Runs a call and checks its answer.
 fn run(model: &Model, store: &Arc<Store>, layer: u32, experts: &[u32]) -> Result<()> {
     let call = model.call(layer, experts);
-    assert!(store.clone().submit(call.clone()).collect()? == model.expected(&call));
+    assert!(store.clone().submit(call.clone())?.collect()? == model.expected(&call));
     Ok(())
 }
 
@@ -42,7 +42,7 @@ fn churn(model: &Model, store: &Arc<Store>, seed: u64) {
         let experts: Vec<u32> = ALL.into_iter().filter(|_| rng.random_bool(0.4)).collect();
         let mut call = model.call(LAYERS[rng.random_range(0..2)], &experts);
         call.hints = (0..3).map(|_| id(rng.random_range(0..3), rng.random_range(0..9))).collect();
-        open.push((store.clone().submit(call.clone()), call));
+        open.push((store.clone().submit(call.clone()).unwrap(), call));
         while !open.is_empty() && rng.random_bool(0.55) {
             let (pending, call) = open.swap_remove(rng.random_range(0..open.len()));
             if rng.random_bool(0.8) {
@@ -207,7 +207,7 @@ fn a_file_lost_mid_run_fails_only_its_own_calls() {
 fn an_unknown_expert_is_an_error() {
     let model = Model::container();
     for (layer, expert) in [(0, 0), (1, EXPERTS)] {
-        let result = model.store(capped(1)).submit(model.call(layer, &[expert])).collect();
-        assert!(result.unwrap_err().to_string().contains("the model has no expert"));
+        let result = model.store(capped(1)).submit(model.call(layer, &[expert]));
+        assert!(result.err().unwrap().to_string().contains("the model has no expert"));
     }
 }
