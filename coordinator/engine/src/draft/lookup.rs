@@ -1,10 +1,10 @@
-//! Drafts from the context: what followed the latest tokens when they last occurred.
+//! Prompt lookup (n-gram drafts): guess what followed the latest tokens when they last occurred.
 
 use std::collections::HashMap;
 
 /// Matches are found by this many tokens, and then extended backwards.
 const KEY_LENGTHS: [usize; 3] = [8, 3, 2];
-/// A longer match is no more reliable.
+/// Matches are measured up to this length, since a longer one is no more reliable.
 pub const LONGEST_MATCH: usize = 12;
 
 #[derive(Default)]
@@ -26,7 +26,7 @@ fn key(tokens: &[u32]) -> u64 {
 }
 
 impl Lookup {
-    /// `tokens` may only grow from call to call.
+    /// Finds an earlier occurrence of the last few `tokens`, which may only grow from call to call.
     pub fn find(&mut self, tokens: &[u32]) -> Option<Match> {
         let keys = |end: usize| {
             KEY_LENGTHS

@@ -6,9 +6,8 @@
 mod drafter;
 mod lookup;
 mod pacer;
+mod setting;
 
-use std::fmt;
-use std::str::FromStr;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -19,50 +18,12 @@ use lookup::Lookup;
 use pacer::Source;
 
 pub use pacer::Pacer;
+pub use setting::Draft;
 
-const MOST_FIXED_DEPTH: usize = 16;
 /// With a fixed depth, a match of this length is preferred to the drafter.
 const CONVINCING_MATCH: usize = 6;
 /// Accepted tokens that a rewound sequence may owe before drafting pauses to let it catch up.
-const MOST_OWED: usize = 8;
-
-/// What `--draft` asks for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Draft {
-    Depth(usize),
-    Auto,
-}
-
-impl Draft {
-    pub const OFF: Self = Self::Depth(0);
-}
-
-impl Default for Draft {
-    fn default() -> Self {
-        Self::OFF
-    }
-}
-
-impl FromStr for Draft {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        match text.parse() {
-            Ok(depth @ 0..=MOST_FIXED_DEPTH) => Ok(Self::Depth(depth)),
-            _ if text.eq_ignore_ascii_case("auto") => Ok(Self::Auto),
-            _ => Err(format!("use auto, or a depth from 0 to {MOST_FIXED_DEPTH}")),
-        }
-    }
-}
-
-impl fmt::Display for Draft {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Depth(depth) => depth.fmt(out),
-            Self::Auto => out.write_str("auto"),
-        }
-    }
-}
+const MAX_OWED: usize = 8;
 
 /// Tokens that were drafted, and those of them that held.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -71,7 +32,7 @@ pub struct Tally {
     pub accepted: usize,
 }
 
-/// One job's speculation. Every step of the job goes through [`Self::entry`] and [`Self::settle`].
+/// One job's speculation. Every step of the job goes through [`Self::entry`] and [`Self::finish`].
 pub struct Speculator {
     lookup: Lookup,
     drafter: Option<Drafter>,
@@ -79,7 +40,7 @@ pub struct Speculator {
     pub tally: Tally,
 }
 
-/// The step under way.
+/// What the step under way guesses, and what is needed to judge and undo that.
 #[derive(Default)]
 struct Attempt {
     /// The sequence's length before the step, and after it without the draft.
@@ -127,7 +88,7 @@ impl Speculator {
         let (start, known) = (Instant::now(), sequence.tokens().len()..leeway.end);
         self.attempt = Attempt { known: known.clone(), ..Attempt::default() };
         let samples = known.end == tokens.len();
-        if samples && engine.draft() != Draft::OFF && known.len() <= MOST_OWED {
+        if samples && engine.draft() != Draft::OFF && known.len() <= MAX_OWED {
             self.propose(engine, pacer, tokens, leeway, !sequence.can_truncate())?;
         }
         if let Some(drafter) = &mut self.drafter {
@@ -184,11 +145,13 @@ impl Speculator {
         Ok(())
     }
 
-    /// Samples for as long as the draft holds, and returns the state without its rejected tokens.
-    /// That may lie before tokens that were accepted, which the next step then computes again.
-    ///
-    /// `sample` returns the token it chose, or `None` if the reply ends with that. `time` is how
-    /// long the step took, if it ran alone.
+    /// The guessed tokens of the step under way. The step's row `i + 1` of logits may be sampled
+    /// only if the token sampled from row `i` is the guess at `i`.
+    pub fn draft(&self) -> &[u32] {
+        &self.attempt.draft
+    }
+
+    /// [`Self::finish`], for callers that sample in a callback.
     pub fn settle(
         &mut self,
         pacer: &mut Pacer,
@@ -196,24 +159,40 @@ impl Speculator {
         time: Option<Duration>,
         mut sample: impl FnMut(&[f32]) -> Option<u32>,
     ) -> Sequence {
+        let mut sampled = Vec::new();
+        for (row, logits) in output.logits.iter().enumerate() {
+            sampled.extend(sample(logits));
+            if sampled.get(row).is_none_or(|token| self.draft().get(row) != Some(token)) {
+                break;
+            }
+        }
+        self.finish(pacer, output, time, &sampled)
+    }
+
+    /// Returns the step's state without the rejected guesses. A recurrent state goes back to before
+    /// the step, so the next one computes the accepted tokens again.
+    ///
+    /// `sampled` has the tokens chosen from the step's logits. `time` is how long the step took, if
+    /// it ran alone.
+    pub fn finish(
+        &mut self,
+        pacer: &mut Pacer,
+        output: Output,
+        time: Option<Duration>,
+        sampled: &[u32],
+    ) -> Sequence {
         let Attempt { known, source, draft, unused, snapshot, drafting_time } =
             std::mem::take(&mut self.attempt);
         let Output { mut sequence, logits, mut states } = output;
-        let (mut accepted, mut first) = (0, None);
-        for row in logits.iter() {
-            let token = sample(row);
-            first = first.or(token);
-            if token.is_none() || token != draft.get(accepted).copied() {
-                break;
-            }
-            accepted += 1;
-        }
+        // The last sampled token stays uncomputed, since the next step needs its logits.
+        let accepted = sampled.len().saturating_sub(1);
         self.tally.drafted += draft.len();
         self.tally.accepted += accepted;
         source.inspect(|&source| pacer.judge(source, draft.len(), accepted));
-        unused
-            .inspect(|&(source, token)| pacer.judge(source, 1, usize::from(first == Some(token))));
-        if let Some(time) = time.filter(|_| !logits.is_empty() && known.len() <= MOST_OWED) {
+        if let Some((source, token)) = unused {
+            pacer.judge(source, 1, usize::from(sampled.first() == Some(&token)));
+        }
+        if let Some(time) = time.filter(|_| !logits.is_empty() && known.len() <= MAX_OWED) {
             pacer.time(source, known.len() - 1 + draft.len(), time + drafting_time);
         }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::lookup::LONGEST_MATCH;
 
 /// The deepest that `auto` goes.
-const MOST_DEPTH: usize = 8;
+const MAX_DEPTH: usize = 8;
 /// The weight of the newest measurement in each running mean.
 const RECENCY: f64 = 0.1;
 /// A draft must promise this much more than plain decoding, since the estimates are noisy.
@@ -17,21 +17,26 @@ const PROBE_INTERVAL: usize = 64;
 /// Where a draft comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {
+    /// The model's own draft layer (multi-token prediction).
     Drafter,
-    /// With the length of the match.
+    /// Prompt lookup, after a match of this many tokens.
     Lookup(usize),
 }
 
-/// Shared by all jobs, since it learns about the machine.
+/// Chooses the source and depth of drafts. All jobs share it, since it learns about the machine.
 pub struct Pacer {
     /// Seconds for a step without a draft.
     plain_step: Option<f64>,
-    /// What each drafted token adds to that, as a share of it: for lookups, and for the drafter.
-    row_costs: [f64; 2],
-    /// The chance of a drafted token, given that those before it held: by the length of the match.
+    /// What each looked-up token adds to a step's time, as a share of a plain step.
+    lookup_cost: f64,
+    /// The same for each token from the drafter, its own work included.
+    drafter_cost: f64,
+    /// The chance that a looked-up token holds if those before it did, by the length of the match.
     lookup_acceptance: [f64; LONGEST_MATCH + 1],
     drafter_acceptance: f64,
+    /// Steps since the drafter was last tried.
     since_drafter: usize,
+    /// Steps since one without a draft was timed.
     since_plain: usize,
 }
 
@@ -39,7 +44,8 @@ impl Default for Pacer {
     fn default() -> Self {
         Self {
             plain_step: None,
-            row_costs: [0.35, 0.4],
+            lookup_cost: 0.35,
+            drafter_cost: 0.4,
             lookup_acceptance: std::array::from_fn(|length| (0.08 * length as f64).min(0.85)),
             drafter_acceptance: 0.7,
             since_drafter: 0,
@@ -71,7 +77,10 @@ impl Pacer {
     }
 
     fn row_cost(&mut self, source: Source) -> &mut f64 {
-        &mut self.row_costs[usize::from(source == Source::Drafter)]
+        match source {
+            Source::Drafter => &mut self.drafter_cost,
+            Source::Lookup(_) => &mut self.lookup_cost,
+        }
     }
 
     /// The best source and depth, if any draft should pay. With `rewinds`, a step that is not
@@ -89,7 +98,7 @@ impl Pacer {
         let (mut best, mut best_gain) = (None, MARGIN);
         for &source in sources {
             let (mut all_hold, mut tokens) = (1.0, 1.0);
-            for depth in 1..=room.min(MOST_DEPTH) {
+            for depth in 1..=room.min(MAX_DEPTH) {
                 all_hold *= *self.acceptance(source.after(depth - 1));
                 tokens += all_hold;
                 let repeated = if rewinds { tokens - all_hold * (depth + 1) as f64 } else { 0.0 };

@@ -1,16 +1,11 @@
 //! What goes into the scheduler and what comes out.
 
-use std::sync::{Arc, OnceLock, mpsc};
-use std::task::{Context, Poll};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
 use coli_text::Constraint;
 use coli_text::sampling::{Choice, Params};
 use serde::{Serialize, Serializer};
-use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::Message;
 use crate::Stats;
 
 /// One reply to generate.
@@ -21,10 +16,21 @@ pub struct Job {
     pub turn_start: usize,
     pub params: Params,
     pub constraint: Option<Constraint>,
-    /// Clamped to what the context has left.
+    /// The longest reply. It also ends where the context does.
     pub max_tokens: usize,
-    /// Go on past the model's stop tokens.
+    /// Whether to go on past the model's stop tokens.
     pub ignore_eos: bool,
+}
+
+/// How a job uses the prefix cache.
+#[derive(Clone, Debug, Default)]
+pub struct Caching {
+    /// Nothing is reused or kept, in memory or on disk.
+    pub disabled: bool,
+    /// Only jobs with the same salt, or with none, share prefixes.
+    pub salt: Option<String>,
+    /// Labels the job's prefixes, so that they can be deleted with their conversation.
+    pub conversation: Option<String>,
 }
 
 /// Why a job was not run.
@@ -86,10 +92,10 @@ pub struct Turn {
     pub accepted_tokens: usize,
     #[serde(rename = "queue_s", serialize_with = "seconds")]
     pub queue: Duration,
-    /// From leaving the queue to the first token.
+    /// The time from leaving the queue to the first token.
     #[serde(rename = "prefill_s", serialize_with = "seconds")]
     pub prefill: Duration,
-    /// From the first token to the last.
+    /// The time from the first token to the last.
     #[serde(rename = "decode_s", serialize_with = "seconds")]
     pub decode: Duration,
     /// What the engine did while the job was out of the queue, for it and for jobs beside it.
@@ -112,73 +118,5 @@ impl Turn {
     pub fn decode_tok_s(&self) -> Option<f64> {
         (self.generated_tokens > 1)
             .then(|| (self.generated_tokens - 1) as f64 / self.decode.as_secs_f64())
-    }
-}
-
-/// Ends a job from any thread. It takes effect within a layer.
-#[derive(Clone)]
-pub struct Canceller {
-    pub(super) verdict: Arc<OnceLock<Finish>>,
-    pub(super) inbox: mpsc::Sender<Message>,
-}
-
-impl Canceller {
-    pub fn cancel(&self) {
-        self.end(Finish::Cancelled);
-    }
-
-    fn end(&self, finish: Finish) {
-        if self.verdict.set(finish).is_ok() {
-            // A scheduler that has stopped has nothing left to end.
-            let _ = self.inbox.send(Message::Wake);
-        }
-    }
-}
-
-/// A submitted job. Iterating blocks for its events, of which the last is [`Event::Finished`] or
-/// an error. Dropping it cancels the job. Events are buffered, so a slow reader holds up nobody.
-pub struct Generation {
-    pub(super) events: UnboundedReceiver<Result<Event>>,
-    pub(super) canceller: Canceller,
-    pub(super) ended: bool,
-}
-
-impl Generation {
-    pub fn canceller(&self) -> Canceller {
-        self.canceller.clone()
-    }
-
-    /// Ends the job as a success, as after a stop string. Tokens already on their way still arrive.
-    pub fn stop(&self) {
-        self.canceller.end(Finish::Stop);
-    }
-
-    /// The next event, for asynchronous readers.
-    pub fn poll_event(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<Event>>> {
-        self.events.poll_recv(context).map(|event| self.note(event))
-    }
-
-    fn note(&mut self, event: Option<Result<Event>>) -> Option<Result<Event>> {
-        if self.ended {
-            return None;
-        }
-        let event = event.unwrap_or_else(|| Err(anyhow!(Rejected::Stopped)));
-        self.ended = matches!(event, Ok(Event::Finished(_)) | Err(_));
-        Some(event)
-    }
-}
-
-impl Iterator for Generation {
-    type Item = Result<Event>;
-
-    fn next(&mut self) -> Option<Self::Item> {
-        let event = self.events.blocking_recv();
-        self.note(event)
-    }
-}
-
-impl Drop for Generation {
-    fn drop(&mut self) {
-        self.canceller.cancel();
     }
 }

@@ -1,17 +1,17 @@
 //! The one generation loop: continuous batching over a prefix cache, on a thread of its own.
 //!
-//! `policy` and `index` decide and do no I/O; `runner` drives the engine; `cache`, `spill` and
-//! `file` keep prefixes. Nothing here needs an async runtime.
+//! `policy` decides what runs, and does no I/O. `runner` is the loop that carries that out on the
+//! engine, with a `task` for each job. `cache` keeps prefixes in memory and on disk. Nothing here
+//! needs an async runtime.
 
 mod cache;
-mod file;
-mod flight;
-mod index;
+mod channel;
 mod job;
 mod policy;
+mod reporter;
 mod runner;
-mod spill;
 mod status;
+mod step;
 mod task;
 #[cfg(test)]
 mod tests;
@@ -26,20 +26,24 @@ use coli_text::TextModel;
 use parking_lot::Mutex;
 
 use crate::Engine;
+use cache::Loaded;
+use policy::JobId;
+use reporter::Reporter;
 use runner::Runner;
 use task::Task;
 
-pub use job::{Canceller, Event, Finish, Generation, Job, Rejected, Turn};
-pub use spill::Spill;
+pub use cache::{Spill, forget, forget_unlabelled};
+pub use channel::{Canceller, Generation};
+pub use job::{Caching, Event, Finish, Job, Rejected, Turn};
 pub use status::{CacheUse, Running, Status, Totals};
 
 /// Sees each job as it ends. It runs on the scheduler's thread, so it must be quick.
 pub type TurnHook = Box<dyn Fn(&Turn) + Send + Sync>;
 
 pub struct Config {
-    /// Jobs computed together, memory permitting.
+    /// The most jobs that are computed together, if memory permits.
     pub max_running: usize,
-    /// Jobs that may wait beyond those.
+    /// The most jobs that wait for one of those places.
     pub max_queue: usize,
     pub queue_timeout: Duration,
     /// Bytes for all sequences and cached prefixes; `None` takes the engine's allowance.
@@ -52,7 +56,7 @@ pub struct Config {
 impl Config {
     pub const MAX_RUNNING: usize = 16;
     pub const MAX_QUEUE: usize = 64;
-    /// Long, because the prompt ahead may take a streamed model most of an hour.
+    /// This is long, because the prompt ahead may take a streamed model most of an hour.
     pub const QUEUE_TIMEOUT: Duration = Duration::from_secs(3600);
 }
 
@@ -70,58 +74,86 @@ impl Default for Config {
 }
 
 enum Message {
-    Submit(Box<Task>),
-    /// A job was cancelled.
+    Submit(JobId, Box<Task>),
+    /// The disk has done what a job's admission waited for.
+    Loaded(JobId, Loaded),
+    /// `done` is dropped once the conversation's prefixes are deleted.
+    Forget {
+        conversation: u128,
+        done: mpsc::Sender<()>,
+    },
+    /// A reader has cancelled its job, or caught up with it.
     Wake,
     Shutdown,
 }
 
-/// What the handle and the thread both use.
-struct Shared {
+/// What the handle and the loop's thread both use.
+struct LoopContext {
     engine: Arc<Engine>,
     text: Arc<TextModel>,
     config: Config,
+    inbox: mpsc::Sender<Message>,
     /// Jobs submitted and not yet ended.
-    open: AtomicUsize,
+    open_jobs: AtomicUsize,
     status: Mutex<Status>,
 }
 
 /// The handle of the generation loop. Dropping it is [`Self::shutdown`].
 pub struct Scheduler {
-    shared: Arc<Shared>,
-    inbox: mpsc::Sender<Message>,
+    context: Arc<LoopContext>,
     next_id: AtomicU64,
+    /// The memory of all events that wait for their readers.
+    unread_bytes: Arc<AtomicUsize>,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
 
 impl Scheduler {
     pub fn start(engine: Arc<Engine>, text: Arc<TextModel>, config: Config) -> Result<Self> {
-        let (open, status) = Default::default();
-        let shared = Arc::new(Shared { engine, text, config, open, status });
+        let (open_jobs, status, unread_bytes) = Default::default();
         let (inbox, messages) = mpsc::channel();
+        let context = Arc::new(LoopContext { engine, text, config, inbox, open_jobs, status });
         let thread = std::thread::Builder::new().name("scheduler".into()).spawn({
-            let shared = shared.clone();
-            move || Runner::new(&shared).run(messages)
+            let context = context.clone();
+            move || Runner::new(&context).run(messages)
         })?;
-        Ok(Self { shared, inbox, next_id: AtomicU64::new(1), thread: Mutex::new(Some(thread)) })
+        let thread = Mutex::new(Some(thread));
+        Ok(Self { context, next_id: AtomicU64::new(1), unread_bytes, thread })
+    }
+
+    /// Queues a job that shares the prefix cache with all others.
+    pub fn submit(&self, job: Job) -> Result<Generation, Rejected> {
+        self.submit_with(job, Caching::default())
     }
 
     /// Queues a job. Its `queue`, `prefill` and `decode` spans are children of the current span.
-    pub fn submit(&self, job: Job) -> Result<Generation, Rejected> {
+    pub fn submit_with(&self, job: Job, caching: Caching) -> Result<Generation, Rejected> {
         self.check(&job)?;
-        let Shared { config, open, status, engine, .. } = &*self.shared;
+        let LoopContext { engine, text, config, inbox, open_jobs, status } = &*self.context;
         let places = config.max_running.saturating_add(config.max_queue);
         let take_place = |taken| (taken < places).then_some(taken + 1);
-        if open.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take_place).is_err() {
+        if open_jobs.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take_place).is_err() {
             status.lock().totals.rejected += 1;
             return Err(Rejected::QueueFull);
         }
-        let (sender, events) = tokio::sync::mpsc::unbounded_channel();
-        let canceller = Canceller { verdict: Arc::default(), inbox: self.inbox.clone() };
+        let waker = inbox.clone();
+        // A scheduler that has stopped needs no waking.
+        let wake = move || drop(waker.send(Message::Wake));
+        let (events, generation) = channel::open(self.unread_bytes.clone(), wake);
         let id = self.next_id.fetch_add(1, Ordering::Relaxed);
-        let task = Task::new(id, job, engine.context(), sender, canceller.verdict.clone());
-        self.inbox.send(Message::Submit(Box::new(task))).map_err(|_| Rejected::Stopped)?;
-        Ok(Generation { events, canceller, ended: false })
+        let reporter = Reporter::new(id, job.prompt.len(), events);
+        let task = Task::new(job, &caching, reporter, engine, text);
+        inbox.send(Message::Submit(id, Box::new(task))).map_err(|_| Rejected::Stopped)?;
+        Ok(generation)
+    }
+
+    /// Drops the prefixes of a [`Caching::conversation`] from memory and from this model's folder,
+    /// and waits for that. [`forget`] covers the other models.
+    pub fn forget(&self, conversation: &str) {
+        let (done, finished) = mpsc::channel();
+        let conversation = cache::hash_label(conversation);
+        // A scheduler that has stopped holds nothing, and drops `done` with the message.
+        drop(self.context.inbox.send(Message::Forget { conversation, done }));
+        let _ = finished.recv();
     }
 
     fn check(&self, job: &Job) -> Result<(), Rejected> {
@@ -143,15 +175,15 @@ impl Scheduler {
     }
 
     pub fn engine(&self) -> &Arc<Engine> {
-        &self.shared.engine
+        &self.context.engine
     }
 
     pub fn text(&self) -> &Arc<TextModel> {
-        &self.shared.text
+        &self.context.text
     }
 
     pub fn status(&self) -> Status {
-        self.shared.status.lock().clone()
+        self.context.status.lock().clone()
     }
 
     /// False once the loop has ended, by a shutdown or a crash.
@@ -161,7 +193,7 @@ impl Scheduler {
 
     /// Fails the open jobs after the current layer, saves the cached prefixes and waits for both.
     pub fn shutdown(&self) {
-        let _ = self.inbox.send(Message::Shutdown);
+        let _ = self.context.inbox.send(Message::Shutdown);
         let thread = self.thread.lock().take();
         // A panic of the thread has been printed, and its jobs were told.
         let _ = thread.map(JoinHandle::join);

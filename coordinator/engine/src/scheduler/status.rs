@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::{Finish, Turn};
+use super::job::{Finish, Turn};
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Status {
@@ -22,6 +22,7 @@ pub struct Running {
     pub generated_tokens: usize,
 }
 
+/// What the prefix cache holds, in memory and on disk.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct CacheUse {
     pub prefixes: usize,

@@ -1,6 +1,7 @@
 //! The scheduler on a tiny model, whose expert calls a test can watch, hold and fail.
 
-use std::fs;
+mod prefixes;
+
 use std::path::{Path, PathBuf};
 
 use coli_checkpoint::expert::ExpertId;
@@ -9,7 +10,6 @@ use coli_text::sampling::{Choice, Params, Sampler};
 use parking_lot::Condvar;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use tempfile::TempDir;
 
 use super::*;
 use crate::draft::Draft;
@@ -21,6 +21,7 @@ fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures").join(name)
 }
 
+/// Stands between the engine and its experts.
 struct Probe {
     experts: Arc<dyn Experts>,
     calls: Mutex<Calls>,
@@ -189,15 +190,6 @@ fn failure(generation: Generation) -> anyhow::Error {
     generation.last().unwrap().unwrap_err()
 }
 
-fn spilling(folder: &TempDir) -> Config {
-    Config { spill: Some(Spill::new(folder.path())), ..Config::default() }
-}
-
-fn saved_files(folder: &TempDir, rig: &Rig) -> Vec<PathBuf> {
-    let folder = folder.path().join("prefixes").join(rig.engine.state_key());
-    fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect()
-}
-
 #[test]
 fn batched_replies_share_steps_and_equal_lone_ones() {
     let rig = Rig::new("granitemoe");
@@ -340,53 +332,6 @@ fn a_failed_step_fails_its_jobs_and_keeps_the_chunks_before_it() {
 }
 
 #[test]
-fn prefixes_come_back_from_disk_unless_damaged() {
-    let (rig, folder) = (Rig::new("granitemoe"), TempDir::new().unwrap());
-    let attempt = || {
-        let (reply, turn) = run(&rig.start(spilling(&folder)), job(&prompt(0, 150), 5));
-        (reply, turn.cached_tokens)
-    };
-    let (reply, _) = attempt();
-    assert_eq!(attempt(), (reply.clone(), 149));
-
-    let [file] = &saved_files(&folder, &rig)[..] else { panic!("shorter states must be replaced") };
-    let whole = fs::read(file).unwrap();
-    let mut flipped = whole.clone();
-    flipped[whole.len() / 2] ^= 1;
-    for damaged in [&flipped[..], &whole[..whole.len() / 2], &whole[..30], &[]] {
-        fs::write(file, damaged).unwrap();
-        assert_eq!(attempt(), (reply.clone(), 0));
-    }
-}
-
-#[test]
-fn without_memory_the_disk_serves_and_stays_within_its_bound() {
-    let (rig, folder) = (Rig::new("granitemoe"), TempDir::new().unwrap());
-    let max_bytes = rig.engine.sequence_bytes(60) * 5 / 2;
-    let spill = Some(Spill { max_bytes, ..Spill::new(folder.path()) });
-    let scheduler = rig.start(Config { spill, state_bytes: Some(0), ..Config::default() });
-    let cached = [0, 1, 0, 2, 0, 1].map(|seed| run(&scheduler, job(&prompt(seed, 60), 1)).1);
-    assert_eq!(cached.map(|turn| turn.cached_tokens), [0, 0, 59, 0, 59, 0]);
-    drop(scheduler);
-    let sizes = saved_files(&folder, &rig).into_iter().map(|file| file.metadata().unwrap().len());
-    assert!(sizes.sum::<u64>() <= max_bytes);
-}
-
-#[test]
-fn a_version_1_file_continues_to_the_reference_logits() {
-    let rig = Rig::new("granitemoe");
-    let saved = file::read(&fixture("saved-prefix/v1.prefix"), &rig.engine).unwrap();
-    let tokens: Vec<u32> = coli_host::json::read(&fixture("granitemoe/tokens.json")).unwrap();
-    assert_eq!(saved.tokens(), &tokens[..40]);
-    let logits = rig.engine.extend(saved, &tokens[40..], Logits::Last).unwrap().logits;
-    let reference = fs::read(fixture("granitemoe/logits.f32")).unwrap();
-    let reference = reference.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes));
-    for (ours, theirs) in logits.values().iter().rev().zip(reference.rev()) {
-        assert!((ours - theirs).abs() < 2e-3);
-    }
-}
-
-#[test]
 fn unfit_jobs_are_refused_and_a_reply_ends_with_the_context() {
     let rig = Rig::new("granitemoe");
     let scheduler = rig.start(Config::default());
@@ -401,18 +346,15 @@ fn unfit_jobs_are_refused_and_a_reply_ends_with_the_context() {
 }
 
 #[test]
-fn a_fuzzed_prefix_is_refused_or_can_be_continued() {
-    // One family whose state can be cut, and one with windows and fixed parts.
-    for model in ["granitemoe", "inkling"] {
-        let (rig, saved) = (Rig::new(model), tempfile::NamedTempFile::new().unwrap());
-        let state = rig.engine.extend(rig.engine.new_sequence(), &prompt(0, 5), Logits::None);
-        file::write(saved.as_file(), &state.unwrap().sequence, index::Reuse::Whole).unwrap();
-        let sound = fs::read(&saved).unwrap();
-        coli_testkit::fuzz::run(100, [&sound[..sound.len() - 8]], |body| {
-            let checksum = xxhash_rust::xxh3::xxh3_64(body).to_le_bytes();
-            fs::write(&saved, [body, &checksum].concat()).unwrap();
-            let state = file::read(saved.path(), &rig.engine);
-            state.and_then(|state| rig.engine.extend(state, &[7], Logits::Last)).is_ok()
-        });
-    }
+fn a_job_waits_for_its_reader_once_unread_events_fill_their_memory() {
+    let rig = Rig::new("granitemoe");
+    let expected = rig.reference(job(&prompt(0, 5), 300));
+    let scheduler = rig.start(Config { max_running: 1, ..Config::default() });
+    scheduler.unread_bytes.fetch_add(channel::MAX_UNREAD_BYTES, Ordering::Relaxed);
+    let unread = scheduler.submit(job(&prompt(0, 5), 300)).unwrap();
+    run(&scheduler, job(&prompt(1, 5), 3));
+    let Totals { completed, preempted, .. } = scheduler.status().totals;
+    assert_eq!((completed, preempted), (1, 1));
+    assert_eq!(read(unread).0, expected);
+    assert_eq!(scheduler.unread_bytes.load(Ordering::Relaxed), channel::MAX_UNREAD_BYTES);
 }
