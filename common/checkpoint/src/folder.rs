@@ -4,16 +4,19 @@ use std::borrow::Cow;
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use coli_host::json;
 use rayon::prelude::*;
 use serde::Deserialize;
 
-use super::{Checkpoint, Files, Header, MANIFEST_FILE, Manifest};
+use super::{Checkpoint, Files, Header, MANIFEST_FILE, Manifest, WeightFile, partial};
 
 pub const CONFIG_FILE: &str = "config.json";
 pub const INDEX_FILE: &str = "model.safetensors.index.json";
+/// Marks a folder whose conversion has not reached its end.
+pub const JOURNAL_FILE: &str = "coli-unfinished.jsonl";
 
 /// The files of a local folder.
 pub struct Folder(pub PathBuf);
@@ -30,12 +33,6 @@ impl Files for Folder {
 }
 
 impl Folder {
-    fn header(&self, file: &str) -> Result<Header> {
-        let metadata = self.0.join(file).metadata()?;
-        ensure!(metadata.is_file(), "it is not a regular file");
-        Header::read(file, metadata.len(), |offset, buffer| self.read_at(file, offset, buffer))
-    }
-
     /// Those that the index names, or else every safetensors file.
     fn shard_names(&self) -> Result<BTreeSet<String>> {
         let index = self.0.join(INDEX_FILE);
@@ -49,6 +46,29 @@ impl Folder {
         // macOS leaves a hidden `._` twin of each file on foreign drives.
         Ok(names.filter(|name| name.ends_with(".safetensors") && !name.starts_with('.')).collect())
     }
+}
+
+/// A folder's shards by name, each held to what it was when the folder was opened.
+struct OpenedShards(HashMap<String, Arc<WeightFile>>);
+
+impl Files for OpenedShards {
+    fn read_at(&self, file: &str, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        self.0[file].read_at(offset, buffer, false)
+    }
+
+    fn read_once(&self, file: &str, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        self.0[file].read_at(offset, buffer, true)
+    }
+
+    fn weight_file(&self, file: &str) -> Option<&Arc<WeightFile>> {
+        self.0.get(file)
+    }
+}
+
+fn open_shard(folder: &Path, name: &str) -> Result<(Header, WeightFile)> {
+    let file = WeightFile::open(&folder.join(name))?;
+    let read = |offset, buffer: &mut [u8]| file.read_at(offset, buffer, false);
+    Ok((Header::read(name, file.stamp().size, read)?, file))
 }
 
 /// The files that an index names.
@@ -75,12 +95,14 @@ impl Checkpoint {
     /// Reads every header in a folder, and lists all files that are bad. Shards that are merely
     /// absent may not be needed, so they are left to [`Self::missing_files`].
     pub fn open(folder: &Path) -> Result<Self> {
-        Self::open_with(folder, Box::new(Folder(folder.to_owned())))
-    }
-
-    /// As [`Self::open`], with the tensors' bytes coming from `files`.
-    pub fn open_with(folder: &Path, files: Box<dyn Files>) -> Result<Self> {
         let (local, shown) = (Folder(folder.to_owned()), folder.display());
+        ensure!(
+            !folder.join(JOURNAL_FILE).exists(),
+            "the conversion in {shown} is unfinished; repeat the `coli convert` command to resume it"
+        );
+        if partial::is_in(folder) {
+            return partial::open(folder);
+        }
         ensure!(
             folder.join(CONFIG_FILE).exists(),
             "{shown} has no {CONFIG_FILE}; --model must name the folder that holds it and the .safetensors files"
@@ -97,7 +119,7 @@ impl Checkpoint {
             );
         }
         let results: Vec<_> =
-            present.par_iter().map(|name| local.header(name).context(name.clone())).collect();
+            present.par_iter().map(|name| open_shard(folder, name).context(name.clone())).collect();
         let mut problems: Vec<_> = results
             .iter()
             .filter_map(|result| Some(format!("{:#}", result.as_ref().err()?)))
@@ -109,7 +131,9 @@ impl Checkpoint {
                 problems.join("\n  ")
             );
         }
-        let headers = results.into_iter().flatten().collect();
+        let (headers, files): (_, Vec<_>) = results.into_iter().flatten().unzip();
+        let files = present.into_iter().zip(files.into_iter().map(Arc::new));
+        let files = Box::new(OpenedShards(files.collect()));
         Ok(Self { missing, ..Self::from_headers(folder, config, manifest, headers, files)? })
     }
 }

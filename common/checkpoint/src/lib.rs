@@ -1,38 +1,47 @@
-//! A model's files: their headers, and the way from a tensor's name to its bytes.
+//! A model's files: their headers, the way from a tensor's name to its bytes, and which model
+//! those bytes are. It opens any folder: a publisher's, a container or a dense-only download.
+//!
+//! It knows nothing of model families, the network or caching experts, and writes only to the
+//! state folder.
 
 mod colibri;
+mod digest;
+mod digest_cache;
 pub mod expert;
 mod folder;
 mod header;
+mod identity;
 mod manifest;
+pub mod partial;
 mod slice;
 mod stored;
+mod verify;
+mod weight_file;
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use coli_kernels::format::Element;
-use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::Xxh3;
 
-pub use folder::{CONFIG_FILE, Folder, INDEX_FILE, indexed_shards};
+pub use digest::Digest;
+pub use digest_cache::{keep_digests_in, record_digest};
+pub use folder::{CONFIG_FILE, Folder, INDEX_FILE, JOURNAL_FILE, indexed_shards};
 pub use header::{Dtype, Header, PREFIX_BYTES, json_len};
 pub use manifest::{
     CONTAINER_VERSION, MANIFEST_FILE, Manifest, PackedExperts, PackedMatrix, checksum,
 };
 pub use slice::Slice;
 pub use stored::Stored;
+pub use weight_file::{Changed, WeightFile};
 
 /// Reads this long from files this large bypass the page cache, which would halve their speed to
 /// keep a second copy of weights that stay in memory anyway.
 const BULK_READ_BYTES: usize = 4 << 20;
 const BULK_FILE_BYTES: u64 = 1 << 30;
-
-const SAMPLES_PER_FILE: u64 = 16;
-const SAMPLE_BYTES: u64 = 256;
 
 /// Where a checkpoint's bytes come from: a folder, or a server that serves ranges.
 pub trait Files: Send + Sync {
@@ -46,6 +55,16 @@ pub trait Files: Send + Sync {
     /// False for a range that was left out of a partial download.
     fn holds(&self, _file: &str, _offset: u64, _len: u64) -> bool {
         true
+    }
+
+    /// The hash that the hub lists for a file. Without it, the file is read whole to be hashed.
+    fn sha256(&self, _file: &str) -> Option<Digest> {
+        None
+    }
+
+    /// Present if the file lies whole on this machine.
+    fn weight_file(&self, _file: &str) -> Option<&Arc<WeightFile>> {
+        None
     }
 }
 
@@ -108,6 +127,8 @@ pub struct Checkpoint {
     tensors: HashMap<String, Tensor>,
     stamps: HashMap<String, String>,
     source: Box<dyn Files>,
+    digests: OnceLock<Vec<Digest>>,
+    fingerprint: OnceLock<String>,
 }
 
 impl Checkpoint {
@@ -156,6 +177,8 @@ impl Checkpoint {
             tensors,
             stamps,
             source,
+            digests: OnceLock::new(),
+            fingerprint: OnceLock::new(),
         })
     }
 
@@ -184,6 +207,11 @@ impl Checkpoint {
 
     pub fn path(&self, file: usize) -> PathBuf {
         self.folder.join(&self.shards[file].name)
+    }
+
+    /// For those who read with descriptors of their own. A remote or dense-only model has none.
+    pub fn weight_file(&self, file: usize) -> Option<&Arc<WeightFile>> {
+        self.source.weight_file(&self.shards[file].name)
     }
 
     pub fn tensors(&self) -> impl ExactSizeIterator<Item = (&str, &Tensor)> {
@@ -223,13 +251,15 @@ impl Checkpoint {
         let shard = &self.shards[extent.file];
         let is_bulk = buffer.len() >= BULK_READ_BYTES && shard.len >= BULK_FILE_BYTES;
         let read = if is_bulk { Files::read_once } else { Files::read_at };
-        read(&*self.source, &shard.name, extent.offset, buffer).with_context(|| {
-            let path = self.path(extent.file);
-            format!(
+        read(&*self.source, &shard.name, extent.offset, buffer).map_err(|error| {
+            if error.is::<Changed>() {
+                return error;
+            }
+            error.context(format!(
                 "cannot read {} at byte {}; check the drive, or fetch the file again",
-                path.display(),
+                self.path(extent.file).display(),
                 extent.offset
-            )
+            ))
         })
     }
 
@@ -237,37 +267,5 @@ impl Checkpoint {
         let mut bytes = vec![0; extent.len as usize];
         self.read_into(extent, &mut bytes)?;
         Ok(bytes)
-    }
-
-    /// The bytes of a file that its digest covers, besides the header.
-    pub fn samples(&self, file: usize) -> Vec<Extent> {
-        let Shard { len, data_start, .. } = self.shards[file];
-        let stride = (len - data_start) / SAMPLES_PER_FILE;
-        let sample = |index| Extent {
-            file,
-            offset: data_start + index * stride + stride / 2,
-            len: SAMPLE_BYTES.min(stride / 2),
-        };
-        (0..SAMPLES_PER_FILE).map(sample).filter(|extent| extent.len > 0).collect()
-    }
-
-    /// A hash of one file's header and samples, by which a partial copy is recognised.
-    pub fn digest(&self, file: usize) -> Result<u64> {
-        let mut hash = Xxh3::with_seed(self.shards[file].header_hash);
-        for sample in self.samples(file) {
-            hash.update(&self.read(sample)?);
-        }
-        Ok(hash.digest())
-    }
-
-    /// 32 hex digits that identify the model: a hash of the config, the manifest and every digest.
-    pub fn fingerprint(&self) -> Result<String> {
-        let digests: Vec<u64> = (0..self.shards.len())
-            .into_par_iter()
-            .map(|file| self.digest(file))
-            .collect::<Result<_>>()?;
-        let mut hash = Xxh3::new();
-        hash.update(&serde_json::to_vec(&(&self.config, &self.manifest, digests))?);
-        Ok(format!("{:032x}", hash.digest128()))
     }
 }

@@ -21,6 +21,14 @@ pub struct Manifest {
     pub matrices: BTreeMap<String, PackedMatrix>,
     /// By layer. A layer that is absent has its experts in the source checkpoint.
     pub experts: BTreeMap<u32, PackedExperts>,
+    /// The checksum of each tensor that was copied as it is, such as a norm. The first containers
+    /// have none until `coli convert` has checked them against their source.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub tensors: BTreeMap<String, u64>,
+    /// Where `source` is a sampled fingerprint, the full one of the weights that the container
+    /// has since been checked against.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub checked_source: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -47,6 +55,21 @@ pub fn checksum(bytes: &[u8]) -> u64 {
 }
 
 impl Manifest {
+    /// What a container's fingerprint hashes. Stored data is found by that fingerprint, so these
+    /// fields, their order and their JSON must never change.
+    pub(crate) fn fingerprinted(&self) -> impl Serialize {
+        #[derive(Serialize)]
+        struct Fingerprinted<'a> {
+            coli_container: u32,
+            quant: &'a str,
+            source: &'a str,
+            matrices: &'a BTreeMap<String, PackedMatrix>,
+            experts: &'a BTreeMap<u32, PackedExperts>,
+        }
+        let Self { coli_container, quant, source, matrices, experts, .. } = self;
+        Fingerprinted { coli_container: *coli_container, quant, source, matrices, experts }
+    }
+
     pub fn parse(text: &str) -> Result<Self> {
         #[derive(Deserialize)]
         struct Versioned {

@@ -14,6 +14,8 @@ mod memory;
 #[allow(unsafe_code)]
 mod pages;
 pub mod progress;
+#[cfg_attr(windows, allow(unsafe_code))]
+mod stamp;
 pub mod text;
 mod topology;
 pub mod trace;
@@ -28,4 +30,5 @@ pub use memory::{
     total_memory, tune_allocator,
 };
 pub use pages::Pages;
+pub use stamp::Stamp;
 pub use topology::{default_threads, name, numa_nodes};

@@ -60,6 +60,11 @@ impl Repo {
         Ok(self.entry(name)?.size)
     }
 
+    /// In hex. The hub lists it for files in LFS, as weights are.
+    pub fn sha256(&self, name: &str) -> Option<&str> {
+        self.listing.files.get(name)?.lfs_sha256.as_deref()
+    }
+
     /// The snapshot folder, which holds whichever files have been downloaded.
     pub fn folder(&self) -> PathBuf {
         self.cache.snapshot(&self.commit)

@@ -92,7 +92,9 @@ impl Cluster {
             session: 0,
             fingerprint: checkpoint.fingerprint()?,
             catalog: serde_json::to_string(catalog)?,
-            file_digests: files.map(|file| checkpoint.digest(file)).collect::<Result<_>>()?,
+            file_digests: files
+                .map(|file| checkpoint.sampled_digest(file))
+                .collect::<Result<_>>()?,
         };
         let heat = store.heat().into_iter().map(|uses| uses as u32).collect();
         let state = State::new(coordinator(&config, &store)?, heat);

@@ -71,7 +71,7 @@ pub(super) fn listed_checksums(manifest: &Manifest) -> Checksums {
         let checksums = experts.checksums.iter().enumerate();
         checksums.map(move |(expert, &checksum)| (record_key(layer, expert), checksum))
     });
-    matrices.chain(records).collect()
+    matrices.chain(records).chain(manifest.tensors.clone()).collect()
 }
 
 impl<'a> Layout<'a> {
@@ -161,6 +161,8 @@ impl<'a> Layout<'a> {
             source: source.to_owned(),
             matrices: matrices.collect(),
             experts: experts.collect::<BTreeMap<_, _>>(),
+            tensors: self.recipe.plain.iter().map(|name| (name.clone(), checksums[name])).collect(),
+            checked_source: None,
         }
     }
 }

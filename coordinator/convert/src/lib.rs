@@ -25,7 +25,6 @@ use self::recipe::Recipe;
 use self::staging::{Staged, Staging};
 use crate::source::{Remote, SUPPORT_FILES, Source, with_connections};
 
-pub(crate) use self::output::ensure_finished;
 pub use self::recipe::{as_records, rewrites_experts};
 
 /// What a conversion did.

@@ -10,7 +10,9 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use coli_checkpoint::{CONFIG_FILE, CONTAINER_VERSION, Extent, MANIFEST_FILE, Manifest};
+use coli_checkpoint::{
+    CONFIG_FILE, CONTAINER_VERSION, Extent, JOURNAL_FILE, MANIFEST_FILE, Manifest,
+};
 use coli_host::json;
 use parking_lot::Mutex;
 use rayon::prelude::*;
@@ -20,7 +22,6 @@ use xxhash_rust::xxh3::Xxh3;
 use super::layout::{Checksums, OutputFile, listed_checksums};
 use crate::source::SUPPORT_FILES;
 
-const JOURNAL_FILE: &str = "coli-unfinished.jsonl";
 /// Where the shards of a hub model wait for their turn.
 pub(super) const STAGING_FOLDER: &str = "coli-shards";
 /// What operating systems leave in a folder that their user thinks empty.
@@ -55,16 +56,6 @@ impl Identity {
         );
         Ok(())
     }
-}
-
-/// Refuses a folder whose conversion has not reached its end.
-pub(crate) fn ensure_finished(folder: &Path) -> Result<()> {
-    ensure!(
-        !folder.join(JOURNAL_FILE).exists(),
-        "the conversion in {} is unfinished; repeat the `coli convert` command to resume it",
-        folder.display()
-    );
-    Ok(())
 }
 
 pub(super) struct Output<'a> {
@@ -163,8 +154,10 @@ impl<'a> Output<'a> {
         }
         let _ = fs::remove_dir_all(self.folder.join(STAGING_FOLDER));
         // A run that waited for the lock finds the journal removed already.
-        let _ = fs::remove_file(self.folder.join(JOURNAL_FILE));
-        ensure_finished(self.folder)
+        let journal = self.folder.join(JOURNAL_FILE);
+        let _ = fs::remove_file(&journal);
+        ensure!(!journal.exists(), cannot_write(&journal));
+        Ok(())
     }
 
     fn change(&self, file: usize, change: impl Fn(&File) -> std::io::Result<()>) -> Result<()> {

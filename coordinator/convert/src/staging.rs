@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::thread::JoinHandle;
 
 use anyhow::{Result, anyhow};
-use coli_checkpoint::{Checkpoint, Files, Folder};
+use coli_checkpoint::{Checkpoint, Digest, Files, Folder};
 use coli_host::progress::Progress;
 
 use super::layout::Job;
@@ -31,6 +31,10 @@ impl Files for Staged {
             true => Folder(self.folder.clone()).read_at(file, offset, buffer),
             false => self.remote.read_at(file, offset, buffer),
         }
+    }
+
+    fn sha256(&self, file: &str) -> Option<Digest> {
+        self.remote.sha256(file)
     }
 }
 

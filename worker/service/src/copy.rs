@@ -62,7 +62,7 @@ pub fn check(copy: &Checkpoint, catalog: &Catalog, welcome: &Welcome) -> Result<
     let is_same = if files == welcome.file_digests.len() && copy.missing_files().is_empty() {
         copy.fingerprint()? == welcome.fingerprint
     } else {
-        let matches = |file| Ok(welcome.file_digests.contains(&copy.digest(file)?));
+        let matches = |file| Ok(welcome.file_digests.contains(&copy.sampled_digest(file)?));
         let known: Vec<bool> = (0..files).map(matches).collect::<Result<_>>()?;
         let mut extents = catalog.layers.iter().flat_map(|layer| {
             let locations = (0..layer.count).filter_map(|expert| layer.locate(copy, expert).ok());

@@ -51,14 +51,13 @@ pub fn resolve(model: &str) -> Result<PathBuf> {
 
 /// Opens a model's folder, which may hold a whole model or a dense-only download.
 pub fn open(folder: &Path) -> Result<Checkpoint> {
-    crate::ensure_finished(folder)?;
-    if partial::is_in(folder) { partial::open(folder) } else { Checkpoint::open(folder) }
+    Checkpoint::open(folder)
 }
 
 /// Whether a folder has more of a model than its config.
 pub fn has_weights(folder: &Path) -> bool {
     let mut entries = folder.read_dir().into_iter().flatten().flatten();
-    partial::is_in(folder)
+    coli_checkpoint::partial::is_in(folder)
         || entries.any(|entry| pull::is_shard(&entry.file_name().to_string_lossy()))
 }
 

@@ -73,7 +73,8 @@ pub(crate) fn cached(hub: &Hub, id: &ModelId) -> Option<PathBuf> {
 }
 
 pub(super) fn cached_dense(hub: &Hub, id: &ModelId) -> Option<PathBuf> {
-    Some(dense_folder(hub, &hub.cached(id)?)).filter(|folder| partial::is_in(folder))
+    Some(dense_folder(hub, &hub.cached(id)?))
+        .filter(|folder| coli_checkpoint::partial::is_in(folder))
 }
 
 fn dense_folder(hub: &Hub, repo: &Repo) -> PathBuf {

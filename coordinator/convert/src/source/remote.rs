@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use coli_checkpoint::{
-    CONFIG_FILE, Checkpoint, Files, Header, INDEX_FILE, MANIFEST_FILE, Manifest, indexed_shards,
+    CONFIG_FILE, Checkpoint, Digest, Files, Header, INDEX_FILE, MANIFEST_FILE, Manifest,
+    indexed_shards,
 };
 use coli_host::progress::Progress;
 use coli_hub::Repo;
@@ -27,6 +28,10 @@ pub(crate) struct Remote {
 impl Files for Remote {
     fn read_at(&self, file: &str, offset: u64, buffer: &mut [u8]) -> Result<()> {
         self.repo.read_at(file, offset, buffer)
+    }
+
+    fn sha256(&self, file: &str) -> Option<Digest> {
+        self.repo.sha256(file)?.parse().ok()
     }
 }
 

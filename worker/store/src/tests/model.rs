@@ -77,8 +77,16 @@ impl Model {
             let checksums = records.into_iter().map(checksum).collect();
             experts.insert(layer.layer, PackedExperts { tensor, formats, checksums });
         }
-        let (quant, source, matrices) = Default::default();
-        let manifest = Manifest { coli_container: 1, quant, source, matrices, experts };
+        let (quant, source, matrices, tensors, checked_source) = Default::default();
+        let manifest = Manifest {
+            coli_container: 1,
+            quant,
+            source,
+            matrices,
+            experts,
+            tensors,
+            checked_source,
+        };
         fs::write(root.path().join("model/coli.json"), json!(manifest).to_string()).unwrap();
         Self::open(root, catalog)
     }
