@@ -26,6 +26,9 @@ const STACK_BYTES: usize = 16 << 20;
 #[derive(Clone, clap::Args)]
 #[group(id = "serve")]
 pub struct Args {
+    /// The same as --model
+    #[arg(value_name = "MODEL")]
+    name: Option<String>,
     /// The address to listen on; one beyond loopback needs --api-key
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
@@ -80,7 +83,8 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 /// As [`run`], telling `listening` the address before the model starts to load.
-pub fn run_with(args: Args, listening: impl FnOnce(SocketAddr)) -> Result<()> {
+pub fn run_with(mut args: Args, listening: impl FnOnce(SocketAddr)) -> Result<()> {
+    args.engine.model.prefer(args.name.take());
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     let runtime = runtime.worker_threads(2).thread_stack_size(STACK_BYTES).enable_all().build()?;
     let outcome = runtime.block_on(serve(args, listening));

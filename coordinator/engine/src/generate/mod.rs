@@ -9,7 +9,7 @@ mod update;
 use coli_text::sampling::Params;
 use coli_text::{Conversation, Prompt};
 
-use crate::scheduler::{Job, Rejected, Scheduler};
+use crate::scheduler::{Caching, Job, Rejected, Scheduler};
 use reply::Reply;
 
 pub use reply::{PartialReply, Replies};
@@ -39,13 +39,14 @@ pub struct Request {
     /// Whether a reply that is cut can be had from [`Replies::into_partial`]. Text that its parser
     /// holds back, such as half a character, then waits for the rest instead of being released.
     pub resumable: bool,
+    pub caching: Caching,
 }
 
 impl Request {
     /// A request for one reply, which ends at a stop token.
     pub fn new(input: Input, params: Params, max_tokens: usize) -> Self {
-        let (stops, ignore_eos, resumable) = Default::default();
-        Self { input, params, stops, max_tokens, n: 1, ignore_eos, resumable }
+        let (stops, ignore_eos, resumable, caching) = Default::default();
+        Self { input, params, stops, max_tokens, n: 1, ignore_eos, resumable, caching }
     }
 }
 
@@ -54,19 +55,20 @@ impl Request {
 /// Templates, tokenizers and grammars take real time, so asynchronous callers run this on a
 /// thread that may block.
 pub fn generate(scheduler: &Scheduler, request: Request) -> Result<Replies, Rejected> {
-    let Request { input, params, stops, max_tokens, n, ignore_eos, resumable } = request;
+    let Request { input, params, stops, max_tokens, n, ignore_eos, resumable, caching } = request;
     let text = scheduler.text();
     let mut replies = Replies::new(scheduler, resumable);
     let mut submit = |choice: usize, partial: PartialReply, constraint| {
         let seed = params.seed.map(|seed| seed.wrapping_add(choice as u64));
-        let generation = scheduler.submit(Job {
+        let job = Job {
             prompt: partial.tokens.clone(),
             turn_start: partial.turn_start,
             params: Params { seed, ..params.clone() },
             constraint,
             max_tokens,
             ignore_eos,
-        })?;
+        };
+        let generation = scheduler.submit_with(job, caching.clone())?;
         replies.push(Reply::new(generation, partial, choice == 0));
         Ok::<_, Rejected>(())
     };
