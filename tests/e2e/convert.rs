@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use coli_hub::mock::{Fault, MODEL, MockHub};
+use coli_testkit::hub::{Fault, MODEL, MockHub};
 use serde_json::{Value, json};
 
 use crate::support::{Outcome, Sandbox, bits, fixture, read_f32, read_json};

@@ -1,6 +1,6 @@
 //! `coli plan`, against the engine that it predicts.
 
-use coli_hub::mock::{MODEL, MockHub};
+use coli_testkit::hub::{MODEL, MockHub};
 
 use crate::cluster::harness::Lan;
 use crate::support::{Outcome, Sandbox, fixture};

@@ -12,6 +12,7 @@ mod folder;
 mod header;
 mod identity;
 mod manifest;
+mod overlay;
 pub mod partial;
 mod slice;
 mod stored;

@@ -1,21 +1,26 @@
-//! One whole file: resumed, checksummed, and given its name only when it is right.
+//! One file's bytes from the hub. A transfer resumes where it broke off, and a whole file gets
+//! its name only when its hash is right.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{Read, Write};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use coli_host::progress::Progress;
 use indicatif::DecimalBytes;
 use reqwest::Url;
-use ring::digest;
+use reqwest::blocking::Response;
 
-use crate::cache::create_parent;
-use crate::http::{Failure, Http, TRANSFER_RETRIES, body_offset};
-use crate::id::is_hex;
+use crate::hash::{BUFFER_BYTES, Hasher};
+use crate::http::{Http, StorageAddress, body_offset};
 use crate::listing::Entry;
+use crate::retry::{Failure, TRANSFER_RETRIES};
 
-const BUFFER_BYTES: usize = 1 << 20;
+/// A bad start that an earlier run left, or a flipped bit, deserves one fresh try.
+const CHECKSUM_ATTEMPTS: usize = 2;
+const WRONG_TWICE: &str =
+    "it arrived twice with the wrong checksum; check HF_ENDPOINT and any proxy";
 
 /// Refuses work that would fill the disk of `folder`, which need not exist yet.
 pub fn ensure_space(folder: &Path, needed: u64, remedy: &str) -> Result<()> {
@@ -30,98 +35,129 @@ pub fn ensure_space(folder: &Path, needed: u64, remedy: &str) -> Result<()> {
     Ok(())
 }
 
-/// Whether a file of the cache still has the SHA-256 that names it; `None` for any other file.
-pub fn matches_cached_hash(path: &Path, progress: &Progress) -> Result<Option<bool>> {
-    let check = || {
-        let blob = fs::canonicalize(path)?;
-        let name = blob.file_name().and_then(|name| name.to_str()).filter(|name| is_hex(name, 64));
-        let Some(name) = name else { return Ok(None) };
-        let mut hash = digest::Context::new(&digest::SHA256);
-        hash_rest(&mut File::open(&blob)?, &mut hash, |read| progress.add(read))?;
-        io::Result::Ok(Some(hex(hash.finish()) == name))
-    };
-    check().with_context(|| format!("cannot read {}", path.display()))
-}
-
-fn hash_rest(
-    file: &mut File,
-    hash: &mut digest::Context,
-    mut advance: impl FnMut(u64),
-) -> io::Result<()> {
-    let mut buffer = vec![0; BUFFER_BYTES];
-    while let read @ 1.. = file.read(&mut buffer)? {
-        hash.update(&buffer[..read]);
-        advance(read as u64);
-    }
-    Ok(())
-}
-
-fn partial_path(target: &Path) -> PathBuf {
+/// Where the bytes of `target` gather until they are all there.
+pub fn incomplete_path(target: &Path) -> PathBuf {
     target.with_added_extension("incomplete")
 }
 
-/// How much of `target` earlier runs have fetched.
-pub(crate) fn bytes_present(target: &Path, entry: &Entry) -> u64 {
-    let len = |path: &Path| fs::metadata(path).map_or(0, |file| file.len());
-    if len(target) == entry.size { entry.size } else { len(&partial_path(target)).min(entry.size) }
+/// The error for a download that could not be written.
+pub fn cannot_write(path: &Path) -> String {
+    format!("cannot write {}; make room, or check the permissions, and try again", path.display())
 }
 
-pub(crate) fn fetch(
-    http: &Http,
-    url: &Url,
-    name: &str,
-    entry: &Entry,
-    target: &Path,
-    progress: &Progress,
-) -> Result<()> {
-    if fs::metadata(target).is_ok_and(|file| file.len() == entry.size) {
-        progress.skip(entry.size);
-        return Ok(());
-    }
-    create_parent(target)?;
-    let mut partial = Partial::open(partial_path(target), entry, progress)?;
-    // A bad start left by an earlier run, or a flipped bit, deserves one fresh try.
-    for _ in 0..2 {
-        http.retry(name, TRANSFER_RETRIES, || partial.extend(http, url))?;
-        if partial.is_right() {
-            return partial.finish(target);
+pub(crate) fn create_parent(path: &Path) -> Result<()> {
+    let parent = path.parent().unwrap_or(Path::new("."));
+    fs::create_dir_all(parent).with_context(|| cannot_write(parent))
+}
+
+/// A file of one commit on the hub.
+pub(crate) struct HubFile<'a> {
+    pub(crate) http: &'a Http,
+    pub(crate) name: &'a str,
+    pub(crate) entry: &'a Entry,
+    pub(crate) url: Url,
+    pub(crate) storage: &'a StorageAddress,
+}
+
+impl HubFile<'_> {
+    /// Downloads the file, and then replaces whatever is at `target`.
+    pub(crate) fn save(&self, target: &Path, progress: &Progress) -> Result<()> {
+        create_parent(target)?;
+        let mut partial = Partial::open(incomplete_path(target), self, progress)?;
+        for _ in 0..CHECKSUM_ATTEMPTS {
+            self.http.retry(self.name, TRANSFER_RETRIES, || partial.extend())?;
+            if partial.hasher.matches() {
+                return partial.finish(target);
+            }
+            tracing::warn!("{} does not match its checksum; discarding it", self.name);
+            partial.restart()?;
         }
-        tracing::warn!("{name} does not match its checksum; discarding it");
-        partial.restart()?;
+        bail!(WRONG_TWICE)
     }
-    Err(anyhow!("it arrived twice with the wrong checksum; check HF_ENDPOINT and any proxy"))
+
+    /// Downloads the file into memory.
+    pub(crate) fn read(&self) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; self.entry.size as usize];
+        for _ in 0..CHECKSUM_ATTEMPTS {
+            self.read_at(0, &mut bytes)?;
+            let mut hasher = self.hasher();
+            hasher.update(&bytes);
+            if hasher.matches() {
+                return Ok(bytes);
+            }
+        }
+        bail!(WRONG_TWICE)
+    }
+
+    pub(crate) fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        let (mut filled, end) = (0, offset + buffer.len() as u64);
+        self.http.retry(self.name, TRANSFER_RETRIES, || {
+            let (before, start) = (filled, offset + filled as u64);
+            if start == end {
+                return Ok(());
+            }
+            let mut response = self.request(start..end)?;
+            if body_offset(&response)? != start {
+                let advice = "the server ignores byte ranges; download the whole model instead";
+                return Err(anyhow!(advice).into());
+            }
+            while filled < buffer.len() {
+                filled += read_some(&mut response, &mut buffer[filled..], filled > before)?;
+            }
+            Ok(())
+        })
+    }
+
+    fn request(&self, range: Range<u64>) -> Result<Response, Failure> {
+        match range == (0..self.entry.size) {
+            true => self.http.get(&self.url),
+            false => self.http.get_range(&self.url, self.storage, range),
+        }
+    }
+
+    fn hasher(&self) -> Hasher<'_> {
+        Hasher::new(self.entry.hash(), self.entry.size)
+    }
+}
+
+/// Reads at least one byte. `advanced` says whether this reply has gained any ground so far.
+fn read_some(body: &mut impl Read, buffer: &mut [u8], advanced: bool) -> Result<usize, Failure> {
+    match body.read(buffer) {
+        Ok(0) => Err(Failure::broken(anyhow!("the reply ended early"), advanced)),
+        result => result.map_err(|error| Failure::broken(error, advanced)),
+    }
 }
 
 /// The start of a file, with the hash of what it holds so far.
 struct Partial<'a> {
     path: PathBuf,
     file: File,
-    entry: &'a Entry,
+    source: &'a HubFile<'a>,
     len: u64,
     /// The most that it has held, so that bytes fetched twice count as progress once.
     furthest: u64,
-    hash: digest::Context,
+    hasher: Hasher<'a>,
     progress: &'a Progress,
 }
 
 impl<'a> Partial<'a> {
-    fn open(path: PathBuf, entry: &'a Entry, progress: &'a Progress) -> Result<Self> {
+    fn open(path: PathBuf, source: &'a HubFile<'a>, progress: &'a Progress) -> Result<Self> {
         let file = File::options().read(true).append(true).create(true).open(&path);
         let mut file = file.with_context(|| cannot_write(&path))?;
-        let (mut hash, mut len) = (empty_hash(entry), 0);
-        hash_rest(&mut file, &mut hash, |read| len += read)?;
-        let furthest = len.min(entry.size);
+        let (mut hasher, mut len) = (source.hasher(), 0);
+        hasher.read(&mut file, |read| len += read)?;
+        let furthest = len.min(source.entry.size);
         progress.skip(furthest);
-        Ok(Self { path, file, entry, len, furthest, hash, progress })
+        Ok(Self { path, file, source, len, furthest, hasher, progress })
     }
 
     /// Fetches the rest.
-    fn extend(&mut self, http: &Http, url: &Url) -> Result<(), Failure> {
-        let size = self.entry.size;
+    fn extend(&mut self) -> Result<(), Failure> {
+        let size = self.source.entry.size;
         if self.len >= size {
             return Ok(());
         }
-        let response = http.get(url, (self.len > 0).then_some((self.len, size - self.len)))?;
+        let response = self.source.request(self.len..size)?;
         match body_offset(&response)? {
             offset if offset == self.len => {}
             0 => self.restart()?,
@@ -131,21 +167,15 @@ impl<'a> Partial<'a> {
         let mut body = response.take(size - self.len);
         let mut buffer = vec![0; BUFFER_BYTES];
         while self.len < size {
-            match body.read(&mut buffer) {
-                Ok(0) => {
-                    let error = anyhow!("the reply ended after {} of {size} bytes", self.len);
-                    return Err(Failure::broken(error, self.furthest > before));
-                }
-                Ok(read) => self.append(&buffer[..read])?,
-                Err(error) => return Err(Failure::broken(error, self.furthest > before)),
-            }
+            let read = read_some(&mut body, &mut buffer, self.furthest > before)?;
+            self.append(&buffer[..read])?;
         }
         Ok(())
     }
 
     fn append(&mut self, bytes: &[u8]) -> Result<()> {
         self.file.write_all(bytes).with_context(|| cannot_write(&self.path))?;
-        self.hash.update(bytes);
+        self.hasher.update(bytes);
         self.len += bytes.len() as u64;
         self.progress.add(self.len.saturating_sub(self.furthest));
         self.furthest = self.furthest.max(self.len);
@@ -155,12 +185,8 @@ impl<'a> Partial<'a> {
     fn restart(&mut self) -> Result<()> {
         // Windows cannot shorten a file through a handle that appends.
         File::create(&self.path).with_context(|| cannot_write(&self.path))?;
-        (self.len, self.hash) = (0, empty_hash(self.entry));
+        (self.len, self.hasher) = (0, self.source.hasher());
         Ok(())
-    }
-
-    fn is_right(&self) -> bool {
-        hex(self.hash.clone().finish()) == self.entry.hash()
     }
 
     fn finish(self, target: &Path) -> Result<()> {
@@ -168,25 +194,4 @@ impl<'a> Partial<'a> {
         drop(self.file);
         fs::rename(&self.path, target).with_context(|| cannot_write(target))
     }
-}
-
-fn empty_hash(entry: &Entry) -> digest::Context {
-    match entry.lfs_sha256 {
-        Some(_) => digest::Context::new(&digest::SHA256),
-        None => git_blob_hash(entry.size),
-    }
-}
-
-pub(crate) fn git_blob_hash(size: u64) -> digest::Context {
-    let mut hash = digest::Context::new(&digest::SHA1_FOR_LEGACY_USE_ONLY);
-    hash.update(format!("blob {size}\0").as_bytes());
-    hash
-}
-
-pub(crate) fn hex(digest: digest::Digest) -> String {
-    digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
-fn cannot_write(path: &Path) -> String {
-    format!("cannot write {}; make room on that disk, then repeat the command", path.display())
 }

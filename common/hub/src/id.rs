@@ -16,7 +16,7 @@ pub struct ModelId {
 }
 
 impl ModelId {
-    /// `owner/name`.
+    /// The repository, as `owner/name`.
     pub fn repo(&self) -> &str {
         &self.repo
     }
@@ -25,7 +25,8 @@ impl ModelId {
         &self.revision
     }
 
-    pub(crate) fn at(&self, commit: &str) -> Self {
+    /// The same repository at one commit.
+    pub fn at(&self, commit: &str) -> Self {
         Self { repo: self.repo.clone(), revision: commit.to_owned() }
     }
 }
@@ -60,14 +61,6 @@ fn is_name(part: &str) -> bool {
     (1..=MAX_PART_LEN).contains(&part.len())
         && !part.starts_with(['.', '-'])
         && part.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
-}
-
-pub(crate) fn is_hex(text: &str, digits: usize) -> bool {
-    text.len() == digits && text.bytes().all(|b| matches!(b, b'0'..=b'9' | b'a'..=b'f'))
-}
-
-pub(crate) fn is_commit(text: &str) -> bool {
-    is_hex(text, 40)
 }
 
 #[cfg(test)]

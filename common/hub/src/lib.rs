@@ -1,31 +1,45 @@
-//! Downloads from the Hugging Face hub into its standard cache.
+//! Downloads from the Hugging Face hub into the cache that `huggingface_hub` uses too.
 //!
-//! [`Hub::open`] pins a model id to one commit and lists its files. The resulting [`Repo`]
+//! [`Hub::latest`] pins a model id to one commit and lists its files. The resulting [`Repo`]
 //! downloads whole files or reads byte ranges of them. Every call blocks, so keep them off an
-//! async runtime's threads. This crate does not know which files a model needs.
+//! async runtime's threads, and the program must have installed a `rustls` provider. This crate
+//! does not know which files a model needs.
 
 mod cache;
 mod download;
+mod hash;
 mod http;
 mod id;
 mod listing;
-#[cfg(any(test, feature = "mock"))]
-pub mod mock;
+mod refusal;
 mod repo;
+mod retry;
 mod settings;
 #[cfg(test)]
 mod tests;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
-pub use crate::download::{ensure_space, matches_cached_hash};
+pub use crate::cache::{ModelCache, lock};
+pub use crate::download::{cannot_write, ensure_space, incomplete_path};
+pub use crate::hash::file_matches;
+use crate::http::Http;
 pub use crate::id::ModelId;
+pub use crate::refusal::AccessDenied;
 pub use crate::repo::Repo;
 pub use crate::settings::Settings;
-use crate::{cache::RepoCache, http::Http};
+
+/// Superseded by `source::verify_download`.
+pub fn matches_cached_hash(
+    path: &std::path::Path,
+    progress: &coli_host::progress::Progress,
+) -> Result<Option<bool>> {
+    let blob = path.read_link().unwrap_or_default();
+    let hash = blob.file_name().and_then(|name| name.to_str()).filter(|name| hash::is_sha256(name));
+    hash.map(|hash| file_matches(path, hash, |read| progress.add(read))).transpose()
+}
 
 /// A hub and the cache of what came from it. Making one does not touch the network.
 #[derive(Clone)]
@@ -43,42 +57,31 @@ impl Hub {
         Ok(Self::new(Settings::from_env()?))
     }
 
-    /// The cache's snapshot of this model, whole or not. It never uses the network.
-    pub fn cached_folder(&self, id: &ModelId) -> Option<PathBuf> {
-        let cache = self.cache(id);
-        Some(cache.snapshot(&cache.commit(id)?)).filter(|folder| folder.is_dir())
+    pub fn is_offline(&self) -> bool {
+        self.http.settings.offline
     }
 
-    /// The commit that the cache knows, if it has its file list. It never uses the network.
-    pub fn cached(&self, id: &ModelId) -> Option<Repo> {
+    pub fn cache(&self, id: &ModelId) -> ModelCache {
+        ModelCache::new(&self.http.settings.cache, id)
+    }
+
+    /// Superseded by `source::cached_folder`.
+    pub fn cached_folder(&self, id: &ModelId) -> Option<std::path::PathBuf> {
         let cache = self.cache(id);
-        let commit = cache.commit(id)?;
-        let listing = cache.listing(&commit)?;
-        Some(Repo::new(self.http.clone(), cache, id.clone(), commit, listing))
+        Some(cache.snapshot(cache.commits().first()?)).filter(|folder| folder.is_dir())
+    }
+
+    /// One commit of a model, if the cache has its file list. This never uses the network.
+    pub fn cached(&self, id: &ModelId, commit: &str) -> Option<Repo> {
+        let cache = self.cache(id);
+        let listing = cache.listing(commit)?;
+        Some(Repo::new(self.http.clone(), cache, commit.to_owned(), listing))
     }
 
     /// The commit that the hub has now for this id.
     pub fn latest(&self, id: &ModelId) -> Result<Repo> {
         let (commit, listing) = listing::fetch(&self.http, id)
             .with_context(|| format!("cannot look up {id} at {}", self.http.settings.endpoint))?;
-        Ok(Repo::new(self.http.clone(), self.cache(id), id.clone(), commit, listing))
-    }
-
-    /// The commit that the cache knows, or else the latest.
-    pub fn open(&self, id: &ModelId) -> Result<Repo> {
-        self.cached(id).map_or_else(|| self.latest(id), Ok)
-    }
-
-    pub fn is_offline(&self) -> bool {
-        self.http.settings.offline
-    }
-
-    /// A folder for what other tools must not mistake for this model's files, such as parts of them.
-    pub fn assets_folder(&self, id: &ModelId) -> PathBuf {
-        self.cache(id).assets()
-    }
-
-    fn cache(&self, id: &ModelId) -> RepoCache {
-        RepoCache::new(&self.http.settings.cache, id)
+        Ok(Repo::new(self.http.clone(), self.cache(id), commit, listing))
     }
 }

@@ -5,13 +5,14 @@ use std::io::Read;
 
 use anyhow::{Context, Result, bail, ensure};
 use reqwest::Url;
-use reqwest::header::LINK;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::ModelId;
-use crate::http::{Failure, Http, LOOKUP_RETRIES};
-use crate::id::{is_commit, is_hex};
+use crate::hash::{is_sha1, is_sha256};
+use crate::http::Http;
+use crate::id::ModelId;
+use crate::refusal::{self, header};
+use crate::retry::{Failure, LOOKUP_RETRIES};
 
 const FORMAT_VERSION: u32 = 1;
 const MAX_REPLY_BYTES: u64 = 64 << 20;
@@ -45,16 +46,16 @@ impl Entry {
 }
 
 impl Listing {
-    /// Names and hashes become paths, so none may lead out of the cache.
+    /// Checks the entries. Names and hashes become paths, so none may lead out of the cache.
     pub(crate) fn validated(self) -> Result<Self> {
         ensure!(self.format_version == FORMAT_VERSION, "the file list has an unknown version");
         for (name, entry) in &self.files {
             let is_plain = |part: &str| !["", ".", ".."].contains(&part) && !part.contains('\\');
-            let digits = if entry.lfs_sha256.is_some() { 64 } else { 40 };
+            let is_hash = if entry.lfs_sha256.is_some() { is_sha256 } else { is_sha1 };
             ensure!(
                 name.split('/').all(is_plain)
                     && !(cfg!(windows) && name.contains(':'))
-                    && is_hex(entry.hash(), digits)
+                    && is_hash(entry.hash())
                     && entry.size <= MAX_FILE_BYTES,
                 "the file list has an impossible entry, {name:?}; check HF_ENDPOINT"
             );
@@ -86,12 +87,13 @@ struct Lfs {
     oid: String,
 }
 
+/// Asks the hub for the commit that `id` names now, and for its files.
 pub(crate) fn fetch(http: &Http, id: &ModelId) -> Result<(String, Listing)> {
     let api = |route, revision| {
         http.url(["api", "models"].into_iter().chain(id.repo().split('/')).chain([route, revision]))
     };
     let (Revision { sha: commit }, _) = get_json(http, id, &api("revision", id.revision())?)?;
-    ensure!(is_commit(&commit), "the reply names no commit; check HF_ENDPOINT");
+    ensure!(is_sha1(&commit), "the reply names no commit; check HF_ENDPOINT");
 
     let mut url = api("tree", &commit)?;
     url.set_query(Some("recursive=true&expand=false"));
@@ -106,6 +108,10 @@ pub(crate) fn fetch(http: &Http, id: &ModelId) -> Result<(String, Listing)> {
                 lfs_sha256: item.lfs.map(|lfs| lfs.oid),
                 xet_hash: item.xet_hash,
             };
+            // Anyone may list a gated model, but its hashes are asterisks until access is granted.
+            if entry.hash().starts_with('*') {
+                return Err(refusal::gated(http.settings.token.is_some()));
+            }
             files.insert(item.path, entry);
         }
         // Mirrors pass on links that name the hub itself, so only the query is followed.
@@ -125,8 +131,8 @@ pub(crate) fn fetch(http: &Http, id: &ModelId) -> Result<(String, Listing)> {
 /// One page of an API reply, and the address of the next.
 fn get_json<T: DeserializeOwned>(http: &Http, id: &ModelId, url: &Url) -> Result<(T, Option<Url>)> {
     http.retry(id.repo(), LOOKUP_RETRIES, || {
-        let response = http.get(url, None)?;
-        let links = response.headers().get(LINK).and_then(|value| value.to_str().ok());
+        let response = http.get(url)?;
+        let links = header(response.headers(), "link");
         let next = links
             .and_then(|links| links.split(',').find(|link| link.contains("rel=\"next\"")))
             .and_then(|link| url.join(link.split_once('<')?.1.split_once('>')?.0).ok());

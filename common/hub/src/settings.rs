@@ -12,7 +12,7 @@ const MAX_TIMEOUT: Duration = Duration::from_secs(3600);
 /// Where the hub and its cache are, and how long to wait for it.
 #[derive(Clone)]
 pub struct Settings {
-    /// Without a trailing slash.
+    /// The hub's address, without a trailing slash.
     pub endpoint: String,
     pub token: Option<String>,
     pub cache: PathBuf,
@@ -40,9 +40,13 @@ impl Settings {
             .context("this user has no home folder to keep models in; set HF_HOME")?;
         let token_file = path("HF_TOKEN_PATH").or_else(|| Some(home?.join("token")));
         let token = text("HF_TOKEN")
-            .or_else(|| std::fs::read_to_string(token_file?).ok())
+            .or_else(|| coli_host::text::read(&token_file?).ok())
             .map(|token| token.trim().to_owned())
             .filter(|token| !token.is_empty());
+        ensure!(
+            token.iter().flat_map(|token| token.bytes()).all(|byte| byte.is_ascii_graphic()),
+            "HF_TOKEN, or the file `token` in HF_HOME, holds characters that no token has; copy it again"
+        );
 
         let endpoint = text("HF_ENDPOINT").unwrap_or_else(|| DEFAULT_ENDPOINT.to_owned());
         ensure!(
@@ -98,10 +102,11 @@ mod tests {
     #[test]
     fn the_token_comes_from_the_variable_or_the_login_file() {
         let home = tempfile::tempdir().unwrap();
-        std::fs::write(home.path().join("token"), "saved\n").unwrap();
+        std::fs::write(home.path().join("token"), "\u{feff}saved\r\n").unwrap();
         let home = ("HF_HOME", home.path().to_str().unwrap());
         assert_eq!(settings(&[home, ("HF_TOKEN", "")]).unwrap().token.unwrap(), "saved");
         assert_eq!(settings(&[home, ("HF_TOKEN", "given")]).unwrap().token.unwrap(), "given");
+        assert!(settings(&[home, ("HF_TOKEN", "two\nlines")]).is_err());
     }
 
     #[test]

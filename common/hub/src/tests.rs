@@ -5,11 +5,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
-use coli_host::progress::Progress;
+use coli_testkit::hub::{Fault, MODEL, MockHub};
 use tempfile::TempDir;
 
-use crate::mock::{Fault, MODEL, MockHub};
-use crate::{Hub, ModelId, Settings, matches_cached_hash};
+use crate::{AccessDenied, Hub, ModelId, Repo, Settings};
 
 const WEIGHTS: &str = "model.safetensors";
 const SIZE: usize = 100_000;
@@ -36,22 +35,45 @@ fn message<T>(result: Result<T>) -> String {
 
 impl Setup {
     fn new(faults: impl IntoIterator<Item = Fault>) -> Self {
+        // In the program, `main` does this.
+        #[allow(deprecated, reason = "the alternative provider needs cmake to build")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
         let small = ["config.json", "README.md", "empty", "onnx/model.onnx"];
         let contents = ["{}", "hello", "", "other"].map(|text| text.as_bytes().to_vec());
         let files = small.into_iter().zip(contents).chain([(WEIGHTS, weights())]);
         let server = MockHub::start(files.map(|(name, bytes)| (name.into(), bytes)).collect());
         let (server, cache) = (server.unwrap(), tempfile::tempdir().unwrap());
         server.state().faults.extend(faults);
-        Self { settings: server.settings(cache.path()), server, cache }
+        let settings = Settings {
+            endpoint: server.endpoint().to_owned(),
+            token: None,
+            cache: cache.path().to_owned(),
+            offline: false,
+            timeout: Duration::from_secs(60),
+            backoff: Duration::from_millis(1),
+        };
+        Self { server, cache, settings }
     }
 
     fn hub(&self) -> Hub {
         Hub::new(self.settings.clone())
     }
 
+    /// The commit that the cache knows, or else the latest.
+    fn open(&self) -> Result<Repo> {
+        let hub = self.hub();
+        let cached = self.commits().first().and_then(|commit| hub.cached(&id(), commit));
+        cached.map_or_else(|| hub.latest(&id()), Ok)
+    }
+
+    fn commits(&self) -> Vec<String> {
+        self.hub().cache(&id()).commits()
+    }
+
     fn pull(&self) -> Result<PathBuf> {
-        let repo = self.hub().open(&id())?;
-        let folder = repo.download(&["config.json", "empty", WEIGHTS])?;
+        let repo = self.open()?;
+        repo.download(&["config.json", "empty", WEIGHTS])?;
+        let folder = repo.folder();
         repo.remember()?;
         assert_eq!(fs::read(folder.join(WEIGHTS))?, weights());
         Ok(folder)
@@ -59,7 +81,7 @@ impl Setup {
 
     fn range(&self, offset: usize, len: usize) -> Result<()> {
         let mut buffer = vec![0; len];
-        self.hub().open(&id())?.read_at(WEIGHTS, offset as u64, &mut buffer)?;
+        self.open()?.read_at(WEIGHTS, offset as u64, &mut buffer)?;
         assert_eq!(buffer, weights()[offset..offset + len]);
         Ok(())
     }
@@ -77,7 +99,7 @@ fn files_land_in_the_standard_layout() {
     assert_eq!(link, PathBuf::from("../../blobs").join(CONFIG_HASH));
     assert!(!folder.join("README.md").exists());
 
-    setup.hub().open(&id()).unwrap().download(&["onnx/model.onnx"]).unwrap();
+    setup.open().unwrap().download(&["onnx/model.onnx"]).unwrap();
     assert_eq!(fs::read(folder.join("onnx/model.onnx")).unwrap(), b"other");
 }
 
@@ -116,7 +138,7 @@ fn a_silent_connection_is_given_up_and_resumed() {
 
 #[test]
 fn a_later_run_resumes_a_failed_download() {
-    let setup = Setup::new([Fault::Cut(60_000)].into_iter().chain([Fault::Status(500); 7]));
+    let setup = Setup::new([Fault::Cut(60_000)].into_iter().chain([Fault::Status(500); 8]));
     assert!(message(setup.pull()).contains("busy or down"));
     setup.pull().unwrap();
     assert_eq!(setup.server.state().weight_bytes, SIZE);
@@ -146,14 +168,29 @@ fn truncated_weights_in_the_cache_are_replaced() {
 }
 
 #[test]
-#[cfg(unix)]
-fn cached_weights_can_be_checked_against_their_name() {
+fn repair_replaces_damaged_weights_and_keeps_a_copy_of_each_edit() {
     let setup = Setup::new([]);
     let folder = setup.pull().unwrap();
-    let check = |name| matches_cached_hash(&folder.join(name), &Progress::bytes("", 0)).unwrap();
-    assert_eq!((check(WEIGHTS), check("config.json")), (Some(true), None));
     fs::write(folder.join(WEIGHTS), vec![0; SIZE]).unwrap();
-    assert_eq!(check(WEIGHTS), Some(false));
+    for edit in ["[1]", "[2]"] {
+        fs::write(folder.join("config.json"), edit).unwrap();
+        setup.open().unwrap().repair(&["config.json", WEIGHTS]).unwrap();
+        assert_eq!(fs::read(folder.join("config.json")).unwrap(), b"{}");
+    }
+    assert_eq!(fs::read(folder.join(WEIGHTS)).unwrap(), weights());
+    assert_eq!(setup.server.state().weight_bytes, 2 * SIZE);
+    let edited = setup.hub().cache(&id()).assets().join("edited");
+    assert_eq!(fs::read(edited.join("config.json")).unwrap(), b"[1]");
+    assert_eq!(fs::read(edited.join("config.json.new")).unwrap(), b"[2]");
+}
+
+#[test]
+fn a_damaged_blob_is_not_linked_again() {
+    let setup = Setup::new([]);
+    let link = setup.pull().unwrap().join(WEIGHTS);
+    fs::write(&link, vec![0; SIZE]).unwrap();
+    fs::remove_file(&link).unwrap();
+    setup.pull().unwrap();
 }
 
 #[test]
@@ -162,10 +199,10 @@ fn a_new_commit_reuses_unchanged_files_and_takes_over_when_remembered() {
     let old = setup.pull().unwrap();
     setup.server.state().files.insert("config.json".into(), b"[]".into());
     let latest = setup.hub().latest(&id()).unwrap();
-    let new = latest.download(&["config.json", WEIGHTS]).unwrap();
-    assert_eq!(setup.hub().cached_folder(&id()), Some(old));
+    latest.download(&["config.json", WEIGHTS]).unwrap();
+    assert_eq!(setup.open().unwrap().folder(), old);
     latest.remember().unwrap();
-    assert_eq!(setup.hub().cached_folder(&id()), Some(new));
+    assert_eq!(setup.open().unwrap().folder(), latest.folder());
     assert_eq!(setup.server.state().weight_bytes, SIZE);
 }
 
@@ -173,11 +210,8 @@ fn a_new_commit_reuses_unchanged_files_and_takes_over_when_remembered() {
 fn the_token_goes_to_the_hub_alone() {
     let mut setup = Setup::new([]);
     setup.server.state().token = Some("secret".into());
-    assert!(
-        message(setup.pull()).contains("gated; accept its terms on its page, and set HF_TOKEN")
-    );
     setup.settings.token = Some("secret".into());
-    let repo = setup.hub().open(&id()).unwrap();
+    let repo = setup.open().unwrap();
     for offset in 0..2 {
         repo.read_at(WEIGHTS, offset, &mut [0; 4]).unwrap();
     }
@@ -205,7 +239,9 @@ fn a_model_larger_than_the_disk_is_refused_before_any_transfer() {
 #[test]
 fn unknown_models_and_unsafe_names_are_refused() {
     let setup = Setup::new([]);
-    assert!(message(setup.hub().open(&"no/such".parse().unwrap())).contains("check the spelling"));
+    assert!(
+        message(setup.hub().latest(&"no/such".parse().unwrap())).contains("check the spelling")
+    );
     setup.server.state().files.insert("../outside".into(), Vec::new());
     assert!(message(setup.pull()).contains("impossible entry"));
 }
@@ -217,7 +253,7 @@ fn concurrent_downloads_take_turns_on_the_standard_lock() {
     fs::create_dir_all(&locks).unwrap();
     let lock = File::create(locks.join(format!("{CONFIG_HASH}.lock"))).unwrap();
     lock.lock().unwrap();
-    let repo = setup.hub().open(&id()).unwrap();
+    let repo = setup.open().unwrap();
     std::thread::scope(|scope| {
         let pulls = [(); 3].map(|()| scope.spawn(|| setup.pull().unwrap()));
         while repo.cached_file(WEIGHTS).is_none() && !pulls.iter().all(|pull| pull.is_finished()) {
@@ -228,4 +264,80 @@ fn concurrent_downloads_take_turns_on_the_standard_lock() {
         assert!(!written_while_locked);
     });
     assert_eq!(setup.server.state().weight_bytes, SIZE);
+}
+
+#[test]
+fn many_ranges_cost_one_resolve_until_the_address_expires() {
+    let setup = Setup::new([]);
+    let repo = setup.open().unwrap();
+    for round in 1..=2 {
+        std::thread::scope(|scope| {
+            for offset in 0..20 {
+                let repo = &repo;
+                scope.spawn(move || {
+                    let mut byte = [0];
+                    repo.read_at(WEIGHTS, offset.into(), &mut byte).unwrap();
+                    assert_eq!(byte, [offset]);
+                });
+            }
+        });
+        let mut state = setup.server.state();
+        assert_eq!((state.resolves, state.weight_bytes), (round, round * 20));
+        state.signing_key += 1;
+    }
+}
+
+#[test]
+fn a_renamed_model_is_followed_to_its_storage() {
+    let setup = Setup::new([]);
+    let repo = setup.hub().latest(&"test/renamed".parse().unwrap()).unwrap();
+    for offset in 0..3 {
+        repo.read_at(WEIGHTS, offset, &mut [0; 4]).unwrap();
+    }
+    assert_eq!(setup.server.state().resolves, 1);
+}
+
+#[test]
+fn the_rate_limit_is_waited_out_and_not_run_into() {
+    // With none left, the first request cannot know, and is refused once.
+    for (left, refusals) in [(1, 0), (0, 1)] {
+        let setup = Setup::new([]);
+        setup.server.state().resolves_left = Some(left);
+        let repo = setup.open().unwrap();
+        repo.read_at(WEIGHTS, 1, &mut [0; 4]).unwrap();
+        assert_eq!(repo.read("README.md").unwrap(), b"hello");
+        assert_eq!(setup.server.state().over_limit, refusals);
+    }
+}
+
+#[test]
+fn gated_models_and_bad_tokens_are_called_so() {
+    let mut setup = Setup::new([]);
+    setup.server.state().token = Some("secret".into());
+    let gated = "gated; accept its terms on its page, and set HF_TOKEN";
+    for (token, cause) in [(None, gated), (Some("old"), "token as invalid or expired")] {
+        setup.settings.token = token.map(String::from);
+        let error = setup.pull().unwrap_err();
+        assert!(error.is::<AccessDenied>() && format!("{error:#}").contains(cause), "{error:#}");
+    }
+}
+
+#[test]
+fn a_commit_that_another_revision_names_does_not_stand_in_for_this_one() {
+    let setup = Setup::new([]);
+    let root = setup.cache.path().join("models--test--model");
+    let [earlier, tagged, latest] = ["a", "b", "c"].map(|digit| digit.repeat(40));
+    for commit in [&earlier, &tagged, &latest] {
+        fs::create_dir_all(root.join("snapshots").join(commit)).unwrap();
+    }
+    coli_host::write_atomic(&root.join("refs/refs/pr/3"), tagged.as_bytes()).unwrap();
+    assert!(setup.commits().is_empty());
+    fs::write(root.join("refs/main"), &latest).unwrap();
+    assert_eq!(setup.commits(), [&*latest, &earlier]);
+
+    // Once coli has finished a download itself, it need not guess.
+    setup.pull().unwrap();
+    let pulled = setup.commits().remove(0);
+    fs::write(root.join("refs/main"), &latest).unwrap();
+    assert_eq!(setup.commits(), [latest, pulled]);
 }

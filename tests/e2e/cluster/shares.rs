@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
-use coli_hub::mock::{self, MockHub};
+use coli_testkit::hub::{MODEL, MockHub};
 
 use super::harness::{Lan, TRANSPORTS};
 use crate::support::{Outcome, fixture};
@@ -14,7 +14,7 @@ const EXPERT_BYTES: usize = 3 * 96 * 64 * 2;
 /// A hub that serves the model, and the folder of a download from it that has no experts.
 pub fn pull_dense_only(lan: &Lan) -> (MockHub, PathBuf) {
     let hub = MockHub::of_folder(&lan.model).unwrap();
-    let mut pull = lan.coli(["pull", "--dense-only", "--model", mock::MODEL]);
+    let mut pull = lan.coli(["pull", "--dense-only", "--model", MODEL]);
     let folder =
         pull.env("HF_ENDPOINT", hub.endpoint()).env_remove("HF_HUB_OFFLINE").succeeds().stdout;
     (hub, folder.trim_end().into())
@@ -57,7 +57,7 @@ fn a_corrupt_record_is_fetched_again_even_if_it_is_the_only_copy() {
     let answer = || {
         let coordinator = lan.listen_with(&dense, "127.0.0.1:0", &["--min-workers", "1"], &[]);
         let mut worker = coordinator.worker("w");
-        worker.args(["--cap", "0", "--model", mock::MODEL]).env("HF_ENDPOINT", hub.endpoint());
+        worker.args(["--cap", "0", "--model", MODEL]).env("HF_ENDPOINT", hub.endpoint());
         let _worker = lan.start(worker.env_remove("HF_HUB_OFFLINE"));
         coordinator.gives_the_same_logits();
     };
@@ -79,7 +79,7 @@ fn no_machine_needs_the_whole_model() {
     hub.state().weight_bytes = 0;
     let _workers = TRANSPORTS.map(|name| {
         let mut worker = coordinator.worker(name);
-        worker.args(["--transport", name, "--model", mock::MODEL, "--store-gb", "0.0004"]);
+        worker.args(["--transport", name, "--model", MODEL, "--store-gb", "0.0004"]);
         lan.start(worker.env("HF_ENDPOINT", hub.endpoint()).env_remove("HF_HUB_OFFLINE"))
     });
     assert_eq!(coordinator.gives_the_same_logits()["remote_share"], 1.0);

@@ -1,18 +1,26 @@
-//! Where a model comes from: a folder, or a hub id and the files of it that we need.
+//! Where a model comes from: a folder, or a hub id and the files of it that coli needs.
 
-mod partial;
+mod cached;
+mod dense_only;
+mod files;
+mod indexer;
 mod pull;
 mod remote;
+mod verify;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
-use coli_checkpoint::Checkpoint;
-use coli_hub::{Hub, ModelId};
+use anyhow::{Result, bail, ensure};
+use coli_checkpoint::{CONFIG_FILE, Checkpoint, partial};
+use coli_hub::{AccessDenied, Hub, ModelId, Repo};
 
-pub(crate) use self::pull::{SUPPORT_FILES, cached, latest};
+use self::cached::Download;
+pub use self::cached::cached_folder;
+pub(crate) use self::files::SUPPORT_FILES;
+pub use self::indexer::with_indexer;
 pub use self::pull::{pull, pull_dense_only};
 pub(crate) use self::remote::{Remote, with_connections};
+pub use self::verify::{Verdict, verify_download};
 
 /// What the user named.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,9 +51,18 @@ impl Source {
 
 /// The folder that holds this model, after downloading whatever the cache lacks of a hub id.
 pub fn resolve(model: &str) -> Result<PathBuf> {
-    match Source::parse(model)? {
-        Source::Folder(folder) => Ok(folder),
-        Source::Hub(id) => pull::cached_or_pull(&Hub::from_env()?, &id),
+    let id = match Source::parse(model)? {
+        Source::Folder(folder) => return Ok(folder),
+        Source::Hub(id) => id,
+    };
+    let hub = Hub::from_env()?;
+    match Download::find(&hub, &id) {
+        Some(download) if download.is_whole => Ok(download.folder),
+        Some(download) => {
+            tracing::info!("only the dense part of {id} is here; `coli pull` fetches its experts");
+            Ok(download.folder)
+        }
+        None => pull::download_missing(latest(&hub, &id)?),
     }
 }
 
@@ -56,25 +73,51 @@ pub fn open(folder: &Path) -> Result<Checkpoint> {
 
 /// Whether a folder has more of a model than its config.
 pub fn has_weights(folder: &Path) -> bool {
-    let mut entries = folder.read_dir().into_iter().flatten().flatten();
-    coli_checkpoint::partial::is_in(folder)
-        || entries.any(|entry| pull::is_shard(&entry.file_name().to_string_lossy()))
+    partial::is_in(folder) || !files::shards_in(folder).is_empty()
 }
 
 /// Opens a model without downloading it. Of a hub id that is not cached whole, only the config and
 /// the headers are fetched, and reading a tensor fetches its byte range.
 pub fn inspect(model: &str) -> Result<Checkpoint> {
     let id = match Source::parse(model)? {
-        Source::Folder(folder) => return open(&folder),
+        Source::Folder(folder) => return Checkpoint::open(&folder),
         Source::Hub(id) => id,
     };
     let hub = Hub::from_env()?;
-    let local =
-        cached(&hub, &id).or_else(|| pull::cached_dense(&hub, &id).filter(|_| hub.is_offline()));
-    match local {
-        Some(folder) => open(&folder),
-        None => Remote::new(latest(&hub, &id)?)?.open(),
-    }
+    let repo = match Download::find(&hub, &id) {
+        Some(download) if download.is_whole || hub.is_offline() => {
+            return Checkpoint::open(&download.folder);
+        }
+        // The experts must be of the commit whose dense part is here.
+        Some(Download { commit, .. }) => {
+            hub.cached(&id, &commit).map_or_else(|| latest(&hub, &id.at(&commit)), Ok)?
+        }
+        None => latest(&hub, &id)?,
+    };
+    Remote::new(repo)?.open()
+}
+
+/// The snapshot folder, if the cache has the whole model. This never uses the network.
+pub(crate) fn cached(hub: &Hub, id: &ModelId) -> Option<PathBuf> {
+    Download::find(hub, id).filter(|download| download.is_whole).map(|download| download.folder)
+}
+
+/// The hub's latest commit of a model.
+pub(crate) fn latest(hub: &Hub, id: &ModelId) -> Result<Repo> {
+    let repo = hub.latest(id).map_err(|error| {
+        if error.is::<AccessDenied>() {
+            return error;
+        }
+        // `models/granite` is as likely a mistyped folder as a hub id, so this speaks of both.
+        let nearby = nearby_folders(Path::new(id.repo()));
+        error.context(format!("there is no folder {id}{nearby}, so it was taken for a hub id"))
+    })?;
+    ensure!(
+        repo.has(CONFIG_FILE) && repo.files().any(files::is_shard),
+        "{id} lacks {CONFIG_FILE} or safetensors weights; name the publisher's own repository, \
+         not a GGUF or other export"
+    );
+    Ok(repo)
 }
 
 /// Names the models beside a mistyped folder.
@@ -84,7 +127,7 @@ fn nearby_folders(path: &Path) -> String {
         return String::new();
     };
     let folders = entries.flatten().map(|entry| entry.path());
-    let models = folders.filter(|folder| folder.join("config.json").is_file());
+    let models = folders.filter(|folder| folder.join(CONFIG_FILE).is_file());
     let names: Vec<_> = models.take(SHOWN).map(|folder| folder.display().to_string()).collect();
     if names.is_empty() { String::new() } else { format!(" (there is {})", names.join(", ")) }
 }

@@ -1,0 +1,61 @@
+//! Which of a repository's files make up the model.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use coli_checkpoint::{CONFIG_FILE, INDEX_FILE, MANIFEST_FILE, indexed_shards};
+use coli_hub::Repo;
+
+/// What the engine and the text layer read beside the weights, where a model has them.
+pub(crate) const SUPPORT_FILES: [&str; 9] = [
+    CONFIG_FILE,
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "tiktoken.model",
+    "encoding/encoding_dsv4.py",
+];
+
+/// Every file but the shards that a download may hold.
+pub(super) fn small_files() -> impl Iterator<Item = &'static str> {
+    SUPPORT_FILES.into_iter().chain([INDEX_FILE, MANIFEST_FILE])
+}
+
+/// Whether a file may hold the model's weights. Subfolders hold other exports of the same ones.
+pub(super) fn is_shard(name: &str) -> bool {
+    name.ends_with(".safetensors") && !name.contains('/') && !name.starts_with('.')
+}
+
+/// The safetensors files in a folder, without any dangling link.
+pub(super) fn shards_in(folder: &Path) -> Vec<String> {
+    let entries = folder.read_dir().into_iter().flatten().flatten();
+    let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
+    names.filter(|name| is_shard(name) && folder.join(name).is_file()).collect()
+}
+
+/// The shards that a whole copy would open: those of the index, or else all. An index can run to
+/// 60 MB, so it is read only if the names leave a doubt.
+pub(super) fn shard_names(repo: &Repo) -> Result<Vec<String>> {
+    let names: Vec<_> = repo.files().filter(|name| is_shard(name)).map(String::from).collect();
+    if is_full_set(&names) || !repo.has(INDEX_FILE) {
+        return Ok(names);
+    }
+    let indexed = indexed_shards(&read_text(repo, INDEX_FILE)?);
+    let indexed = indexed.with_context(|| format!("{INDEX_FILE} on the hub is damaged"))?;
+    Ok(names.into_iter().filter(|name| indexed.contains(name)).collect())
+}
+
+/// Whether these are one unsharded file, or as many files as each `-of-N` says.
+pub(super) fn is_full_set(names: &[String]) -> bool {
+    let total = |name: &str| name.strip_suffix(".safetensors")?.rsplit_once("-of-")?.1.parse().ok();
+    names == ["model.safetensors"]
+        || (!names.is_empty() && names.iter().all(|name| total(name) == Some(names.len())))
+}
+
+pub(super) fn read_text(repo: &Repo, name: &str) -> Result<String> {
+    let bytes = repo.read(name)?;
+    Ok(coli_host::text::decode(&bytes).with_context(|| format!("cannot read {name}"))?.into_owned())
+}
