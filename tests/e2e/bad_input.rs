@@ -52,6 +52,50 @@ fn every_bad_shard_is_listed() {
 }
 
 #[test]
+fn an_index_that_names_none_of_the_files_is_passed_over() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.copy(&["mixtral"], "model");
+    let index = "model.safetensors.index.json";
+    fs::copy(fixture("olmoe").join(index), model.join(index)).unwrap();
+    assert!(score(&sandbox, &model).succeeds().stderr.contains("none of the shards"));
+    assert!(bits(&sandbox.written_logits()) == bits(&sandbox.logits(&fixture("mixtral"), &[])));
+    fs::remove_file(model.join("model.safetensors")).unwrap();
+    score(&sandbox, &model).fails_with(&["model-00001-of-00003", "download"]);
+}
+
+#[test]
+fn an_adapter_beside_the_weights_is_never_passed_over_in_silence() {
+    for name in ["mixtral", "olmoe"] {
+        let sandbox = Sandbox::new();
+        let model = sandbox.copy(&[name], "model");
+        fs::copy(shard(&fixture("olmoe"), 1), model.join("adapter_model.safetensors")).unwrap();
+        assert!(score(&sandbox, &model).succeeds().stderr.contains("is not applied"));
+        assert!(bits(&sandbox.written_logits()) == bits(&sandbox.logits(&fixture(name), &[])));
+        fs::write(model.join("adapter_config.json"), r#"{"peft_type": "LORA"}"#).unwrap();
+        score(&sandbox, &model).fails_with(&["adapter_model.safetensors", "LoRA", "merge"]);
+    }
+}
+
+#[test]
+fn an_unsupported_quantisation_is_named() {
+    let sandbox = Sandbox::new();
+    let header = br#"{"x.qweight": {"dtype": "I32", "shape": [1, 1], "data_offsets": [0, 4]}}"#;
+    let packed = [&(header.len() as u64).to_le_bytes()[..], header, &[0; 4]].concat();
+    let with_method = |block: Value| with_config(&sandbox, "quantization_config", block);
+    // A re-upload in BF16 often keeps the config of the release that it was widened from.
+    with_method(json!({ "quant_method": "awq" })).succeeds();
+    for (block, name) in [
+        (json!({ "quant_method": "awq" }), "\"awq\""),
+        (json!({ "quant_method": "fp8" }), "weight_block_size"),
+        (json!({ "quant_method": "compressed-tensors", "format": "pack-quantized" }), "pack-q"),
+    ] {
+        let mut command = with_method(block);
+        fs::write(shard(&sandbox.path("model"), 2), &packed).unwrap();
+        command.fails_with(&["quant_method", name, "BF16"]);
+    }
+}
+
+#[test]
 fn a_config_that_contradicts_the_weights_is_refused() {
     let sandbox = Sandbox::new();
     let cases = [
@@ -61,7 +105,7 @@ fn a_config_that_contradicts_the_weights_is_refused() {
         ("num_hidden_layers", json!(1), "is unknown"),
         ("model_type", json!("llama"), "\"llama\", an architecture that is not supported"),
         ("num_experts_per_tok", json!(9), "9 of 8 experts"),
-        ("rope_scaling", json!({"rope_type": "yarn"}), "yarn"),
+        ("rope_scaling", json!({"rope_type": "spiral"}), "spiral"),
     ];
     for (key, value, cause) in cases {
         with_config(&sandbox, key, value).fails_with(&[cause]);

@@ -1,8 +1,10 @@
-//! Conversion and downloads.
+//! Converting models to containers.
+
+mod identity;
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
@@ -206,8 +208,8 @@ fn a_hub_model_converts_shard_by_shard_and_resumes_after_a_kill() {
     let (sandbox, model) = (Sandbox::new(), fixture("olmoe"));
     let hub = MockHub::of_folder(&model).unwrap();
     let from_hub = || online(&sandbox, &hub, &["convert", "--repo", MODEL, "--model", "out"]);
-    // Each of the three shards has two reads of its header and sixteen samples. The last stalls.
-    let faults = vec![Fault::None; 3 * 18 + 2].into_iter().chain([Fault::Stall(1000)]);
+    // Each of the three shards has two reads of its header. The last download stalls.
+    let faults = vec![Fault::None; 3 * 2 + 2].into_iter().chain([Fault::Stall(1000)]);
     hub.state().faults.extend(faults);
     let mut child = from_hub().stderr(Stdio::null()).spawn().unwrap();
     let journal = sandbox.path("out").join(JOURNAL);
@@ -243,41 +245,6 @@ fn two_conversions_into_one_folder_take_turns() {
 }
 
 #[test]
-fn a_hub_id_is_downloaded_once_and_then_needs_no_network() {
-    let (sandbox, model) = (Sandbox::new(), fixture("olmoe"));
-    let hub = MockHub::of_folder(&model).unwrap();
-    hub.state().files.insert("consolidated.safetensors".into(), vec![0; 100]);
-    let folder = PathBuf::from(online(&sandbox, &hub, &["pull", MODEL]).succeeds().stdout.trim());
-    assert_eq!(hub.state().weight_bytes, weight_bytes(&model));
-    assert!(!folder.join("logits.f32").exists());
-
-    hub.state().requests = 0;
-    online(&sandbox, &hub, &["info", MODEL]).succeeds();
-    assert_eq!(
-        bits(&logits(&sandbox, Path::new(MODEL), "olmoe", &[])),
-        bits(&logits(&sandbox, &model, "olmoe", &[]))
-    );
-    // Older versions of the Python client keep no file list.
-    fs::remove_dir_all(folder.join("../../trees")).unwrap();
-    fs::write(folder.join("tokenizer.json"), "{}").unwrap();
-    online(&sandbox, &hub, &["info", MODEL]).succeeds();
-    assert_eq!(hub.state().requests, 0);
-}
-
-#[test]
-fn a_model_that_cannot_run_is_refused_before_its_weights_are_fetched() {
-    let sandbox = Sandbox::new();
-    let hub = MockHub::of_folder(&fixture("olmoe")).unwrap();
-    hub.state()
-        .files
-        .insert("config.json".into(), json!({ "model_type": "llama" }).to_string().into());
-    online(&sandbox, &hub, &["pull", MODEL]).fails_with(&["llama", "not supported"]);
-    hub.state().files.retain(|name, _| name == "config.json");
-    online(&sandbox, &hub, &["pull", MODEL]).fails_with(&["not a GGUF"]);
-    assert_eq!(hub.state().weight_bytes, 0);
-}
-
-#[test]
 fn a_mistyped_folder_is_called_a_folder() {
     let sandbox = Sandbox::new();
     sandbox.copy(&["olmoe"], "models/olmoe");
@@ -288,57 +255,4 @@ fn a_mistyped_folder_is_called_a_folder() {
         "HF_HUB_OFFLINE",
     ]);
     sandbox.coli(["info", "models/olmoe/config.json"]).fails_with(&["is a file"]);
-}
-
-#[test]
-fn info_on_a_hub_id_fetches_headers_alone() {
-    let (sandbox, model) = (Sandbox::new(), fixture("olmoe"));
-    let hub = MockHub::of_folder(&model).unwrap();
-    let info = online(&sandbox, &hub, &["info", "--json", MODEL]).json();
-    let index = read_json(&model.join("model.safetensors.index.json"));
-    assert_eq!(info["tensors"], index["weight_map"].as_object().unwrap().len());
-    assert_eq!(info["tensor_bytes"], index["metadata"]["total_size"]);
-    assert_eq!(info["file_bytes"], weight_bytes(&model));
-    let headers = weight_bytes(&model) - info["tensor_bytes"].as_u64().unwrap() as usize;
-    assert!(hub.state().weight_bytes < headers + 1000);
-}
-
-#[test]
-fn a_dense_only_pull_has_the_whole_models_identity_and_no_experts() {
-    let (sandbox, model) = (Sandbox::new(), fixture("olmoe"));
-    let hub = MockHub::of_folder(&model).unwrap();
-    let pull = || online(&sandbox, &hub, &["pull", "--dense-only", MODEL]);
-    // After the headers, the download breaks off.
-    hub.state().faults.extend([Fault::None; 12].into_iter().chain([Fault::IgnoreRange; 3]));
-    pull().fails_with(&["ignores byte ranges"]);
-    hub.state().faults.clear();
-    let folder = PathBuf::from(pull().succeeds().stdout.trim());
-    assert_eq!(weight_bytes(&folder), 0);
-
-    let (partial, whole) =
-        (coli_convert::source::open(&folder).unwrap(), coli_convert::source::open(&model).unwrap());
-    assert_eq!(partial.fingerprint().unwrap(), whole.fingerprint().unwrap());
-    for (name, tensor) in whole.tensors() {
-        let expected = (!name.contains(".experts.")).then(|| whole.read(tensor.extent).unwrap());
-        assert_eq!(partial.holds(tensor.extent), expected.is_some(), "{name}");
-        assert_eq!(partial.read(tensor.extent).ok(), expected, "{name}");
-    }
-    assert_eq!(sandbox.coli(["info", "--json", MODEL]).json()["holds_experts"], false);
-    sandbox.score(Path::new(MODEL), &model.join("tokens.json")).fails_with(&["coli pull"]);
-    convert(&sandbox, &folder, "out").fails_with(&["dense-only"]);
-
-    online(&sandbox, &hub, &["pull", MODEL]).succeeds();
-    sandbox.score(Path::new(MODEL), &model.join("tokens.json")).succeeds();
-}
-
-#[test]
-fn a_dense_only_download_of_version_1_still_opens() {
-    let sandbox = Sandbox::new();
-    let (partial, whole) = (fixture("dense-only-v1"), fixture("granitemoe"));
-    let fingerprint =
-        |folder: &Path| coli_convert::source::open(folder).unwrap().fingerprint().unwrap();
-    assert_eq!(fingerprint(&partial), fingerprint(&whole));
-    let copy = sandbox.copy(&["dense-only-v1"], "cut");
-    fs::write(copy.join("model.safetensors.ranges"), "cut").unwrap();
-    sandbox.coli(["info", "cut"]).fails_with(&["truncated", "--dense-only"]);
 }

@@ -5,15 +5,8 @@ use std::path::Path;
 
 use anyhow::Result;
 use coli_engine::{Engine, Logits, Options, Weights};
-use tempfile::TempDir;
 
-fn copy_of(fixture: &str) -> TempDir {
-    let (folder, copy) = (Path::new(env!("CARGO_MANIFEST_DIR")), TempDir::new().unwrap());
-    for file in folder.join("tests/fixtures").join(fixture).read_dir().unwrap().flatten() {
-        fs::write(copy.path().join(file.file_name()), fs::read(file.path()).unwrap()).unwrap();
-    }
-    copy
-}
+use crate::support::Sandbox;
 
 fn run(folder: &Path) -> Result<()> {
     let options = Options { threads: Some(1), ram: Some(1 << 30), ..Options::default() };
@@ -26,11 +19,12 @@ fn a_fuzzed_manifest_or_index_is_refused_or_runs() {
     for (fixture, name) in
         [("container-v1", "coli.json"), ("olmoe", "model.safetensors.index.json")]
     {
-        let model = copy_of(fixture);
-        let file = model.path().join(name);
+        let sandbox = Sandbox::new();
+        let model = sandbox.copy(&[fixture], "model");
+        let file = model.join(name);
         coli_testkit::fuzz::run(50, [fs::read(&file).unwrap()], |text| {
             fs::write(&file, text).unwrap();
-            run(model.path()).is_ok()
+            run(&model).is_ok()
         });
     }
 }
@@ -43,15 +37,16 @@ fn a_fuzzed_safetensors_header_is_refused_or_runs() {
         ("glm-5.2-colibri-g64", "out-00002.safetensors"),
         ("deepseek-v4-flash", "model-00002-of-00004.safetensors"),
     ] {
-        let model = copy_of(fixture);
-        let file = model.path().join(name);
+        let sandbox = Sandbox::new();
+        let model = sandbox.copy(&[fixture], "model");
+        let file = model.join(name);
         let sound = fs::read(&file).unwrap();
         let (length, rest) = sound.split_first_chunk().unwrap();
         let (header, data) = rest.split_at(u64::from_le_bytes(*length) as usize);
         coli_testkit::fuzz::run(25, [header], |header| {
             fs::write(&file, [&(header.len() as u64).to_le_bytes(), header, data].concat())
                 .unwrap();
-            run(model.path()).is_ok()
+            run(&model).is_ok()
         });
     }
 }

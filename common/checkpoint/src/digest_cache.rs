@@ -1,14 +1,15 @@
-//! The digests of files that have been hashed, each with the stamp that the file had then.
+//! What hashing has shown about files, so that the next start need not read them again.
 //!
-//! They are kept in the state folder, because a model's folder may be read-only. Every file has
-//! an entry of its own, so processes need no lock and interrupted hashing resumes.
+//! It is kept in the state folder, because a model's folder may be read-only. Every fact has a
+//! file of its own, so processes need no lock and interrupted hashing resumes.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::{Once, OnceLock};
 
 use anyhow::Result;
 use coli_host::{Stamp, json};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -16,8 +17,19 @@ use crate::digest::Digest;
 
 static FOLDER: OnceLock<PathBuf> = OnceLock::new();
 
+/// What can be remembered about a path.
+#[derive(Clone, Copy)]
+pub(crate) enum Fact {
+    /// A file's [`StampedDigest`].
+    Sha256,
+    /// The state of a container's folder when all of its checksums held.
+    SoundContainer,
+    /// The state of a container's folder when the checksums of its largest tensors held.
+    SoundTables,
+}
+
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Entry {
+pub(crate) struct StampedDigest {
     pub stamp: Stamp,
     pub sha256: Digest,
 }
@@ -30,20 +42,20 @@ pub fn keep_digests_in(state_dir: &Path) {
 /// Spares the hashing of a file that the caller has just verified, such as a download.
 pub fn record_digest(path: &Path, sha256: Digest) {
     if let Ok(stamp) = File::open(path).and_then(|file| Stamp::of(&file)) {
-        put(path, &Entry { stamp, sha256 });
+        put(Fact::Sha256, path, &StampedDigest { stamp, sha256 });
     }
 }
 
-pub(crate) fn get(path: &Path) -> Option<Entry> {
-    json::read(&entry_path(path)?).ok()
+pub(crate) fn get<T: DeserializeOwned>(fact: Fact, about: &Path) -> Option<T> {
+    json::read(&entry_path(fact, about)?).ok()
 }
 
 /// A failure costs only time, so it is a warning.
-pub(crate) fn put(path: &Path, entry: &Entry) {
+pub(crate) fn put(fact: Fact, about: &Path, value: &impl Serialize) {
     static WARNING: Once = Once::new();
     let write =
-        |to: PathBuf| -> Result<()> { coli_host::write_atomic(&to, &serde_json::to_vec(entry)?) };
-    if let Some(Err(error)) = entry_path(path).map(write) {
+        |to: PathBuf| -> Result<()> { coli_host::write_atomic(&to, &serde_json::to_vec(value)?) };
+    if let Some(Err(error)) = entry_path(fact, about).map(write) {
         WARNING.call_once(|| {
             tracing::warn!(
                 "{error:#}; every start will hash the weights until --state-dir is writable"
@@ -52,8 +64,17 @@ pub(crate) fn put(path: &Path, entry: &Entry) {
     }
 }
 
-fn entry_path(file: &Path) -> Option<PathBuf> {
+pub(crate) fn forget(fact: Fact, about: &Path) {
+    let _ = entry_path(fact, about).map(fs::remove_file);
+}
+
+fn entry_path(fact: Fact, about: &Path) -> Option<PathBuf> {
     let folder = FOLDER.get()?;
-    let name = xxh3_128(file.canonicalize().ok()?.as_os_str().as_encoded_bytes());
-    Some(folder.join(format!("{name:032x}.json")))
+    let name = xxh3_128(about.canonicalize().ok()?.as_os_str().as_encoded_bytes());
+    let extension = match fact {
+        Fact::Sha256 => "sha256",
+        Fact::SoundContainer => "container",
+        Fact::SoundTables => "tables",
+    };
+    Some(folder.join(format!("{name:032x}.{extension}")))
 }

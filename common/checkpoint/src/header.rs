@@ -6,7 +6,7 @@ use std::fmt;
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
-/// The format's own limit.
+/// The safetensors format sets this limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 /// Enough of a file's start to tell what it is.
 pub const PREFIX_BYTES: usize = 64;
@@ -25,7 +25,7 @@ pub enum Dtype {
     U8,
     I32,
     I64,
-    /// Tolerated in tensors that are skipped.
+    /// Any other type is tolerated in a tensor that is never read.
     #[serde(other)]
     Other,
 }
@@ -42,7 +42,7 @@ impl Dtype {
     }
 }
 
-/// As safetensors spells it.
+/// Spells the type as a safetensors header does.
 impl fmt::Display for Dtype {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -64,6 +64,7 @@ struct Entry {
     stamps: Option<String>,
 }
 
+/// A tensor as a header lists it, with its offset counted from the start of the file.
 pub(super) struct Listed {
     pub name: String,
     pub dtype: Dtype,
@@ -77,6 +78,7 @@ pub struct Header {
     pub(super) name: String,
     pub(super) len: u64,
     pub(super) data_start: u64,
+    /// The XXH3 of the header's JSON.
     pub(super) hash: u64,
     pub(super) tensors: Vec<Listed>,
     /// colibri's format names, by tensor.

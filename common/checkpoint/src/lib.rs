@@ -14,6 +14,8 @@ mod identity;
 mod manifest;
 mod overlay;
 pub mod partial;
+mod quantization;
+mod shards;
 mod slice;
 mod stored;
 mod verify;
@@ -30,14 +32,18 @@ use serde::{Deserialize, Serialize};
 
 pub use digest::Digest;
 pub use digest_cache::{keep_digests_in, record_digest};
-pub use folder::{CONFIG_FILE, Folder, INDEX_FILE, JOURNAL_FILE, indexed_shards};
+pub use folder::{Folder, JOURNAL_FILE};
 pub use header::{Dtype, Header, PREFIX_BYTES, json_len};
 pub use manifest::{
     CONTAINER_VERSION, MANIFEST_FILE, Manifest, PackedExperts, PackedMatrix, checksum,
 };
+pub use quantization::unsupported_quant_method;
+pub use shards::{INDEX_FILE, choose_shards, indexed_shards};
 pub use slice::Slice;
 pub use stored::Stored;
 pub use weight_file::{Changed, WeightFile};
+
+pub const CONFIG_FILE: &str = "config.json";
 
 /// Reads this long from files this large bypass the page cache, which would halve their speed to
 /// keep a second copy of weights that stay in memory anyway.
@@ -48,7 +54,7 @@ const BULK_FILE_BYTES: u64 = 1 << 30;
 pub trait Files: Send + Sync {
     fn read_at(&self, file: &str, offset: u64, buffer: &mut [u8]) -> Result<()>;
 
-    /// For bytes that are not worth the system's cache.
+    /// Reads bytes that are not worth keeping in the page cache.
     fn read_once(&self, file: &str, offset: u64, buffer: &mut [u8]) -> Result<()> {
         self.read_at(file, offset, buffer)
     }
@@ -92,14 +98,14 @@ impl Extent {
 pub struct Shard {
     pub name: String,
     pub len: u64,
-    /// The header's end.
+    /// The offset at which the header ends and the tensors begin.
     pub data_start: u64,
     header_hash: u64,
 }
 
 #[derive(Clone, Debug)]
 pub struct Tensor {
-    /// Counts from 0 within the checkpoint.
+    /// The checkpoint's tensors are numbered from 0.
     pub index: usize,
     pub dtype: Dtype,
     pub shape: Vec<usize>,
@@ -126,6 +132,7 @@ pub struct Checkpoint {
     shards: Vec<Shard>,
     missing: Vec<String>,
     tensors: HashMap<String, Tensor>,
+    /// The names of formats that colibri's containers give, by tensor.
     stamps: HashMap<String, String>,
     source: Box<dyn Files>,
     digests: OnceLock<Vec<Digest>>,
@@ -169,7 +176,7 @@ impl Checkpoint {
                 }
             }
         }
-        Ok(Self {
+        let checkpoint = Self {
             folder: folder.to_owned(),
             config,
             manifest,
@@ -180,7 +187,9 @@ impl Checkpoint {
             source,
             digests: OnceLock::new(),
             fingerprint: OnceLock::new(),
-        })
+        };
+        checkpoint.ensure_readable_quantization()?;
+        Ok(checkpoint)
     }
 
     pub fn folder(&self) -> &Path {
@@ -191,12 +200,12 @@ impl Checkpoint {
         &self.config
     }
 
-    /// Present in our own container.
+    /// Only coli's own container has one.
     pub fn manifest(&self) -> Option<&Manifest> {
         self.manifest.as_ref()
     }
 
-    /// In order of name.
+    /// The shards, in order of name.
     pub fn files(&self) -> &[Shard] {
         &self.shards
     }

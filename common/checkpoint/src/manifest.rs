@@ -1,6 +1,7 @@
 //! The manifest of our own container: it names each tensor's format and checksum.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use coli_kernels::format::Format;
@@ -17,9 +18,9 @@ pub struct Manifest {
     pub quant: String,
     /// The fingerprint of the checkpoint that was converted.
     pub source: String,
-    /// By [`super::Slice::key`], which also names the U8 tensor that holds the panels.
+    /// The key is [`super::Slice::key`], which also names the U8 tensor that holds the panels.
     pub matrices: BTreeMap<String, PackedMatrix>,
-    /// By layer. A layer that is absent has its experts in the source checkpoint.
+    /// The key is the layer. A layer that is absent has its experts in the source checkpoint.
     pub experts: BTreeMap<u32, PackedExperts>,
     /// The checksum of each tensor that was copied as it is, such as a norm. The first containers
     /// have none until `coli convert` has checked them against their source.
@@ -43,13 +44,13 @@ pub struct PackedMatrix {
 pub struct PackedExperts {
     /// A U8 tensor `[experts, record bytes]` that starts on a 4 KiB boundary.
     pub tensor: String,
-    /// Of gate, up and down.
+    /// The formats of the gate, up and down matrices.
     pub formats: [Format; 3],
-    /// One for each record.
+    /// The checksum of each expert's record.
     pub checksums: Vec<u64>,
 }
 
-/// The checksum of packed matrices and expert records: XXH3, 64 bits.
+/// The checksum of a container's matrices, tensors and expert records: XXH3, 64 bits.
 pub fn checksum(bytes: &[u8]) -> u64 {
     xxhash_rust::xxh3::xxh3_64(bytes)
 }
@@ -68,6 +69,16 @@ impl Manifest {
         }
         let Self { coli_container, quant, source, matrices, experts, .. } = self;
         Fingerprinted { coli_container: *coli_container, quant, source, matrices, experts }
+    }
+
+    /// The folder's manifest, if it has one. Damage, unlike a failed read or a newer version,
+    /// gives an error that is a [`serde_json::Error`].
+    pub fn read(folder: &Path) -> Result<Option<Self>> {
+        let path = folder.join(MANIFEST_FILE);
+        let read =
+            || Self::parse(&coli_host::text::decode(&std::fs::read(&path)?).unwrap_or_default());
+        let manifest = path.exists().then(read).transpose();
+        manifest.with_context(|| format!("cannot open {}", folder.display()))
     }
 
     pub fn parse(text: &str) -> Result<Self> {

@@ -12,7 +12,7 @@ use coli_host::progress::Progress;
 use parking_lot::Mutex;
 
 use crate::digest::Digest;
-use crate::digest_cache::{self, Entry};
+use crate::digest_cache::{self, Fact, StampedDigest};
 
 /// The file no longer holds the bytes that the model was opened with.
 #[derive(Debug, thiserror::Error)]
@@ -90,11 +90,11 @@ impl WeightFile {
     }
 
     /// The digest, if it can be had without reading the file.
-    pub(crate) fn known_digest(&self) -> Option<Digest> {
+    pub fn known_digest(&self) -> Option<Digest> {
         if let Some(&digest) = self.digest.get() {
             return Some(digest);
         }
-        match digest_cache::get(&self.path) {
+        match digest_cache::get::<StampedDigest>(Fact::Sha256, &self.path) {
             Some(entry) if entry.stamp == self.stamp => {
                 Some(*self.digest.get_or_init(|| entry.sha256))
             }
@@ -104,15 +104,20 @@ impl WeightFile {
         }
     }
 
-    /// Reads the whole file.
-    pub(crate) fn compute_digest(&self, progress: &Progress) -> Result<Digest> {
+    /// Hashes the whole file, whatever is known of it.
+    pub fn read_digest(&self, progress: &Progress) -> Result<Digest> {
         let hash = |file| self.hash(&file, self.stamp, self.stamped_at, Some(progress));
         let digest = File::open(&self.path).map_err(Into::into).and_then(hash);
-        Ok(self.remember(digest.with_context(|| format!("cannot hash {}", self.path.display()))?))
+        digest.with_context(|| format!("cannot read {}", self.path.display()))
+    }
+
+    /// Hashes the whole file, and spares later starts the work.
+    pub(crate) fn compute_digest(&self, progress: &Progress) -> Result<Digest> {
+        Ok(self.remember(self.read_digest(progress)?))
     }
 
     fn remember(&self, sha256: Digest) -> Digest {
-        digest_cache::put(&self.path, &Entry { stamp: self.stamp, sha256 });
+        digest_cache::put(Fact::Sha256, &self.path, &StampedDigest { stamp: self.stamp, sha256 });
         *self.digest.get_or_init(|| sha256)
     }
 

@@ -10,37 +10,37 @@ use coli_checkpoint::{
 };
 use coli_kernels::format::Format;
 
-use super::recipe::Recipe;
-use super::safetensors::Table;
+use crate::recipe::{ConvertedLayer, ConvertedMatrix, Recipe, records_tensor};
+use crate::safetensors::Table;
 
 const DENSE_FILE: &str = "dense.safetensors";
 
 /// The checksum of each finished job, by its key.
-pub(super) type Checksums = HashMap<String, u64>;
+pub(crate) type Checksums = HashMap<String, u64>;
 
-pub(super) struct Layout<'a> {
+pub(crate) struct Layout<'a> {
     pub files: Vec<OutputFile>,
-    /// In the order of the last source shard that each needs.
+    /// They are sorted by the last source shard that each needs.
     pub jobs: Vec<Job<'a>>,
     recipe: &'a Recipe,
 }
 
-pub(super) struct OutputFile {
+pub(crate) struct OutputFile {
     pub name: String,
     pub header: Vec<u8>,
     pub len: u64,
 }
 
 /// One tensor or one expert: the unit of work, of checksums and of resuming.
-pub(super) struct Job<'a> {
+pub(crate) struct Job<'a> {
     pub key: String,
     pub work: Work<'a>,
     pub reads: Vec<Extent>,
-    /// In one of [`Layout::files`].
+    /// Its `file` counts in [`Layout::files`], and those of `reads` in the source.
     pub writes: Extent,
 }
 
-pub(super) enum Work<'a> {
+pub(crate) enum Work<'a> {
     Copy,
     Matrix { stored: &'a Stored, format: Format },
     Expert { from: &'a ExpertLayer, to: &'a ExpertLayer, expert: u32 },
@@ -56,16 +56,12 @@ impl Job<'_> {
     }
 }
 
-pub(super) fn records_tensor(layer: u32) -> String {
-    format!("experts.{layer}")
-}
-
 fn record_key(layer: u32, expert: usize) -> String {
     format!("{}[{expert}]", records_tensor(layer))
 }
 
 /// The checksums that a finished container's manifest gives.
-pub(super) fn listed_checksums(manifest: &Manifest) -> Checksums {
+pub(crate) fn listed_checksums(manifest: &Manifest) -> Checksums {
     let matrices = manifest.matrices.iter().map(|(key, matrix)| (key.clone(), matrix.checksum));
     let records = manifest.experts.iter().flat_map(|(&layer, experts)| {
         let checksums = experts.checksums.iter().enumerate();
@@ -78,7 +74,7 @@ impl<'a> Layout<'a> {
     pub fn new(source: &Checkpoint, recipe: &'a Recipe) -> Result<Self> {
         let mut layout = Self { files: Vec::new(), jobs: Vec::new(), recipe };
         layout.add_dense(source)?;
-        for (from, to) in &recipe.experts {
+        for ConvertedLayer { from, to } in &recipe.experts {
             layout.add_experts(source, from, to)?;
         }
         layout.jobs.sort_by_key(|job| (job.last_shard(), job.reads.iter().min().copied()));
@@ -88,7 +84,7 @@ impl<'a> Layout<'a> {
     fn add_dense(&mut self, source: &Checkpoint) -> Result<()> {
         let (mut table, mut jobs) = (Table::default(), Vec::new());
         let extent = |offset, len| Extent { file: 0, offset, len };
-        for (key, (stored, format)) in &self.recipe.matrices {
+        for (key, ConvertedMatrix { stored, format }) in &self.recipe.matrices {
             let len = format.matrix_bytes(stored.rows, stored.cols);
             let writes = extent(table.add(key, Dtype::U8, &[len]), len as u64);
             let work = Work::Matrix { stored, format: *format };
@@ -143,13 +139,14 @@ impl<'a> Layout<'a> {
         self.files.push(OutputFile { name, len: header.len() as u64 + data_len, header });
     }
 
-    /// `checksums` has every job's.
+    /// `checksums` must have an entry for every job.
     pub fn manifest(&self, quant: &str, source: &str, checksums: &Checksums) -> Manifest {
-        let matrices = self.recipe.matrices.iter().map(|(key, (stored, format))| {
-            let (rows, cols, checksum) = (stored.rows, stored.cols, checksums[key]);
-            (key.clone(), PackedMatrix { format: *format, rows, cols, checksum })
-        });
-        let experts = self.recipe.experts.iter().map(|(_, layer)| {
+        let matrices =
+            self.recipe.matrices.iter().map(|(key, ConvertedMatrix { stored, format })| {
+                let (rows, cols, checksum) = (stored.rows, stored.cols, checksums[key]);
+                (key.clone(), PackedMatrix { format: *format, rows, cols, checksum })
+            });
+        let experts = self.recipe.experts.iter().map(|ConvertedLayer { to: layer, .. }| {
             let keys = (0..layer.count as usize).map(|expert| record_key(layer.layer, expert));
             let checksums = keys.map(|key| checksums[&key]).collect();
             let (tensor, formats) = (records_tensor(layer.layer), layer.formats());

@@ -3,20 +3,30 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
-use coli_checkpoint::Stored;
 use coli_checkpoint::expert::{ExpertLayer, ExpertNames};
+use coli_checkpoint::{Checkpoint, Stored};
 use coli_kernels::format::{Encoding, Format};
 use coli_models::model::{Blueprint, Quant, Role, TensorKind};
 
-use super::layout::records_tensor;
-
-pub(super) struct Recipe {
-    /// By their names in the container.
-    pub matrices: BTreeMap<String, (Stored, Format)>,
+pub(crate) struct Recipe {
+    pub quant: Quant,
+    /// The key is the matrix's name in the container.
+    pub matrices: BTreeMap<String, ConvertedMatrix>,
     /// Tensors that are copied as they are.
     pub plain: BTreeSet<String>,
-    /// Each layer as it is and as it will be.
-    pub experts: Vec<(ExpertLayer, ExpertLayer)>,
+    pub experts: Vec<ConvertedLayer>,
+}
+
+/// A dense matrix of the source, and the format that it will have.
+pub(crate) struct ConvertedMatrix {
+    pub stored: Stored,
+    pub format: Format,
+}
+
+/// A layer's experts as the source has them, and as the container will.
+pub(crate) struct ConvertedLayer {
+    pub from: ExpertLayer,
+    pub to: ExpertLayer,
 }
 
 impl Recipe {
@@ -24,24 +34,36 @@ impl Recipe {
     pub fn new(blueprint: &Blueprint, quant: Quant, whole: bool) -> Result<Self> {
         let matrices = blueprint.matrices.iter().map(|plan| {
             let stored = plan.stored.clone().context("a config alone cannot be converted")?;
-            Ok((plan.slice.key(), (stored, plan.converted_format(Some(quant)))))
+            Ok((
+                plan.slice.key(),
+                ConvertedMatrix { stored, format: plan.converted_format(Some(quant)) },
+            ))
         });
         let plain =
             blueprint.tensors.iter().filter(|plan| whole || plan.kind != TensorKind::OnDisk);
         let layers = blueprint.catalog.layers.iter().filter(|_| whole);
         Ok(Self {
+            quant,
             matrices: matrices.collect::<Result<_>>()?,
             plain: plain.map(|plan| plan.name.clone()).collect(),
             experts: layers
-                .map(|layer| (layer.clone(), as_records(blueprint, layer, quant)))
+                .map(|layer| ConvertedLayer {
+                    from: layer.clone(),
+                    to: as_records(blueprint, layer, quant),
+                })
                 .collect(),
         })
     }
 
     pub fn changes_nothing(&self) -> bool {
-        self.matrices.values().all(|(stored, format)| stored.encoding.format() == *format)
-            && self.experts.iter().all(|(from, to)| from.formats() == to.formats())
+        self.matrices.values().all(|matrix| matrix.stored.encoding.format() == matrix.format)
+            && self.experts.iter().all(|layer| layer.from.formats() == layer.to.formats())
     }
+}
+
+/// The name of the tensor that holds a layer's experts in a container.
+pub(crate) fn records_tensor(layer: u32) -> String {
+    format!("experts.{layer}")
 }
 
 /// The layer as a container holds it.
@@ -60,4 +82,10 @@ pub fn rewrites_experts(blueprint: &Blueprint, quant: Quant) -> bool {
     let changes =
         |layer: &&ExpertLayer| as_records(blueprint, layer, quant).formats() != layer.formats();
     layers.iter().filter(changes).count() * 2 > layers.len()
+}
+
+/// False for a dense-only download.
+pub fn holds_experts(source: &Checkpoint, blueprint: &Blueprint) -> Result<bool> {
+    let Some(layer) = blueprint.catalog.layers.first() else { return Ok(true) };
+    Ok(layer.locate(source, 0)?.extents.iter().all(|&extent| source.holds(extent)))
 }

@@ -4,14 +4,15 @@
 //! and the next, which downloads meanwhile. Any other read goes to the hub by range.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::thread::JoinHandle;
 
 use anyhow::{Result, anyhow};
-use coli_checkpoint::{Checkpoint, Digest, Files, Folder};
+use coli_checkpoint::{Checkpoint, Digest, Files};
 use coli_host::progress::Progress;
 
-use super::layout::Job;
+use crate::layout::Job;
 use crate::source::Remote;
 
 const HELD_SHARDS: usize = 3;
@@ -20,16 +21,16 @@ const WORTH_STAGING: u64 = 4;
 
 /// Reads from a staged shard if there is one, and from the hub if not.
 #[derive(Clone)]
-pub(super) struct Staged {
+pub(crate) struct Staged {
     pub remote: Remote,
     pub folder: PathBuf,
 }
 
 impl Files for Staged {
     fn read_at(&self, file: &str, offset: u64, buffer: &mut [u8]) -> Result<()> {
-        match self.folder.join(file).exists() {
-            true => Folder(self.folder.clone()).read_at(file, offset, buffer),
-            false => self.remote.read_at(file, offset, buffer),
+        match File::open(self.folder.join(file)) {
+            Ok(staged) => Ok(coli_host::read_exact_at(&staged, buffer, offset)?),
+            Err(_) => self.remote.read_at(file, offset, buffer),
         }
     }
 
@@ -38,10 +39,17 @@ impl Files for Staged {
     }
 }
 
-pub(super) struct Staging<'a> {
+struct Wanted<'a> {
+    /// Its number among the source's files.
+    file: usize,
+    name: &'a str,
+    len: u64,
+}
+
+pub(crate) struct Staging<'a> {
     staged: &'a Staged,
-    /// The number, name and size of each shard to download, in order.
-    shards: Vec<(usize, &'a str, u64)>,
+    /// The shards to download, in order.
+    shards: Vec<Wanted<'a>>,
     /// How many of them have arrived.
     arrived: usize,
     download: Option<JoinHandle<Result<()>>>,
@@ -57,17 +65,17 @@ impl<'a> Staging<'a> {
         let shards = needed.into_iter().filter_map(|(file, bytes)| {
             let shard = &source.files()[file];
             let cached = staged.remote.repo.cached_file(&shard.name).is_some();
-            (!cached && bytes >= shard.len / WORTH_STAGING).then_some((
+            (!cached && bytes >= shard.len / WORTH_STAGING).then_some(Wanted {
                 file,
-                &*shard.name,
-                shard.len,
-            ))
+                name: &shard.name,
+                len: shard.len,
+            })
         });
         let shards: Vec<_> = shards.collect();
         for entry in staged.folder.read_dir().into_iter().flatten().flatten() {
             // An earlier run may have left shards that it had finished with.
             let name = entry.file_name();
-            if !shards.iter().any(|shard| name.to_string_lossy().starts_with(shard.1)) {
+            if !shards.iter().any(|shard| name.to_string_lossy().starts_with(shard.name)) {
                 let _ = std::fs::remove_file(entry.path());
             }
         }
@@ -77,7 +85,7 @@ impl<'a> Staging<'a> {
     /// The most disk that shards will take beyond what they take now.
     pub fn bytes_needed(&self) -> u64 {
         let windows = self.shards.windows(HELD_SHARDS.min(self.shards.len()).max(1));
-        let peak = windows.map(|held| held.iter().map(|shard| shard.2).sum()).max().unwrap_or(0);
+        let peak = windows.map(|held| held.iter().map(|shard| shard.len).sum()).max().unwrap_or(0);
         u64::saturating_sub(peak, bytes_in(&self.staged.folder))
     }
 
@@ -87,12 +95,12 @@ impl<'a> Staging<'a> {
 
     /// Waits for every shard up to number `file`, and starts on the one after.
     pub fn advance_to(&mut self, file: usize) -> Result<()> {
-        while self.shards.get(self.arrived).is_some_and(|shard| shard.0 <= file) {
+        while self.shards.get(self.arrived).is_some_and(|shard| shard.file <= file) {
             let download = self.download.take().unwrap_or_else(|| self.start_next());
             download.join().map_err(|_| anyhow!("the download stopped unexpectedly"))??;
             self.arrived += 1;
             if let Some(spent) = self.arrived.checked_sub(HELD_SHARDS) {
-                std::fs::remove_file(self.staged.folder.join(self.shards[spent].1))?;
+                std::fs::remove_file(self.staged.folder.join(self.shards[spent].name))?;
             }
         }
         if !self.is_downloading() {
@@ -105,13 +113,13 @@ impl<'a> Staging<'a> {
 
     /// The thread is not scoped, so that a failed conversion need not wait for a shard to arrive.
     fn start_next(&mut self) -> JoinHandle<Result<()>> {
-        let total = self.shards.iter().map(|shard| shard.2).sum();
+        let total = self.shards.iter().map(|shard| shard.len).sum();
         let progress = self
             .progress
             .get_or_insert_with(|| Progress::bytes("downloading and converting", total))
             .clone();
         let (Staged { remote, folder }, name) =
-            (self.staged.clone(), self.shards[self.arrived].1.to_owned());
+            (self.staged.clone(), self.shards[self.arrived].name.to_owned());
         std::thread::spawn(move || remote.repo.download_to(&name, &folder.join(&name), &progress))
     }
 }

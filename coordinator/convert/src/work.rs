@@ -1,52 +1,42 @@
-//! Doing the jobs, on every core and in bounded memory.
+//! Computing the bytes of a job, in bounded memory.
 
 use anyhow::{Context, Result};
 use coli_checkpoint::expert::ExpertLayer;
 use coli_checkpoint::{Checkpoint, Stored};
 use coli_kernels::format::{Encoding, Format, PANEL};
-use rayon::prelude::*;
 use xxhash_rust::xxh3::Xxh3;
 
-use super::layout::{Job, Work};
-use super::output::Output;
+use crate::layout::{Job, Work};
 
 /// The most output that is in memory at once, but for a single larger record.
 const WAVE_BYTES: u64 = 256 << 20;
 /// A large tensor is written in pieces of about this size.
 const PIECE_BYTES: usize = 16 << 20;
 
-/// Returns each job's key and checksum; `advance` is told of source bytes as they are done.
-pub(super) fn run(
-    jobs: &[&Job],
-    source: &Checkpoint,
-    output: &Output,
-    advance: &(impl Fn(u64) + Sync),
-) -> Result<Vec<(String, u64)>> {
+/// Splits the jobs into groups that may be in memory together.
+pub(crate) fn waves<'a, 'j>(jobs: &'a [&'a Job<'j>]) -> impl Iterator<Item = &'a [&'a Job<'j>]> {
     let mut held = 0;
-    let waves = jobs.chunk_by(|job, _| {
+    jobs.chunk_by(move |job, _| {
         held = if held >= WAVE_BYTES { 0 } else { held + job.writes.len };
         held > 0
-    });
-    let mut checksums = Vec::new();
-    for wave in waves {
-        let one = |job: &&Job| {
-            let checksum = run_one(job, source, output, advance)?;
-            output.record(&job.key, checksum)?;
-            Ok((job.key.clone(), checksum))
-        };
-        checksums.append(&mut wave.par_iter().map(one).collect::<Result<_>>()?);
-    }
-    Ok(checksums)
+    })
 }
 
-fn run_one(job: &Job, source: &Checkpoint, output: &Output, advance: impl Fn(u64)) -> Result<u64> {
+/// Gives `write` each piece of the job's output with its offset, and returns the checksum of them
+/// all. `advance` is told of source bytes as they are done.
+pub(crate) fn run(
+    job: &Job,
+    source: &Checkpoint,
+    write: impl Fn(u64, &[u8]) -> Result<()>,
+    advance: impl Fn(u64),
+) -> Result<u64> {
     let (mut hash, mut written) = (Xxh3::new(), 0);
     let share = |bytes: u64| {
         (u128::from(job.bytes_read()) * u128::from(bytes) / u128::from(job.writes.len.max(1)))
             as u64
     };
     let mut emit = |bytes: &[u8]| -> Result<()> {
-        output.write(job.writes, written, bytes)?;
+        write(written, bytes)?;
         hash.update(bytes);
         let before = share(written);
         written += bytes.len() as u64;

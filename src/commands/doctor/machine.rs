@@ -6,7 +6,7 @@ use indicatif::DecimalBytes;
 
 use super::{Args, Findings};
 
-/// Room for heat and a few saved prompts.
+/// This leaves room for the experts' heat and a few saved prefixes.
 const LEAST_STATE_SPACE: u64 = 1_000_000_000;
 
 /// Returns the RAM ceiling that a run would have.

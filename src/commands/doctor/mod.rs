@@ -4,6 +4,7 @@ mod deep;
 mod machine;
 mod model;
 
+use std::fmt::Display;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
@@ -14,7 +15,7 @@ use serde_json::json;
 use crate::options::{ModelArgs, ResourceArgs};
 use crate::output;
 
-/// More than this would bury the remedy.
+/// Listing more faults than this would bury the remedy.
 const FAULTS_SHOWN: usize = 20;
 
 #[derive(clap::Args)]
@@ -47,7 +48,7 @@ enum Status {
 struct Finding {
     check: &'static str,
     status: Status,
-    /// Ends with what to do, unless all is well.
+    /// It says what to do, unless all is well.
     message: String,
 }
 
@@ -101,8 +102,10 @@ pub fn files_of(checkpoint: &Checkpoint) -> Vec<PathBuf> {
 }
 
 /// The first few faults, each on an indented line of its own.
-pub fn list(faults: &[String]) -> String {
-    let more = faults.len().saturating_sub(FAULTS_SHOWN);
-    let more = (more > 0).then(|| format!("and {more} more"));
-    faults.iter().take(FAULTS_SHOWN).chain(&more).flat_map(|fault| ["\n  ", fault]).collect()
+pub fn list(faults: impl IntoIterator<Item = impl Display>) -> String {
+    let mut lines: Vec<_> = faults.into_iter().map(|fault| format!("\n  {fault}")).collect();
+    if let more @ 1.. = lines.len().saturating_sub(FAULTS_SHOWN) {
+        lines.splice(FAULTS_SHOWN.., [format!("\n  and {more} more")]);
+    }
+    lines.concat()
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use coli_checkpoint::Checkpoint;
 use coli_convert::source::Source as Named;
 use coli_engine::Weights;
 use coli_hub::Hub;
@@ -16,13 +17,15 @@ use indicatif::DecimalBytes;
 
 use super::{Args, Findings, deep, files_of};
 
-/// Bytes a second; even a SATA SSD manages more.
+/// Even a SATA SSD reads more bytes a second than this.
 const SLOW_DRIVE: f64 = 400e6;
 
 /// A model whose headers agree with its config.
-pub struct Model {
-    pub weights: Weights,
-    pub blueprint: Blueprint,
+struct Model {
+    /// The model that the user named; `weights` may be its `--quant` copy.
+    source: Arc<Checkpoint>,
+    weights: Weights,
+    blueprint: Blueprint,
 }
 
 pub fn check(args: &Args, ceiling: u64, findings: &mut Findings) {
@@ -32,7 +35,7 @@ pub fn check(args: &Args, ceiling: u64, findings: &mut Findings) {
         return findings.warning("model", format!("{name} is not downloaded; run `coli pull`"));
     };
     let Some(model) = findings.unless_failed("model", open(args, &folder)) else { return };
-    let Model { weights, blueprint } = &model;
+    let Model { source, weights, blueprint } = &model;
     findings.ok(
         "model",
         format!(
@@ -58,7 +61,7 @@ pub fn check(args: &Args, ceiling: u64, findings: &mut Findings) {
         }
     }
     if args.deep {
-        deep::check(&model, findings);
+        deep::check(source, weights, findings);
     }
 }
 
@@ -72,21 +75,17 @@ fn downloaded(model: &str) -> Result<Option<PathBuf>> {
 
 /// What a run would use, without converting anything.
 fn open(args: &Args, folder: &Path) -> Result<Model> {
-    let describe = |weights: Weights| -> Result<Model> {
-        let blueprint = Blueprint::with_experts(&weights.dense, &weights.experts, false)?;
-        Ok(Model { weights, blueprint })
-    };
-    let source = describe(Weights::open(folder)?)?;
-    let Some(quant) = args.model.quant else { return Ok(source) };
-    match coli_convert::existing(
-        &source.weights.dense,
-        &source.blueprint,
-        quant,
-        &args.model.state_dir(),
-    )? {
-        Some(container) => describe(source.weights.converted(&container)?),
-        None => Ok(source),
+    let mut weights = Weights::open(folder)?;
+    let source = Arc::clone(&weights.dense);
+    let mut blueprint = Blueprint::new(&source)?;
+    if let Some(quant) = args.model.quant
+        && let Some(copy) =
+            coli_convert::existing(&source, &blueprint, quant, &args.model.state_dir())?
+    {
+        weights = weights.converted(&copy)?;
+        blueprint = Blueprint::with_experts(&weights.dense, &weights.experts, false)?;
     }
+    Ok(Model { source, weights, blueprint })
 }
 
 /// Returns whether experts would be streamed.
