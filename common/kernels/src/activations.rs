@@ -1,67 +1,12 @@
-//! Vectors rounded for a weight format. This is also how they travel between machines.
+//! A matmul's input, quantised for its weight format. It travels between machines in this form too.
 
 use anyhow::{Result, ensure};
-use serde::{Deserialize, Serialize};
 
-use crate::format::{Element, UNIT, UNIT_ORDER, rotate};
+use crate::cpu::vectorised;
+use crate::format::{BLOCK_HEADER, Element, Form, Precision, UNIT, UNIT_ORDER, rotate};
 use crate::rows::for_each_row;
-use crate::simd::vectorised;
 use crate::vector::{narrow_bf16, widen_bf16};
 use crate::{Rows, ThreadPool};
-
-/// Words before a block's codes: its scale, then the sums of the first and the second half of
-/// each four codes, as two i16. Kernels that offset the weights correct for that with the sums.
-pub(crate) const BLOCK_HEADER: usize = 2;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Precision {
-    F32,
-    Bf16,
-    /// In blocks of 16, 32 or 64 values with an f32 scale.
-    Int8 {
-        block: u8,
-    },
-}
-
-/// What a weight format needs done to its input.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Form {
-    pub precision: Precision,
-    pub rotated: bool,
-}
-
-impl Form {
-    /// A form that serves the formats of both, if there is one.
-    pub fn shared_with(self, other: Self) -> Option<Self> {
-        let precision = match (self.precision, other.precision) {
-            (Precision::Int8 { block: a }, Precision::Int8 { block: b }) => {
-                Precision::Int8 { block: a.min(b) }
-            }
-            (a, b) if a == b => a,
-            _ => Precision::F32,
-        };
-        (self.rotated == other.rotated).then_some(Self { precision, ..self })
-    }
-
-    fn row_words(self, cols: usize) -> usize {
-        match self.precision {
-            Precision::Int8 { block } => {
-                cols.div_ceil(block.into()) * (BLOCK_HEADER + usize::from(block) / 4)
-            }
-            _ => cols,
-        }
-    }
-
-    /// Bytes of one row on the wire.
-    pub fn wire_bytes(self, cols: usize) -> usize {
-        match self.precision {
-            Precision::F32 => cols * 4,
-            Precision::Bf16 => cols * 2,
-            Precision::Int8 { block } => cols.div_ceil(block.into()) * (4 + usize::from(block)),
-        }
-    }
-}
 
 /// A batch of vectors in one [`Form`].
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -214,6 +159,7 @@ fn round_blocks<const BLOCK: usize>(values: &[f32], words: &mut [u32]) {
     }
 }
 
+/// Computes the second word of a block's header; see [`BLOCK_HEADER`].
 #[inline(always)]
 fn half_sums(codes: &[u32]) -> u32 {
     let code = |word: u32, at: u32| (word << (24 - 8 * at)) as i32 >> 24;

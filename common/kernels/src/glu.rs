@@ -1,4 +1,4 @@
-//! How an MLP joins its gate and up projections.
+//! Gated linear units: how an MLP joins its gate projection `g` and its up projection `u`.
 
 use serde::{Deserialize, Serialize};
 
@@ -7,16 +7,17 @@ use crate::vector::{combine, sigmoid, silu, tanh};
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Activation {
-    /// `silu(g) * u`
+    /// SwiGLU, which is `silu(g) * u`.
     Silu,
-    /// `silu(min(g, limit)) * clamp(u, -limit, limit)`
+    /// Clamped SwiGLU, which is `silu(min(g, limit)) * clamp(u, -limit, limit)`.
     ClampedSilu { limit: f32 },
-    /// `cap(g, gate_cap) * sigmoid(g) * cap(u, up_cap)`, where `cap(x, c) = c * tanh(x / c)`
+    /// SiTU, which is `cap(g, gate_cap) * sigmoid(g) * cap(u, up_cap)` with the soft cap
+    /// `cap(x, c) = c * tanh(x / c)`.
     Situ { gate_cap: f32, up_cap: f32 },
 }
 
 impl Activation {
-    /// Leaves the result in `gate`.
+    /// Replaces each value of `gate` by the activation of it and its `up`.
     pub fn apply(self, gate: &mut [f32], up: &[f32]) {
         match self {
             Self::Silu => combine(
@@ -44,5 +45,35 @@ impl Activation {
                 },
             ),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_activation_follows_f64() {
+        let wave =
+            |pace: f32| (0..2051).map(|i| (i as f32 * pace).sin() * 12.0).collect::<Vec<_>>();
+        let (gate, up) = (wave(0.7), wave(1.9));
+        let sigmoid = |x: f64| 1.0 / (1.0 + (-x).exp());
+        let check = |activation: Activation, exact: &dyn Fn(f64, f64) -> f64| {
+            let mut ours = gate.clone();
+            activation.apply(&mut ours, &up);
+            for ((&ours, &g), &u) in ours.iter().zip(&gate).zip(&up) {
+                let exact = exact(g.into(), u.into());
+                // Each of two `tanh` may be sixteen units off.
+                let bound = exact.abs() * 40.0 * f64::from(f32::EPSILON);
+                assert!((f64::from(ours) - exact).abs() <= bound, "{activation:?} of {g}, {u}");
+            }
+        };
+        check(Activation::Silu, &|g, u| g * sigmoid(g) * u);
+        check(Activation::ClampedSilu { limit: 7.0 }, &|g, u| {
+            g.min(7.0) * sigmoid(g.min(7.0)) * u.clamp(-7.0, 7.0)
+        });
+        check(Activation::Situ { gate_cap: 4.0, up_cap: 25.0 }, &|g, u| {
+            4.0 * (g / 4.0).tanh() * sigmoid(g) * 25.0 * (u / 25.0).tanh()
+        });
     }
 }

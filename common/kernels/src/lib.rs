@@ -1,8 +1,10 @@
-//! Weight formats, SIMD kernels and the thread pool.
+//! The CPU's arithmetic: weight formats, matmul kernels, vector operations and the thread pool.
 //!
-//! This crate knows no model family and opens no file or socket.
+//! Every result has the same bits on any CPU, with any number of threads and in any batch. This
+//! crate knows no model family or tensor name, and opens no file or socket.
 
 mod activations;
+pub mod cpu;
 pub mod format;
 mod glu;
 mod matrix;
@@ -12,7 +14,8 @@ pub mod simd;
 mod thread_pool;
 pub mod vector;
 
-pub use activations::{Activations, Form, Precision};
+pub use activations::Activations;
+pub use format::{Form, Precision};
 pub use glu::Activation;
 pub use matrix::Matrix;
 pub use rows::Rows;

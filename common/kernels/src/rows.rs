@@ -5,7 +5,7 @@ use std::ops::{Index, IndexMut, Range};
 use crate::simd::Tile;
 use crate::{ThreadPool, vector};
 
-/// Row-wise work on fewer values than this is done sooner than it is shared out.
+/// Row-wise work on fewer values than this is done sooner than it is handed to another thread.
 const VALUES_PER_TASK: usize = 16 * 1024;
 
 /// Row-major vectors of one width; `rows[i]` is the `i`th.
@@ -74,7 +74,7 @@ impl Rows {
         Self { count: self.count, width: columns.len(), values: rows.concat() }
     }
 
-    /// Empty rows take on the other's width.
+    /// Moves the other's rows to the end. If there were none before, its width is taken over too.
     pub fn append(&mut self, mut other: Self) {
         if self.is_empty() {
             *self = other;
@@ -137,5 +137,28 @@ impl Index<usize> for Rows {
 impl IndexMut<usize> for Rows {
     fn index_mut(&mut self, row: usize) -> &mut [f32] {
         &mut self.values[row * self.width..][..self.width]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rows_added_in_several_tasks_follow_f64() {
+        let (count, width) = (50, 1001);
+        assert!(count * width > 3 * VALUES_PER_TASK);
+        let wave = |pace: f32| {
+            Rows::from_values(width, (0..count * width).map(|i| (i as f32 * pace).sin()).collect())
+        };
+        let (a, b) = (wave(0.7), wave(1.9));
+        let exact =
+            a.values.iter().zip(&b.values).map(|(&a, &b)| f64::from(a) + 0.375 * f64::from(b));
+        let expected: Vec<f32> = exact.map(|sum| sum as f32).collect();
+        for threads in [1, 3, 128] {
+            let mut ours = a.clone();
+            ours.add_scaled(&ThreadPool::new(threads), 0.375, &b);
+            assert_eq!(ours.values, expected);
+        }
     }
 }

@@ -9,7 +9,7 @@ use std::ops::{Deref, DerefMut};
 use crate::Rows;
 
 /// A task with more values than this is long enough to afford the allocator.
-const MOST_KEPT_VALUES: usize = 8 * 1024;
+const MAX_KEPT_VALUES: usize = 8 * 1024;
 
 thread_local! {
     static SPARE: RefCell<Vec<Vec<f32>>> = const { RefCell::new(Vec::new()) };
@@ -30,7 +30,7 @@ impl Scratch {
 impl Drop for Scratch {
     fn drop(&mut self) {
         let values = std::mem::take(&mut self.0).into_values();
-        if values.capacity() <= MOST_KEPT_VALUES {
+        if values.capacity() <= MAX_KEPT_VALUES {
             SPARE.with_borrow_mut(|spare| spare.push(values));
         }
     }
@@ -62,7 +62,7 @@ mod tests {
         drop(first);
         let second = Scratch::zeros(2, 40);
         assert_eq!((&*second, second.values().as_ptr()), (&Rows::zeros(2, 40), place));
-        drop(Scratch::zeros(2, MOST_KEPT_VALUES));
+        drop(Scratch::zeros(2, MAX_KEPT_VALUES));
         assert!(SPARE.with_borrow(Vec::is_empty));
     }
 }

@@ -15,10 +15,11 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-/// Longer than the gaps within a decode step, a small call to a worker included, so that helpers
-/// sleep only between steps.
+/// Idle helpers spin this long. It outlasts the gaps within a decode step, a small call to a worker
+/// included, so that they sleep only between steps.
 const HELPER_SPIN: Duration = Duration::from_millis(1);
-/// A task that is this late has lost its core; sleeping offers it ours.
+/// The caller spins this long for the last tasks. One that is later has lost its core, and the
+/// caller's sleep frees another for it.
 const CALLER_SPIN: Duration = Duration::from_micros(50);
 /// After this, a spinning helper lets any other thread have its core. A busy neighbour then runs
 /// between our tasks, and not in the middle of one.
@@ -28,15 +29,16 @@ type Task<'a> = &'a (dyn Fn(usize) + Sync);
 
 /// A fixed number of threads, the caller among them.
 pub struct ThreadPool {
-    shared: Arc<Shared>,
+    state: Arc<PoolState>,
     helpers: Vec<JoinHandle<()>>,
     in_use: Mutex<()>,
 }
 
-struct Shared {
+/// What the caller and the helper threads both see.
+struct PoolState {
     task: AtomicPtr<Task<'static>>,
     /// Each thread starts on its own run of tasks, so that it streams through adjacent weights.
-    shares: Vec<Share>,
+    queues: Vec<TaskQueue>,
     unfinished: AtomicUsize,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
     stopping: AtomicBool,
@@ -47,9 +49,9 @@ struct Shared {
 /// The unclaimed tasks `next..end`, as `end << 32 | next`, on a cache line of their own.
 #[derive(Default)]
 #[repr(align(128))]
-struct Share(AtomicU64);
+struct TaskQueue(AtomicU64);
 
-impl Share {
+impl TaskQueue {
     fn is_open(&self) -> bool {
         let range = self.0.load(SeqCst);
         (range as u32) < (range >> 32) as u32
@@ -99,12 +101,12 @@ impl Signal {
     }
 }
 
-impl Shared {
+impl PoolState {
     fn work(&self, home: usize) {
         let mut finished = 0;
-        for share in self.shares[home..].iter().chain(&self.shares[..home]) {
-            while let Some(index) = share.claim() {
-                // SAFETY: `run` publishes the task before its shares and does not return until
+        for queue in self.queues[home..].iter().chain(&self.queues[..home]) {
+            while let Some(index) = queue.claim() {
+                // SAFETY: `run` publishes the task before its queues and does not return until
                 // every claimed index has been reported below, so the pointer is still live.
                 let task = unsafe { *self.task.load(Acquire) };
                 if let Err(panic) = catch_unwind(AssertUnwindSafe(|| task(index))) {
@@ -121,22 +123,27 @@ impl Shared {
     fn help(&self, home: usize) {
         while !self.stopping.load(SeqCst) {
             self.work(home);
-            let called = || self.shares[home].is_open() || self.stopping.load(SeqCst);
+            let called = || self.queues[home].is_open() || self.stopping.load(SeqCst);
             self.work_arrived.wait(SELFISH_SPIN, HELPER_SPIN, called);
         }
     }
 }
 
 impl ThreadPool {
-    /// Work is cut into a share for each of `threads`. Threads beyond the CPUs at hand are not
-    /// started, since they would only interrupt each other's tasks. The others take their shares,
-    /// as they do that of a thread which the system refuses.
+    /// Work is cut into a queue for each of `threads`. Threads beyond the CPUs at hand are not
+    /// started, since they would only interrupt each other's tasks. The others steal from their
+    /// queues, as they do from that of a thread which the system refuses.
     pub fn new(threads: usize) -> Self {
         let threads = threads.max(1);
-        let running = thread::available_parallelism().map_or(threads, usize::from).min(threads);
-        let shared = Arc::new(Shared {
+        let cpus = thread::available_parallelism().map_or(threads, usize::from);
+        Self::start(threads, cpus.min(threads))
+    }
+
+    /// Makes `threads` queues, and has `running` threads serve them.
+    pub(crate) fn start(threads: usize, running: usize) -> Self {
+        let state = Arc::new(PoolState {
             task: AtomicPtr::default(),
-            shares: (0..threads).map(|_| Share::default()).collect(),
+            queues: (0..threads).map(|_| TaskQueue::default()).collect(),
             unfinished: AtomicUsize::new(0),
             panic: Mutex::new(None),
             stopping: AtomicBool::new(false),
@@ -144,21 +151,21 @@ impl ThreadPool {
             work_done: Signal::default(),
         });
         let spawn = |home| {
-            let shared = Arc::clone(&shared);
+            let state = Arc::clone(&state);
             thread::Builder::new()
                 .name(format!("compute-{home}"))
-                .spawn(move || shared.help(home))
+                .spawn(move || state.help(home))
                 .ok()
         };
         let helpers = (1..running).filter_map(|index| spawn(index * threads / running)).collect();
-        Self { shared, helpers, in_use: Mutex::new(()) }
+        Self { state, helpers, in_use: Mutex::new(()) }
     }
 
     pub fn threads(&self) -> usize {
-        self.shared.shares.len()
+        self.state.queues.len()
     }
 
-    /// Calls `task(i)` for each `i` below `count`. While the thread pool is busy, as in a nested call,
+    /// Calls `task(i)` for each `i` below `count`. While the pool is busy, as in a nested call,
     /// the caller does all the work itself.
     pub fn run(&self, count: usize, task: impl Fn(usize) + Sync) {
         self.run_region(count, &task);
@@ -179,17 +186,17 @@ impl ThreadPool {
         let Some(_turn) = divisible.then(|| self.in_use.try_lock()).flatten() else {
             return (0..count).for_each(task);
         };
-        let shared = &*self.shared;
-        shared.task.store((&raw const task).cast_mut().cast(), Release);
-        shared.unfinished.store(count, Relaxed);
+        let state = &*self.state;
+        state.task.store((&raw const task).cast_mut().cast(), Release);
+        state.unfinished.store(count, Relaxed);
         let bound = |home: usize| (count * home).div_ceil(self.threads()) as u64;
-        for (home, share) in shared.shares.iter().enumerate().rev() {
-            share.0.store(bound(home + 1) << 32 | bound(home), SeqCst);
+        for (home, queue) in state.queues.iter().enumerate().rev() {
+            queue.0.store(bound(home + 1) << 32 | bound(home), SeqCst);
         }
-        shared.work_arrived.notify();
-        shared.work(0);
-        shared.work_done.wait(Duration::MAX, CALLER_SPIN, || shared.unfinished.load(SeqCst) == 0);
-        let panic = shared.panic.lock().take();
+        state.work_arrived.notify();
+        state.work(0);
+        state.work_done.wait(Duration::MAX, CALLER_SPIN, || state.unfinished.load(SeqCst) == 0);
+        let panic = state.panic.lock().take();
         if let Some(panic) = panic {
             resume_unwind(panic);
         }
@@ -206,8 +213,8 @@ impl fmt::Display for ThreadPool {
 
 impl Drop for ThreadPool {
     fn drop(&mut self) {
-        self.shared.stopping.store(true, SeqCst);
-        self.shared.work_arrived.notify();
+        self.state.stopping.store(true, SeqCst);
+        self.state.work_arrived.notify();
         for helper in self.helpers.drain(..) {
             // Helpers catch their tasks' panics, so there is no failure to pass on.
             let _ = helper.join();
@@ -221,9 +228,9 @@ mod tests {
 
     #[test]
     fn every_task_runs_exactly_once() {
-        for threads in [1, 2, 5] {
+        for threads in [1, 2, 5, 128] {
             let thread_pool = ThreadPool::new(threads);
-            for count in (0..40).cycle().take(1000) {
+            for count in (0..40).chain([127, 128, 129, 1000]).cycle().take(1000) {
                 let mut runs = vec![0; count];
                 thread_pool.for_each(&mut runs, |runs| *runs += 1);
                 assert_eq!(runs, vec![1; count]);
@@ -239,7 +246,7 @@ mod tests {
     }
 
     #[test]
-    fn a_panic_reaches_the_caller_and_spares_the_team() {
+    fn a_panic_reaches_the_caller_and_spares_the_pool() {
         let thread_pool = ThreadPool::new(3);
         assert!(
             catch_unwind(AssertUnwindSafe(|| thread_pool.run(9, |i| assert_ne!(i, 7)))).is_err()

@@ -5,11 +5,12 @@
 
 use half::bf16;
 
-use crate::simd::vectorised;
+use crate::cpu::vectorised;
 
 const LANES: usize = 16;
 
-/// Within two units in the last place; exactly 0 below -87, so minus infinity masks.
+/// The error is at most two units in the last place. Below -87 the result is exactly 0, so that a
+/// score of minus infinity is masked out of a softmax.
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {
     // Adding this leaves the nearest integer in the low bits of the sum.
@@ -76,7 +77,7 @@ pub fn sum(values: &[f32]) -> f32 {
     )
 }
 
-/// Minus infinity for no values; NaNs are passed over.
+/// Ignores NaNs, and returns minus infinity if there are no values.
 pub fn max(values: &[f32]) -> f32 {
     vectorised(
         #[inline(always)]
@@ -103,10 +104,10 @@ pub fn dot(a: &[f32], b: &[f32]) -> f32 {
     )
 }
 
-/// `values[i] = op(values[i])`.
+/// Sets `values[i] = op(values[i])`.
 #[inline]
 pub fn map(values: &mut [f32], op: impl Fn(f32) -> f32) {
-    // Units take no memory, and only say how many values there are.
+    // A vector of `()` allocates nothing, so this shares the loop of `combine` for free.
     combine(
         values,
         &vec![(); values.len()],
@@ -115,7 +116,7 @@ pub fn map(values: &mut [f32], op: impl Fn(f32) -> f32) {
     );
 }
 
-/// `values[i] = op(values[i], other[i])`.
+/// Sets `values[i] = op(values[i], other[i])`.
 #[inline]
 pub fn combine<T: Copy>(values: &mut [f32], other: &[T], op: impl Fn(f32, T) -> f32) {
     assert_eq!(values.len(), other.len());
@@ -211,13 +212,13 @@ pub fn softmax(values: &mut [f32]) {
     scale(values, 1.0 / total);
 }
 
-/// Divides by the root of the mean square plus `epsilon`.
+/// RMSNorm without its weights: divides by the root of the mean square plus `epsilon`.
 pub fn rms_normalise(values: &mut [f32], epsilon: f32) {
     let mean_square = dot(values, values) / values.len() as f32;
     scale(values, 1.0 / (mean_square + epsilon).sqrt());
 }
 
-/// The indices of the `count` largest values, in index order. Ties go to the lower index.
+/// Top-k: the indices of the `count` largest values, in index order. Ties go to the lower index.
 pub fn top_indices(values: &[f32], count: usize) -> Vec<usize> {
     let mut indices: Vec<usize> = (0..values.len()).collect();
     if count < values.len() {
@@ -249,6 +250,75 @@ mod tests {
             (0.0, 1.0, 1.0, -1.0)
         );
         assert!(exp(f32::NAN).is_nan());
+    }
+
+    /// The lengths lie around the sixteen partial sums, and reach that of a vocabulary.
+    fn samples() -> impl Iterator<Item = (Vec<f32>, Vec<f32>)> {
+        let wave = |len, pace: f32| (0..len).map(|i| (i as f32 * pace + 1.0).sin() * 6.0).collect();
+        [1, 15, 16, 17, 100, 7168, 151_936]
+            .into_iter()
+            .map(move |len| (wave(len, 0.7), wave(len, 1.9)))
+    }
+
+    fn wide(values: &[f32]) -> Vec<f64> {
+        values.iter().copied().map(f64::from).collect()
+    }
+
+    /// The relative error of a sum whose terms pass through one lane and four folds.
+    fn sum_error(len: usize) -> f64 {
+        (len.div_ceil(LANES) + 4) as f64 * f64::from(f32::EPSILON)
+    }
+
+    #[test]
+    fn reductions_follow_f64() {
+        for (a, b) in samples() {
+            let products = wide(&a).iter().zip(wide(&b)).map(|(a, b)| a * b).collect();
+            for (ours, terms) in [(sum(&a), wide(&a)), (dot(&a, &b), products)] {
+                let bound = terms.iter().map(|term| term.abs()).sum::<f64>() * sum_error(a.len());
+                assert!((f64::from(ours) - terms.iter().sum::<f64>()).abs() <= bound);
+            }
+            assert_eq!(max(&a), a.iter().copied().fold(f32::MIN, f32::max));
+            let mut order: Vec<usize> = (0..a.len()).collect();
+            order.sort_by(|&i, &j| a[j].total_cmp(&a[i]));
+            order.truncate(8);
+            order.sort_unstable();
+            assert_eq!(top_indices(&a, 8), order);
+        }
+    }
+
+    #[test]
+    fn elementwise_operations_and_norms_follow_f64() {
+        for (a, b) in samples() {
+            let check = |name,
+                         error,
+                         apply: &dyn Fn(&mut [f32]),
+                         exact: &dyn Fn(f64, f64) -> f64| {
+                let mut ours = a.clone();
+                apply(&mut ours);
+                for ((ours, a), b) in wide(&ours).into_iter().zip(wide(&a)).zip(wide(&b)) {
+                    assert!((ours - exact(a, b)).abs() <= exact(a, b).abs() * error, "{name}({a})");
+                }
+            };
+            let unit = f64::from(f32::EPSILON);
+            check("scale", unit, &|x| scale(x, 0.375), &|a, _| a * 0.375);
+            check("multiply", unit, &|x| multiply(x, &b), &|a, b| a * b);
+            check("add_scaled", unit, &|x| add_scaled(x, 0.375, &b), &|a, b| a + 0.375 * b);
+            let mut narrow = vec![bf16::ZERO; b.len()];
+            round_to_bf16(&b, &mut narrow);
+            check("add_scaled_bf16", unit, &|x| add_scaled_bf16(x, 0.375, &narrow), &|a, b| {
+                a + 0.375 * bf16::from_f32(b as f32).to_f64()
+            });
+            check("sigmoid", 4.0 * unit, &|x| map(x, sigmoid), &|a, _| 1.0 / (1.0 + (-a).exp()));
+            check("silu", 4.0 * unit, &|x| map(x, silu), &|a, _| a / (1.0 + (-a).exp()));
+
+            let error = sum_error(a.len()) + 16.0 * unit;
+            let total: f64 = wide(&a).iter().map(|a| a.exp()).sum();
+            check("softmax", error, &softmax, &|a, _| a.exp() / total);
+            let mean_square = wide(&a).iter().map(|a| a * a).sum::<f64>() / a.len() as f64;
+            check("rms", error, &|x| rms_normalise(x, 0.25), &|a, _| {
+                a / (mean_square + 0.25).sqrt()
+            });
+        }
     }
 
     #[test]

@@ -11,11 +11,11 @@ use crate::{Checkpoint, Extent, MANIFEST_FILE, Slice, Stored, checksum};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ExpertNames {
-    /// Three tensors for each expert; `{e}` stands for its number.
+    /// Each expert has three tensors, in whose names `{e}` stands for its number.
     Separate { gate: String, up: String, down: String },
-    /// Two tensors for all experts. Gate rows come before up rows, or alternate with them.
+    /// Two tensors hold all experts. Gate rows come before up rows, or alternate with them.
     Stacked { gate_up: String, down: String, interleaved: bool },
-    /// Our container's tensor of records.
+    /// One tensor of our container holds a record for each expert.
     Records { tensor: String },
 }
 
@@ -23,16 +23,16 @@ pub enum ExpertNames {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Location {
     pub id: ExpertId,
-    /// In file order, with neighbours merged.
+    /// The ranges to read, in file order and with neighbours merged.
     pub extents: Vec<Extent>,
-    /// Present if the one extent is a finished record.
+    /// The record's checksum, if the only extent is a finished record that needs no repacking.
     pub checksum: Option<u64>,
-    /// Gate, up and down, unless it is a record.
+    /// The gate, up and down projections to repack. A finished record has none.
     pub matrices: Vec<Stored>,
 }
 
 impl Location {
-    /// Checks a finished record.
+    /// Checks a finished record against its checksum.
     pub fn verify(&self, record: &[u8]) -> Result<()> {
         let sound = self.checksum.is_none_or(|expected| checksum(record) == expected);
         ensure!(sound, "{} fails its checksum", self.id);
@@ -40,6 +40,7 @@ impl Location {
     }
 }
 
+/// Sorts extents, and joins those that touch or overlap.
 fn merged(mut extents: Vec<Extent>) -> Vec<Extent> {
     extents.sort_unstable();
     extents.dedup_by(|next, run| {
@@ -53,7 +54,7 @@ fn merged(mut extents: Vec<Extent>) -> Vec<Extent> {
 }
 
 impl ExpertLayer {
-    /// Gate, up and down of one expert in a publisher's tensors; nothing for records.
+    /// One expert's gate, up and down projections in a publisher's tensors, or `None` for records.
     pub fn slices(&self, expert: u32) -> Option<[Slice; 3]> {
         let Self { width, inner, .. } = *self;
         match &self.names {
@@ -79,6 +80,7 @@ impl ExpertLayer {
         }
     }
 
+    /// Finds the bytes of one expert, without reading any.
     pub fn locate(&self, checkpoint: &Checkpoint, expert: u32) -> Result<Location> {
         let id = ExpertId { layer: self.layer, expert };
         ensure!(expert < self.count, "there is no {id}");

@@ -6,10 +6,9 @@ use std::fmt;
 
 use anyhow::{Result, ensure};
 use coli_kernels::format::{Encoding, Format};
-use coli_kernels::{Form, Matrix};
+use coli_kernels::{Activation, Form, Matrix};
 use serde::{Deserialize, Serialize};
 
-use coli_kernels::Activation;
 pub use location::{ExpertNames, Location};
 
 /// Records start and end on this boundary, as direct I/O needs.
@@ -36,7 +35,7 @@ impl fmt::Display for ExpertId {
 /// All routed experts of a model.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Catalog {
-    /// In rising order of [`ExpertLayer::layer`]; dense layers are left out.
+    /// The MoE layers, in rising order of [`ExpertLayer::layer`]; dense layers are left out.
     pub layers: Vec<ExpertLayer>,
 }
 
@@ -45,17 +44,17 @@ pub struct Catalog {
 pub struct ExpertLayer {
     pub layer: u32,
     pub count: u32,
-    /// Of an expert's input and output.
+    /// The length of an expert's input and output, which is usually the model's hidden size.
     pub width: usize,
-    /// Of the vector between its projections.
+    /// An expert's intermediate size: the length of the vector between its projections.
     pub inner: usize,
     pub activation: Activation,
     pub names: ExpertNames,
-    /// Of gate, up and down.
+    /// The encodings of the gate, up and down projections.
     pub encodings: [Encoding; 3],
 }
 
-/// `down(activation(gate x, up x))`, borrowed from a record.
+/// The gated MLP `down(activation(gate x, up x))`, with weights borrowed from a record.
 #[derive(Clone, Copy)]
 pub struct Expert<'a> {
     pub gate: Matrix<'a>,
@@ -116,7 +115,7 @@ impl ExpertLayer {
         Ok(())
     }
 
-    /// Rows and columns of gate, up and down.
+    /// The rows and columns of gate, up and down.
     pub fn shapes(&self) -> [(usize, usize); 3] {
         [(self.inner, self.width), (self.inner, self.width), (self.width, self.inner)]
     }
@@ -125,7 +124,7 @@ impl ExpertLayer {
         self.encodings.map(Encoding::format)
     }
 
-    /// How this layer's input is rounded, here and on the wire.
+    /// How this layer's input is quantised, here and on the wire.
     pub fn input_form(&self, exact: bool) -> Form {
         let [gate, up, _] = self.formats().map(|format| format.input_form(exact));
         gate.shared_with(up).unwrap_or(gate)
@@ -141,12 +140,12 @@ impl ExpertLayer {
         })
     }
 
-    /// Bytes of a record: one expert's panels, padded with zeros to [`RECORD_ALIGN`].
+    /// The bytes of a record: one expert's panels, padded with zeros to [`RECORD_ALIGN`].
     pub fn resident_bytes(&self) -> usize {
         self.record_ranges()[2].end.next_multiple_of(RECORD_ALIGN)
     }
 
-    /// Bytes of one expert in its files.
+    /// The bytes of one expert in its files.
     pub fn stored_bytes(&self) -> usize {
         if let ExpertNames::Records { .. } = self.names {
             return self.resident_bytes();
@@ -158,7 +157,7 @@ impl ExpertLayer {
             .sum()
     }
 
-    /// `record` has at least [`Self::resident_bytes`].
+    /// Borrows an expert from its record, which has at least [`Self::resident_bytes`].
     pub fn view<'a>(&self, record: &'a [u8]) -> Expert<'a> {
         let (formats, shapes, ranges) = (self.formats(), self.shapes(), self.record_ranges());
         let [gate, up, down] = std::array::from_fn(|index| {

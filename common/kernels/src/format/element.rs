@@ -1,13 +1,13 @@
-//! Floating-point numbers as weights and attention caches hold them.
+//! Floating-point numbers as weights and the KV cache hold them.
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use super::PANEL;
-use crate::simd::vectorised;
+use crate::cpu::vectorised;
 use crate::vector::{narrow_bf16, widen_bf16};
 
-/// Values that are converted at a time on the stack.
+/// How many values are converted at a time in a buffer on the stack.
 const RUN: usize = 64;
 
 /// A little-endian number type that the float kernel widens to f32.
@@ -28,7 +28,7 @@ pub(crate) fn widen_fp8(byte: u8) -> f32 {
     widen_f16((i16::from(byte as i8) << 7) as u16 & 0xbf80)
 }
 
-/// Branch-free, so that loops over it vectorise.
+/// This compiles without branches, so that loops over it vectorise.
 #[inline(always)]
 pub(crate) fn widen_f16(bits: u16) -> f32 {
     let (sign, rest) = (u32::from(bits & 0x8000) << 16, u32::from(bits & 0x7fff));
@@ -59,7 +59,7 @@ impl Element {
         }
         let bytes = &bytes[..values.len() * self.bytes()];
         #[cfg(target_arch = "x86_64")]
-        if self == Self::F16 && crate::simd::try_widen_f16(bytes, values) {
+        if self == Self::F16 && crate::cpu::try_widen_f16(bytes, values) {
             return;
         }
         if let (Self::F16, Ok(halves)) = (self, bytemuck::try_cast_slice::<u8, f16>(bytes)) {
@@ -76,8 +76,8 @@ impl Element {
         );
     }
 
-    /// Rounds to nearest. F16 saturates, since one infinity in a cache would spoil every later
-    /// token. FP8 is only ever read.
+    /// Rounds to nearest. F16 saturates, since one infinity in the KV cache would spoil every
+    /// later token. FP8 is only ever read.
     pub fn encode(self, values: &[f32], bytes: &mut [u8]) {
         let bytes = &mut bytes[..values.len() * self.bytes()];
         match self {

@@ -11,17 +11,18 @@ use serde::{Deserialize, Serialize};
 
 use super::element::{widen_f16, widen_fp8};
 use super::{Column, PANEL};
-use crate::simd::vectorised;
+use crate::cpu::vectorised;
 
-/// Columns in a unit.
+/// The columns in a unit.
 pub(crate) const UNIT: usize = 8;
 /// The order of a unit's columns, in weights and in rounded activations alike.
 pub(crate) const UNIT_ORDER: [usize; UNIT] = [0, 2, 4, 6, 1, 3, 5, 7];
 
+/// A block-quantised format: each weight is an integer code times its group's scale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Integer {
     pub codes: Codes,
-    /// Columns that share a scale: a multiple of 16, or 0 for the whole row.
+    /// The columns that share a scale: a multiple of 16, or 0 for the whole row.
     pub group: u16,
     pub scale: Scale,
 }
@@ -29,13 +30,13 @@ pub struct Integer {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Codes {
-    /// Two's complement.
+    /// A code is a byte in two's complement.
     Int8,
-    /// The nibble minus 8.
+    /// A code is its nibble minus 8.
     Int4,
-    /// E2M1, doubled to integers.
+    /// A code is its nibble's E2M1 value, doubled to make it an integer.
     Fp4,
-    /// The eight magnitudes of the E8 grid, and a sign. The rows are stored rotated.
+    /// A nibble is a sign and one of the eight magnitudes of the E8 grid. Rows are stored rotated.
     Lattice,
 }
 
@@ -44,9 +45,9 @@ pub enum Codes {
 pub enum Scale {
     F16,
     F32,
-    /// A byte `s` for 2^(s - 128): MXFP4's scale, halved because its codes are doubled.
+    /// A byte `s` means 2^(s - 128), which is MXFP4's scale, halved because its codes are doubled.
     E8m0,
-    /// An FP8 byte, times the row's f32 in the panel's header.
+    /// An FP8 byte is multiplied by the row's f32 in the panel's header.
     E4m3,
 }
 
@@ -68,7 +69,8 @@ impl Codes {
         }
     }
 
-    /// The longest block for which half of a 4-bit dot product still fits 16 bits.
+    /// The longest block for which half of a 4-bit dot product still fits 16 bits. Blocks decide
+    /// how activations are rounded, so kernel sets with wider sums must use the same ones.
     const fn longest_block(self) -> usize {
         match self {
             Self::Int8 | Self::Int4 => 64,
@@ -77,7 +79,7 @@ impl Codes {
         }
     }
 
-    /// A unit's integers, as `[row][place in UNIT_ORDER]`.
+    /// Decodes a unit's integers as `[row][place in UNIT_ORDER]`.
     #[inline(always)]
     pub(crate) fn decode_unit(self, unit: &[u8]) -> [[i8; UNIT]; PANEL] {
         let values = self.values();
@@ -98,7 +100,7 @@ impl Scale {
         if matches!(self, Self::E4m3) { PANEL * 4 } else { 0 }
     }
 
-    /// Bytes of one group's sixteen scales.
+    /// The bytes of one group's sixteen scales.
     pub(crate) const fn group_bytes(self) -> usize {
         match self {
             Self::F32 => PANEL * 4,
@@ -124,7 +126,7 @@ impl Integer {
         self.group.is_multiple_of(16)
     }
 
-    /// Columns whose activations share a scale, and whose dot product is exact.
+    /// The columns whose activations share a scale, and whose dot product is exact.
     pub(crate) fn block(self) -> usize {
         let fits = |block: &usize| usize::from(self.group).is_multiple_of(*block);
         [64, 32].into_iter().find(fits).unwrap_or(16).min(self.codes.longest_block())
@@ -138,7 +140,7 @@ impl Integer {
         if self.group == 0 { self.padded(cols).max(UNIT) } else { usize::from(self.group) }
     }
 
-    /// Bytes of a full group with its scales.
+    /// The bytes of a full group with its scales.
     pub(crate) fn group_bytes(self, cols: usize) -> usize {
         self.scale.group_bytes() + self.group_cols(cols) / UNIT * self.codes.unit_bytes()
     }
@@ -149,7 +151,7 @@ impl Integer {
         self.scale.header_bytes() + scales + padded / UNIT * self.codes.unit_bytes()
     }
 
-    /// Each group's scales and units.
+    /// Yields each group's decoded scales and the bytes of its units.
     #[inline(always)]
     pub(crate) fn groups(self, panel: &[u8], cols: usize) -> impl Iterator<Item = (Column, &[u8])> {
         let (header, groups) = panel.split_at(self.scale.header_bytes());

@@ -4,34 +4,34 @@
 //! A result then has the same bits at any vector width and batch size.
 
 mod element;
-mod encoding;
+pub(crate) mod encoding;
+mod form;
 mod fp8;
 mod integer;
-mod lattice;
 mod quantise;
-mod repack;
+mod rotation;
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
 pub use element::{Element, FP8_FACTOR};
-pub use encoding::{BlockScale, Encoding};
+pub use encoding::{BlockScale, Dtype, Encoding, Evidence, FlatSizes, Source};
+pub(crate) use form::BLOCK_HEADER;
+pub use form::{Form, Precision};
 pub(crate) use fp8::{FP8_GROUP, FP8_GROUP_BYTES, FP8_SCALE_BYTES};
 pub use integer::{Codes, Integer, Scale};
 pub(crate) use integer::{UNIT, UNIT_ORDER};
-pub(crate) use lattice::rotate;
-pub use repack::Source;
+pub(crate) use rotation::rotate;
 
-use crate::{Form, Precision};
-
-/// Rows in a panel.
+/// The rows in a panel.
 pub const PANEL: usize = 16;
 
 /// One column of a panel.
 pub type Column = [f32; PANEL];
 
-/// A layout that the kernels read directly.
+/// A layout that the kernels read directly. Each costs code in every kernel set, so there are few,
+/// and many encodings share one. The serialised names are stored and must not change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Format {
@@ -43,7 +43,7 @@ pub enum Format {
 }
 
 impl Format {
-    /// What `--quant` writes.
+    /// This and [`Self::INT8`] are what `--quant` writes.
     pub const INT4: Self =
         Self::Integer(Integer { codes: Codes::Int4, group: 64, scale: Scale::F16 });
     pub const INT8: Self =
@@ -57,7 +57,7 @@ impl Format {
         }
     }
 
-    /// Bits of a weight, without its share of the scales.
+    /// The bits of a weight, without its share of the scales.
     pub fn bits(self) -> usize {
         match self {
             Self::Integer(integer) => integer.codes.bits(),
@@ -65,6 +65,7 @@ impl Format {
         }
     }
 
+    /// The type of each weight, unless the format is an integer one.
     pub fn element(self) -> Option<Element> {
         match self {
             Self::F32 => Some(Element::F32),
@@ -87,7 +88,7 @@ impl Format {
         rows.div_ceil(PANEL) * self.panel_bytes(cols)
     }
 
-    /// How a vector is prepared for multiplication by these weights.
+    /// The form in which a matmul with these weights takes its activations.
     pub fn input_form(self, exact: bool) -> Form {
         let precision = match self {
             Self::Integer(integer) if !exact => Precision::Int8 { block: integer.block() as u8 },
@@ -98,7 +99,7 @@ impl Format {
         Form { precision, rotated }
     }
 
-    /// The reference decoder.
+    /// Dequantises one panel. This is the reference for what its bytes mean.
     pub fn decode_panel(self, panel: &[u8], columns: &mut [Column]) {
         match self {
             Self::F32 => Element::F32.decode(panel, columns.as_flattened_mut()),
@@ -116,6 +117,7 @@ impl Format {
             || self == Self::INT8
     }
 
+    /// Rounds one panel to this format, which must be writable.
     pub fn encode_panel(self, columns: &[Column], panel: &mut [u8]) {
         assert!(self.is_writable(), "weights cannot be rounded to {self}");
         match (self, self.element()) {

@@ -1,10 +1,10 @@
-//! Rounding weights to int4 and int8, sixteen rows at a time.
+//! Quantising weights to int4 and int8, sixteen rows at a time.
 
 use std::array::from_fn;
 
 use super::element::widen_f16;
 use super::{Codes, Column, Element, Integer, PANEL, UNIT};
-use crate::simd::vectorised;
+use crate::cpu::vectorised;
 
 /// Where a group's largest weight may land, in int4 steps. Beyond 8 it is clipped, which buys
 /// finer steps for all the others.
@@ -20,7 +20,7 @@ fn inverse(scale: f32) -> f32 {
     if scale == 0.0 { 0.0 } else { 1.0 / scale }
 }
 
-/// Each row's weight of the largest magnitude, with its sign.
+/// Finds each row's weight of the largest magnitude, with its sign.
 #[inline(always)]
 fn extremes(columns: &[Column]) -> Column {
     columns.iter().fold([0.0; PANEL], |best, column| {
@@ -28,8 +28,8 @@ fn extremes(columns: &[Column]) -> Column {
     })
 }
 
-/// The scale of least squared error. It is signed, so that the extreme weight gets the code -8,
-/// which has no positive twin.
+/// Finds each row's scale of least squared error. It is signed, so that the extreme weight gets the
+/// code -8, which has no positive twin.
 #[inline(always)]
 fn search_int4_scales(columns: &[Column]) -> Column {
     let extremes = extremes(columns);

@@ -1,119 +1,101 @@
-//! The two products that everything else is built from, once per instruction set.
+//! Kernel sets: the two matmul kernels that everything else is built from, once for each
+//! instruction set.
 //!
-//! `scalar.rs` defines both results, and every other kernel gives the same bits.
+//! `scalar.rs` defines both results, and every other set gives the same bits. To add a set,
+//! implement [`KernelSet`] in a new file and list it in [`Kernel::supported`], which also tests it.
 #![allow(unsafe_code)]
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+mod operands;
 mod scalar;
 #[cfg(test)]
 mod tests;
 mod tile;
 
+use std::fmt;
 use std::sync::OnceLock;
 
 use anyhow::{Result, anyhow};
 
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+use operands::BlockOffsets;
+use operands::IntegerPanels;
+pub use operands::Lanes;
 pub use tile::Tile;
 
-use crate::activations::BLOCK_HEADER;
-use crate::format::{Column, Element, Integer, PANEL};
+pub use crate::cpu::vectorised;
+use crate::format::{Integer, PANEL};
 
-/// Far enough ahead to hide the latency of memory, near enough to stay in the first cache.
-pub(crate) const PREFETCH_BYTES: usize = 768;
-/// Integer panels read side by side while memory is the limit. Two distant streams deliver about
-/// 15% more than one, and four less again, since their prefetches crowd each other out.
-const STREAMS: usize = 2;
-/// With more tokens arithmetic is the limit, and a single panel stays in the first cache.
-pub(crate) const STREAMED_TOKENS: usize = 8;
+/// The most panels that any kernel set may read side by side.
+pub(crate) const MAX_STREAMS: usize = 8;
 
-/// A kernel set. Holding one proves that this CPU can run it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Kernel(Isa);
+/// The kernels for one instruction set. An implementation keeps its type private, and hands out a
+/// value only on a CPU that can run it.
+trait KernelSet: Sync {
+    /// The name by which `COLI_KERNEL` chooses the set.
+    fn name(&self) -> &'static str;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Isa {
-    Scalar,
-    #[cfg(target_arch = "x86_64")]
-    Avx2,
-    #[cfg(target_arch = "aarch64")]
-    Neon,
+    fn tiling(&self) -> &'static Tiling;
+
+    /// Computes [`Kernel::accumulate`].
+    ///
+    /// # Safety
+    /// The arguments must have passed that function's checks.
+    unsafe fn accumulate(
+        &self,
+        lanes: &Lanes,
+        inputs: &[&[f32]],
+        start: usize,
+        out: &mut Tile<f32>,
+    );
+
+    /// Computes [`Kernel::matmul_int8`] for at most [`Tiling::integer_streams`] panels.
+    ///
+    /// # Safety
+    /// Each panel and each input must hold `weights.blocks` blocks.
+    unsafe fn matmul_int8(&self, weights: &IntegerPanels, inputs: &[&[u32]], out: Tile<f32>);
 }
 
-/// The right-hand side of [`Kernel::accumulate`]: `depth` steps of `groups` × 16 numbers.
+/// The sizes in which a kernel set wants a matmul cut. They decide its speed, and never its bits.
+///
+/// With few tokens (a GEMV) memory is the limit, and several panels are read side by side as
+/// *streams*. With more (a GEMM) arithmetic is the limit, and a single panel stays in the L1 cache.
+pub(crate) struct Tiling {
+    /// A task takes a multiple of this many tokens, which fills whole register tiles.
+    pub tokens: usize,
+    /// The streams of a GEMV with f32 activations.
+    pub float_streams: usize,
+    /// The most tokens that count as such a GEMV.
+    pub float_gemv_tokens: usize,
+    /// The streams of a GEMV with int8 activations.
+    pub integer_streams: usize,
+    /// The most tokens that count as such a GEMV.
+    pub integer_gemv_tokens: usize,
+    /// How far ahead of its reads a kernel prefetches weights.
+    pub prefetch_bytes: usize,
+}
+
+/// A kernel set that this CPU can run. Its methods check the bounds that the kernels rely on.
 #[derive(Clone, Copy)]
-pub struct Lanes<'a> {
-    pub element: Element,
-    pub bytes: &'a [u8],
-    pub depth: usize,
-    pub groups: usize,
-    /// Bytes from one step to the next.
-    pub depth_stride: usize,
-    /// Bytes from one group of sixteen lanes to the next.
-    pub group_stride: usize,
-    /// Bytes from what is read now to what will be read soon, with wrapping. Only a hint.
-    pub prefetch: usize,
-}
-
-/// Integer panels that are read side by side.
-struct IntegerPanels<'a> {
-    format: Integer,
-    cols: usize,
-    /// The block in which the activations were rounded.
-    block: usize,
-    blocks: usize,
-    blocks_per_group: usize,
-    panels: &'a [&'a [u8]],
-    /// Output columns from one panel's sums to the next one's.
-    spacing: usize,
-}
-
-impl IntegerPanels<'_> {
-    fn block_words(&self) -> usize {
-        BLOCK_HEADER + self.block / 4
-    }
-
-    /// Writes one panel's sums for each token.
-    #[inline(always)]
-    fn store(&self, panel: usize, sums: &[Column], out: &mut Tile<f32>) {
-        for (token, sums) in sums.iter().enumerate() {
-            out.store(token, panel * self.spacing, sums);
-        }
-    }
-
-    /// For each block in turn, where its scales and its codes lie in a panel.
-    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-    #[inline(always)]
-    fn block_offsets(&self) -> impl Iterator<Item = (usize, usize)> {
-        let Integer { codes, scale, .. } = self.format;
-        let per_group = self.blocks_per_group;
-        let block_bytes = self.block / crate::format::UNIT * codes.unit_bytes();
-        let (mut scales, mut next, mut left_in_group) = (0, scale.header_bytes(), 0);
-        (0..self.blocks).map(move |_| {
-            if left_in_group == 0 {
-                (scales, next, left_in_group) = (next, next + scale.group_bytes(), per_group);
-            }
-            left_in_group -= 1;
-            next += block_bytes;
-            (scales, next - block_bytes)
-        })
-    }
-}
+pub struct Kernel(&'static dyn KernelSet);
 
 impl Kernel {
-    /// Slowest first.
+    /// The sets that this CPU can run, slowest first.
     pub fn supported() -> Vec<Self> {
-        let mut kernels = vec![Self(Isa::Scalar)];
-        #[cfg(target_arch = "x86_64")]
-        kernels.extend(avx2::detected().then_some(Self(Isa::Avx2)));
-        #[cfg(target_arch = "aarch64")]
-        kernels.extend(neon::detected().then_some(Self(Isa::Neon)));
-        kernels
+        let sets: &[Option<&'static dyn KernelSet>] = &[
+            Some(&scalar::Scalar),
+            #[cfg(target_arch = "x86_64")]
+            avx2::detect(),
+            #[cfg(target_arch = "aarch64")]
+            neon::detect(),
+        ];
+        sets.iter().flatten().copied().map(Self).collect()
     }
 
-    /// The one that `COLI_KERNEL` names, or else the fastest.
+    /// The set that `COLI_KERNEL` names, or else the fastest.
     pub fn from_env() -> Result<Self> {
         let wanted = std::env::var("COLI_KERNEL").unwrap_or_default().trim().to_ascii_lowercase();
         let kernels = Self::supported();
@@ -130,20 +112,19 @@ impl Kernel {
     /// The process's kernel set. A program reports [`Self::from_env`]'s error when it starts.
     pub fn selected() -> Self {
         static SELECTED: OnceLock<Kernel> = OnceLock::new();
-        *SELECTED.get_or_init(|| Self::from_env().unwrap_or(Self(Isa::Scalar)))
+        *SELECTED.get_or_init(|| Self::from_env().unwrap_or(Self(&scalar::Scalar)))
     }
 
     pub fn name(self) -> &'static str {
-        match self.0 {
-            Isa::Scalar => "scalar",
-            #[cfg(target_arch = "x86_64")]
-            Isa::Avx2 => "avx2",
-            #[cfg(target_arch = "aarch64")]
-            Isa::Neon => "neon",
-        }
+        self.0.name()
     }
 
-    /// For each step `k` in order: `out[t][lane] = fma(inputs[t][start + k], lanes[k][lane], ..)`.
+    pub(crate) fn tiling(self) -> &'static Tiling {
+        self.0.tiling()
+    }
+
+    /// Adds the matmul of f32 `inputs` and `lanes` to `out`. For each step `k` in order, it sets
+    /// `out[t][lane] = fma(inputs[t][start + k], lanes[k][lane], out[t][lane])`.
     pub fn accumulate(self, lanes: &Lanes, inputs: &[&[f32]], start: usize, out: &mut Tile<f32>) {
         if lanes.depth == 0 || lanes.groups == 0 {
             return;
@@ -153,29 +134,25 @@ impl Kernel {
         assert!(last.saturating_add(PANEL * lanes.element.bytes()) <= lanes.bytes.len());
         assert!(inputs.iter().all(|input| input.len() >= start.saturating_add(lanes.depth)));
         assert!(out.rows() >= inputs.len() && out.cols() / PANEL >= lanes.groups);
-        match self.0 {
-            Isa::Scalar => scalar::accumulate(lanes, inputs, start, out),
-            #[cfg(target_arch = "x86_64")]
-            // SAFETY: `self` proves the CPU's features, and the bounds were asserted above.
-            Isa::Avx2 => unsafe { avx2::accumulate(lanes, inputs, start, out) },
-            #[cfg(target_arch = "aarch64")]
-            // SAFETY: as for AVX2.
-            Isa::Neon => unsafe { neon::accumulate(lanes, inputs, start, out) },
-        }
+        // SAFETY: the bounds were asserted above.
+        unsafe { self.0.accumulate(lanes, inputs, start, out) }
     }
 
-    /// Sets each row of `out` to the product of a matrix and that row of activations, which were
-    /// rounded in blocks of `block`.
-    pub(crate) fn multiply_integers(
+    /// Sets `out` to the matmul of the integer panels in `bytes` and `inputs`, which were quantised
+    /// to int8 in blocks of `block`.
+    pub(crate) fn matmul_int8(
         self,
-        (format, cols, bytes): (Integer, usize, &[u8]),
+        format: Integer,
+        cols: usize,
+        bytes: &[u8],
         block: usize,
         inputs: &[&[u32]],
         out: &mut Tile<f32>,
     ) {
         assert!(matches!(block, 16 | 32 | 64) && block <= format.block());
         assert!(format.group_cols(cols).is_multiple_of(block));
-        let streams = if inputs.len() > STREAMED_TOKENS { 1 } else { STREAMS };
+        let Tiling { integer_streams, integer_gemv_tokens, .. } = *self.tiling();
+        let streams = if inputs.len() > integer_gemv_tokens { 1 } else { integer_streams };
         let (count, size) = (out.cols().div_ceil(PANEL), format.panel_bytes(cols));
         let run = count.div_ceil(streams);
         let (blocks, blocks_per_group) = (cols.div_ceil(block), format.group_cols(cols) / block);
@@ -184,48 +161,29 @@ impl Kernel {
             IntegerPanels { format, cols, block, blocks, blocks_per_group, panels: &[], spacing };
         assert!(inputs.iter().all(|input| input.len() == blocks * layout.block_words()));
 
+        let mut panels = [&bytes[..0]; MAX_STREAMS];
         for first in 0..run {
-            let (mut panels, mut used) = ([&bytes[..0]; STREAMS], 0);
+            let mut used = 0;
             while used < streams && first + used * run < count {
                 panels[used] = &bytes[(first + used * run) * size..][..size];
                 used += 1;
             }
             let weights = IntegerPanels { panels: &panels[..used], ..layout };
             let out = out.skip_cols(first * PANEL);
-            match self.0 {
-                Isa::Scalar => scalar::multiply_integers(&weights, inputs, out),
-                #[cfg(target_arch = "x86_64")]
-                // SAFETY: `self` proves the CPU's features. There are one or two panels, and each
-                // panel and input holds `blocks` blocks.
-                Isa::Avx2 => unsafe { avx2::multiply_integers(&weights, inputs, out) },
-                #[cfg(target_arch = "aarch64")]
-                // SAFETY: as for AVX2.
-                Isa::Neon => unsafe { neon::multiply_integers(&weights, inputs, out) },
-            }
+            // SAFETY: the panels were sliced to size, and the inputs' lengths were asserted above.
+            unsafe { self.0.matmul_int8(&weights, inputs, out) };
         }
     }
 }
 
-/// Widens F16 values if the CPU can and they come in whole runs of eight, and says whether it did.
-/// `half` would make a call for each eight, unless the whole program is compiled for F16C.
-#[cfg(target_arch = "x86_64")]
-pub(crate) fn try_widen_f16(bytes: &[u8], values: &mut [f32]) -> bool {
-    let suits = avx2::detected() && values.len().is_multiple_of(8);
-    if suits {
-        // SAFETY: the CPU's features were just checked.
-        unsafe { avx2::widen_f16(bytes, values) };
+impl PartialEq for Kernel {
+    fn eq(&self, other: &Self) -> bool {
+        self.name() == other.name()
     }
-    suits
 }
 
-/// Runs plain Rust compiled for the widest vectors at hand; its results cannot change. Only code
-/// that is inlined gains, so mark the closure `#[inline(always)]`.
-#[inline(always)]
-pub fn vectorised<R>(work: impl FnOnce() -> R) -> R {
-    #[cfg(target_arch = "x86_64")]
-    if avx2::detected() {
-        // SAFETY: the CPU's features were just checked.
-        return unsafe { avx2::with_features(work) };
+impl fmt::Debug for Kernel {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(self.name())
     }
-    work()
 }

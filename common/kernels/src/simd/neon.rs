@@ -1,24 +1,63 @@
-//! Kernels for AArch64 with the dot-product extension. A panel is four vectors wide.
+//! The kernel set for AArch64 with the dot-product extension. A panel is four vectors wide.
 
 use std::arch::aarch64::*;
 use std::arch::asm;
 use std::array::from_fn;
 
-use super::{IntegerPanels, Lanes, STREAMS, Tile};
-use crate::activations::BLOCK_HEADER;
-use crate::format::{Codes, Element, PANEL, Scale, UNIT};
+use super::{BlockOffsets, IntegerPanels, KernelSet, Lanes, Tile, Tiling};
+use crate::format::{BLOCK_HEADER, Codes, Element, PANEL, Scale, UNIT};
 
 /// Sixteen sums and their operands fit the 32 registers.
 const MAX_TOKENS: usize = 4;
+const STREAMS: usize = 2;
+
+const TILING: Tiling = Tiling {
+    tokens: 3 * MAX_TOKENS,
+    float_streams: 4,
+    float_gemv_tokens: 2,
+    integer_streams: STREAMS,
+    integer_gemv_tokens: 8,
+    // These kernels leave prefetching to the hardware.
+    prefetch_bytes: 0,
+};
 
 type Floats = [float32x4_t; 4];
 
-pub(super) fn detected() -> bool {
-    std::arch::is_aarch64_feature_detected!("dotprod")
+/// Only [`detect`] makes one, so holding it proves that the CPU has the features.
+struct Neon;
+
+pub(super) fn detect() -> Option<&'static dyn KernelSet> {
+    std::arch::is_aarch64_feature_detected!("dotprod").then_some(&Neon)
 }
 
-/// Adds to each lane the dot product of its four weights with word `WORD` of `input`. The
-/// intrinsic is not stable.
+impl KernelSet for Neon {
+    fn name(&self) -> &'static str {
+        "neon"
+    }
+
+    fn tiling(&self) -> &'static Tiling {
+        &TILING
+    }
+
+    unsafe fn accumulate(
+        &self,
+        lanes: &Lanes,
+        inputs: &[&[f32]],
+        start: usize,
+        out: &mut Tile<f32>,
+    ) {
+        // SAFETY: `self` proves the CPU's features, and the caller has checked the bounds.
+        unsafe { accumulate(lanes, inputs, start, out) }
+    }
+
+    unsafe fn matmul_int8(&self, weights: &IntegerPanels, inputs: &[&[u32]], out: Tile<f32>) {
+        // SAFETY: `self` proves the CPU's features, and the caller has checked the bounds.
+        unsafe { matmul_int8(weights, inputs, out) }
+    }
+}
+
+/// Adds to each lane the dot product of its four weights with word `WORD` of `input`. This is
+/// assembly because the intrinsic is not stable.
 #[inline]
 #[target_feature(enable = "neon,dotprod")]
 fn dot<const WORD: usize>(mut sum: int32x4_t, weights: int8x16_t, input: int8x8_t) -> int32x4_t {
@@ -77,12 +116,7 @@ unsafe fn load(element: Element, at: *const u8) -> Floats {
 /// # Safety
 /// The arguments must pass the checks of `Kernel::accumulate`.
 #[target_feature(enable = "neon,dotprod")]
-pub(super) unsafe fn accumulate(
-    lanes: &Lanes,
-    inputs: &[&[f32]],
-    start: usize,
-    out: &mut Tile<f32>,
-) {
+unsafe fn accumulate(lanes: &Lanes, inputs: &[&[f32]], start: usize, out: &mut Tile<f32>) {
     for (index, inputs) in inputs.chunks(MAX_TOKENS).enumerate() {
         let run = [float_tile::<1>, float_tile::<2>, float_tile::<3>, float_tile::<MAX_TOKENS>]
             [inputs.len() - 1];
@@ -123,13 +157,9 @@ unsafe fn float_tile<const T: usize>(
 }
 
 /// # Safety
-/// The arguments must pass the checks of `Kernel::multiply_integers`.
+/// The arguments must pass the checks of `Kernel::matmul_int8`.
 #[target_feature(enable = "neon,dotprod")]
-pub(super) unsafe fn multiply_integers(
-    weights: &IntegerPanels,
-    inputs: &[&[u32]],
-    mut out: Tile<f32>,
-) {
+unsafe fn matmul_int8(weights: &IntegerPanels, inputs: &[&[u32]], mut out: Tile<f32>) {
     for inputs in inputs.chunks(MAX_TOKENS) {
         let tiles = match weights.format.codes {
             Codes::Int8 => {
@@ -178,7 +208,7 @@ unsafe fn tile<const BYTES: bool, const T: usize>(
     // SAFETY: the caller checked that every panel and input holds `blocks` blocks.
     unsafe {
         let table = vld1q_s8(format.codes.values().as_ptr());
-        for (scales_at, codes_at) in weights.block_offsets() {
+        for BlockOffsets { scales_at, codes_at } in weights.block_offsets() {
             for (panel, sums) in panels.iter().zip(&mut sums) {
                 let mut dots = [[vdupq_n_s32(0); 4]; T];
                 for unit in 0..block / UNIT {

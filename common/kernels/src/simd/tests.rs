@@ -1,130 +1,14 @@
-//! One test covers every kernel: it is tested by being listed in `Kernel::supported`.
+//! A kernel set is tested by being listed in `Kernel::supported`.
 
 use proptest::prelude::*;
-use rand::{Rng, SeedableRng};
+use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 
-use super::Kernel;
-use crate::format::{BlockScale, Element, Encoding, Format, Source};
-use crate::{Activations, Form, Matrix, Precision, Rows, ThreadPool};
-
-fn floats(rng: &mut ChaCha8Rng, count: usize) -> Vec<f32> {
-    (0..count).map(|_| rng.random_range(-1.0..1.0) * rng.random_range(0.0..2.0)).collect()
-}
-
-fn encoded(element: Element, values: &[f32]) -> Vec<u8> {
-    let mut bytes = vec![0; values.len() * element.bytes()];
-    element.encode(values, &mut bytes);
-    bytes
-}
-
-/// `fill` gives every code one extreme byte, which would expose a sum that overflows.
-fn random_panels(
-    rng: &mut ChaCha8Rng,
-    encoding: Encoding,
-    rows: usize,
-    cols: usize,
-    fill: Option<u8>,
-) -> Vec<u8> {
-    let mut weights = match (encoding, encoding.format().element()) {
-        (Encoding::Packed(format), _) => {
-            let source = random_panels(rng, Encoding::F32, rows, cols, None);
-            let mut panels = vec![0; format.matrix_bytes(rows, cols)];
-            Matrix::new(Format::F32, rows, cols, &source).convert_into(format, &mut panels);
-            return panels;
-        }
-        (_, Some(element)) if element != Element::Fp8 => {
-            encoded(element, &floats(rng, rows * cols))
-        }
-        _ => (0..rows * encoding.row_bytes(cols))
-            .map(|_| fill.unwrap_or_else(|| rng.random()))
-            .collect(),
-    };
-    if encoding == Encoding::E8 {
-        weights.chunks_mut(98).for_each(|block| block[97] = 0x2c);
-    }
-    let scale_bytes = rows * encoding.scale_row_bytes(cols);
-    let scales = match encoding {
-        Encoding::Mxfp4 | Encoding::Nvfp4 => {
-            (0..scale_bytes).map(|_| rng.random_range(112..127)).collect()
-        }
-        _ => encoded(Element::F32, &floats(rng, scale_bytes / 4)),
-    };
-    let mut panels = vec![0; encoding.format().matrix_bytes(rows, cols)];
-    Source {
-        encoding,
-        rows,
-        cols,
-        step: 1,
-        scale_phase: 0,
-        weights: &weights,
-        scales: &scales,
-        factor: 0.01,
-    }
-    .pack(&mut panels);
-    panels
-}
-
-fn encodings() -> Vec<Encoding> {
-    let colibri = [(8, 0), (4, 0), (4, 16), (4, 48), (4, 64), (4, 96), (4, 128), (3, 64), (2, 0)];
-    let others = [
-        Encoding::F32,
-        Encoding::F16,
-        Encoding::Bf16,
-        Encoding::Fp8(BlockScale::F32),
-        Encoding::Mxfp4,
-        Encoding::Nvfp4,
-        Encoding::E8,
-    ];
-    let ours = [Format::INT4, Format::INT8].map(Encoding::Packed);
-    colibri
-        .map(|(bits, group)| Encoding::Colibri { bits, group })
-        .into_iter()
-        .chain(others)
-        .chain(ours)
-        .collect()
-}
-
-fn product(
-    kernel: Kernel,
-    matrix: Matrix,
-    input: &Activations,
-    tokens: std::ops::Range<usize>,
-) -> Rows {
-    let mut out = Rows::zeros(tokens.len(), matrix.rows());
-    matrix.multiply(kernel, input, tokens, &mut out.tile());
-    out
-}
-
-fn bits(values: &[f32]) -> Vec<u32> {
-    values.iter().map(|value| value.to_bits()).collect()
-}
-
-/// Compares with the sum in f64, allowing what rounding the input and the sum can cost.
-fn assert_near_reference(matrix: Matrix, input: &Rows, precision: Precision, result: &Rows) {
-    let mut weights = vec![0.0; matrix.cols()];
-    for row in 0..matrix.rows() {
-        matrix.read_row(row, &mut weights);
-        for (input, result) in input.iter().zip(result.iter()) {
-            let largest = f64::from(input.iter().fold(0.0_f32, |max, x| max.max(x.abs())));
-            let input_error = match precision {
-                Precision::F32 => 0.0,
-                Precision::Bf16 => largest / 256.0,
-                Precision::Int8 { .. } => largest / 254.0,
-            };
-            let sum_error = largest * f64::from(f32::EPSILON) * (matrix.cols() + 4) as f64;
-            let bound =
-                weights.iter().map(|w| f64::from(w.abs())).sum::<f64>() * (input_error + sum_error);
-            let exact: f64 =
-                weights.iter().zip(input).map(|(&w, &x)| f64::from(w) * f64::from(x)).sum();
-            assert!(
-                (f64::from(result[row]) - exact).abs() <= bound,
-                "{} row {row}",
-                matrix.format()
-            );
-        }
-    }
-}
+use super::{Kernel, Lanes, MAX_STREAMS};
+use crate::format::encoding::tests::{StoredMatrix, encoded, encodings, floats};
+use crate::format::{Element, PANEL};
+use crate::matrix::tests::{assert_near_f64, bits, matmul};
+use crate::{Activations, Rows, ThreadPool};
 
 proptest! {
     #![proptest_config(coli_testkit::seeded(600))]
@@ -137,100 +21,79 @@ proptest! {
         exact in prop::bool::weighted(0.15),
         seed: u64,
     ) {
-        let cols = (cols..).find(|&cols| encoding.is_valid(cols)).unwrap();
         let mut rng = ChaCha8Rng::seed_from_u64(seed);
-        let panels = random_panels(&mut rng, encoding, rows, cols, fill);
-        let matrix = Matrix::new(encoding.format(), rows, cols, &panels);
-        let mut input = Rows::from_values(cols, floats(&mut rng, tokens * cols));
+        let stored = StoredMatrix::random(&mut rng, encoding, rows, cols, fill);
+        let panels = stored.panels();
+        let matrix = stored.view(&panels);
+        let mut input = Rows::from_values(stored.cols, floats(&mut rng, tokens * stored.cols));
         input[0].fill(if seed.is_multiple_of(2) { 3.0 } else { -3.0 });
-        let form = Form { rotated: false, ..matrix.format().input_form(exact) };
+        // Rotation would undo the extreme first row.
+        let form = crate::Form { rotated: false, ..matrix.format().input_form(exact) };
         let rounded = Activations::new(&ThreadPool::new(1), &input, form);
 
-        let reference = product(Kernel::supported()[0], matrix, &rounded, 0..tokens);
-        assert_near_reference(matrix, &input, form.precision, &reference);
+        let reference = matmul(Kernel::supported()[0], matrix, &rounded, 0..tokens);
+        assert_near_f64(&stored, &input, form.precision, &reference);
         for kernel in Kernel::supported() {
-            prop_assert_eq!(bits(product(kernel, matrix, &rounded, 0..tokens).values()), bits(reference.values()));
-            prop_assert_eq!(bits(product(kernel, matrix, &rounded, tokens - 1..tokens).values()), bits(&reference[tokens - 1]));
+            let batch = matmul(kernel, matrix, &rounded, 0..tokens);
+            prop_assert_eq!(bits(batch.values()), bits(reference.values()));
+            let alone = matmul(kernel, matrix, &rounded, tokens - 1..tokens);
+            prop_assert_eq!(bits(alone.values()), bits(&reference[tokens - 1]));
+        }
+    }
+}
+
+/// Attention reads values with the groups of one step side by side, unlike any panel.
+#[test]
+fn accumulate_follows_f64_at_the_strides_of_the_kv_cache() {
+    let mut rng = ChaCha8Rng::seed_from_u64(5);
+    let (depth, groups, start) = (67, 7, 3);
+    let width = groups * PANEL;
+    for element in [Element::F32, Element::F16, Element::Bf16] {
+        let mut values = floats(&mut rng, depth * width);
+        let bytes = &encoded(element, &values);
+        element.decode(bytes, &mut values);
+        let (depth_stride, group_stride) = (width * element.bytes(), PANEL * element.bytes());
+        let lanes =
+            Lanes { element, bytes, depth, groups, depth_stride, group_stride, prefetch: 0 };
+        for tokens in 1..=13 {
+            let inputs =
+                Rows::from_values(start + depth, floats(&mut rng, tokens * (start + depth)));
+            let before = Rows::from_values(width, floats(&mut rng, tokens * width));
+            let run = |kernel: Kernel| {
+                let mut out = before.clone();
+                kernel.accumulate(
+                    &lanes,
+                    &inputs.iter().collect::<Vec<_>>(),
+                    start,
+                    &mut out.tile(),
+                );
+                out
+            };
+            let scalar = run(Kernel::supported()[0]);
+            for (index, &ours) in scalar.values().iter().enumerate() {
+                let (token, lane) = (index / width, index % width);
+                let term =
+                    |k| f64::from(inputs[token][start + k]) * f64::from(values[k * width + lane]);
+                let terms = (0..depth).map(term).chain([f64::from(before[token][lane])]);
+                let bound = terms.clone().map(f64::abs).sum::<f64>()
+                    * depth as f64
+                    * f64::from(f32::EPSILON);
+                assert!((f64::from(ours) - terms.sum::<f64>()).abs() <= bound);
+            }
+            for kernel in Kernel::supported() {
+                assert_eq!(bits(run(kernel).values()), bits(scalar.values()), "{kernel:?}");
+            }
         }
     }
 }
 
 #[test]
-fn threads_change_no_bit() {
-    let mut rng = ChaCha8Rng::seed_from_u64(2);
-    let (rows, cols) = (333, 1100);
-    let input = Rows::from_values(cols, floats(&mut rng, 170 * cols));
-    for encoding in [Encoding::Bf16, Encoding::Packed(Format::INT4)] {
-        let panels = random_panels(&mut rng, encoding, rows, cols, None);
-        let matrix = Matrix::new(encoding.format(), rows, cols, &panels);
-        let round = |thread_pool: &ThreadPool| {
-            Activations::new(thread_pool, &input, matrix.format().input_form(false))
-        };
-        let alone =
-            product(Kernel::selected(), matrix, &round(&ThreadPool::new(1)), 0..input.len());
-        for thread_pool in [1, 2, 5].map(ThreadPool::new) {
-            assert_eq!(
-                bits(
-                    Matrix::multiply_all(&thread_pool, &[(matrix, &round(&thread_pool))])[0]
-                        .values()
-                ),
-                bits(alone.values())
-            );
-        }
-    }
-}
-
-#[test]
-fn quantised_weights_beat_plain_rounding() {
-    let (rows, cols) = (20, 640);
-    let weights = floats(&mut ChaCha8Rng::seed_from_u64(3), rows * cols);
-    let mut panels = vec![0; Format::F32.matrix_bytes(rows, cols)];
-    let bytes = bytemuck::cast_slice(&weights);
-    Source {
-        encoding: Encoding::F32,
-        rows,
-        cols,
-        step: 1,
-        scale_phase: 0,
-        weights: bytes,
-        scales: &[],
-        factor: 1.0,
-    }
-    .pack(&mut panels);
-    for (format, reach, allowance) in [(Format::INT4, 7.0, 0.85), (Format::INT8, 127.0, 1.03)] {
-        let mut quantised = vec![0; format.matrix_bytes(rows, cols)];
-        Matrix::new(Format::F32, rows, cols, &panels).convert_into(format, &mut quantised);
-        let mut decoded = Rows::zeros(rows, cols);
-        (0..rows).for_each(|row| {
-            Matrix::new(format, rows, cols, &quantised).read_row(row, &mut decoded[row])
-        });
-        let ours: f32 = weights.iter().zip(decoded.values()).map(|(a, b)| (a - b).powi(2)).sum();
-        let plain = weights.chunks(64).flat_map(|group| {
-            let step = group.iter().fold(0.0_f32, |max, w| max.max(w.abs())) / reach;
-            group.iter().map(move |w| (w - (w / step).round() * step).powi(2))
-        });
-        assert!(ours < allowance * plain.sum::<f32>(), "{format}");
-    }
-}
-
-#[test]
-fn transposing_swaps_rows_and_columns() {
-    let (rows, cols) = (21, 70);
-    let panels = random_panels(
-        &mut ChaCha8Rng::seed_from_u64(4),
-        Encoding::Colibri { bits: 4, group: 64 },
-        rows,
-        cols,
-        None,
-    );
-    let matrix =
-        Matrix::new(Encoding::Colibri { bits: 4, group: 64 }.format(), rows, cols, &panels);
-    let mut swapped = vec![0; Format::F32.matrix_bytes(cols, rows)];
-    matrix.transpose_into(Format::F32, &mut swapped);
-    let (mut row, mut column) = (vec![0.0; cols], vec![0.0; rows]);
-    for (r, c) in [(0, 0), (20, 69), (17, 3), (2, 64)] {
-        matrix.read_row(r, &mut row);
-        Matrix::new(Format::F32, cols, rows, &swapped).read_row(c, &mut column);
-        assert_eq!(row[c], column[r]);
+fn every_kernel_set_has_its_own_name_and_a_tiling_that_fits() {
+    let kernels = Kernel::supported();
+    for (index, kernel) in kernels.iter().enumerate() {
+        let tiling = kernel.tiling();
+        assert!(!kernels[..index].contains(kernel) && tiling.tokens > 0);
+        assert!((1..=MAX_STREAMS).contains(&tiling.float_streams));
+        assert!((1..=MAX_STREAMS).contains(&tiling.integer_streams));
     }
 }

@@ -41,7 +41,7 @@ impl<'a, T> Tile<'a, T> {
     where
         T: Copy,
     {
-        // Out of line, or the compiler would make both copies one call of unknown length.
+        // If this were inlined, the compiler would merge both copies into one of unknown length.
         #[cold]
         #[inline(never)]
         fn store_part<T: Copy>(cells: &mut [T], values: &[T]) {
@@ -54,7 +54,7 @@ impl<'a, T> Tile<'a, T> {
         }
     }
 
-    /// The columns from `first` on.
+    /// Borrows the columns from `first` on.
     pub fn skip_cols(&mut self, first: usize) -> Tile<'_, T> {
         Tile {
             start: self.start.wrapping_add(first.min(self.cols)),
@@ -79,7 +79,7 @@ impl<'a, T> Tile<'a, T> {
         head
     }
 
-    /// Parts of at most `rows` × `cols`, each with the row and column at which it starts.
+    /// Cuts the tile into parts of at most `rows` × `cols`, each after its first row and column.
     pub fn split(mut self, rows: usize, cols: usize) -> Vec<(usize, usize, Tile<'a, T>)> {
         let mut parts = Vec::with_capacity(self.rows.div_ceil(rows) * self.cols.div_ceil(cols));
         for first_row in (0..self.rows).step_by(rows) {

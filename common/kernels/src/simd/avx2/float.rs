@@ -1,4 +1,4 @@
-//! The float product.
+//! The AVX2 matmul kernel for f32 activations, which attention uses too.
 
 use std::arch::x86_64::*;
 
@@ -14,7 +14,7 @@ const FP8: u8 = Element::Fp8 as u8;
 /// # Safety
 /// The arguments must pass the checks of `Kernel::accumulate`.
 #[target_feature(enable = "avx2,fma,f16c")]
-pub(in crate::simd) unsafe fn accumulate(
+pub(super) unsafe fn accumulate(
     lanes: &Lanes,
     inputs: &[&[f32]],
     start: usize,
@@ -86,7 +86,7 @@ unsafe fn load<const E: u8>(at: *const u8) -> [__m256; 2] {
     }
 }
 
-/// `T` tokens from `token` times `G` groups of lanes from `group`.
+/// The microkernel: it multiplies `T` tokens from `token` by `G` groups of lanes from `group`.
 #[target_feature(enable = "avx2,fma,f16c")]
 unsafe fn tile<const E: u8, const T: usize, const G: usize>(
     lanes: &Lanes,
@@ -169,7 +169,7 @@ unsafe fn add_fp8_lines<const T: usize, const G: usize>(
                         [even, _mm256_srai_epi16::<1>(bytes)].into_iter().enumerate()
                     {
                         let halves = _mm256_and_si256(shifted, _mm256_set1_epi16(FP8_BITS));
-                        // By way of memory, which measures faster than extracting it.
+                        // Reading the upper half from memory measures faster than extracting it.
                         let upper = (&raw const halves).cast::<__m128i>().add(1).read_volatile();
                         let now = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
                         let next = _mm256_cvtph_ps(upper);

@@ -1,4 +1,4 @@
-//! The integer product.
+//! The AVX2 matmul kernel for integer weights and int8 activations.
 //!
 //! `maddubs` wants one unsigned side, so 4-bit weights are offset to be positive. Their 16-bit
 //! sums start at minus the offset times the activations' sum and may wrap on the way; the block
@@ -7,29 +7,26 @@
 use std::arch::asm;
 use std::arch::x86_64::*;
 
-use super::widen_fp8;
-use crate::activations::BLOCK_HEADER;
-use crate::format::{Codes, Column, Scale};
-use crate::simd::{IntegerPanels, PREFETCH_BYTES, STREAMS, Tile};
+use super::{TILING, widen_fp8};
+use crate::format::{BLOCK_HEADER, Codes, Column, Scale};
+use crate::simd::{BlockOffsets, IntegerPanels, Tile};
 
-/// How codes become numbers.
+// A code is a signed byte, an offset nibble, or a nibble that indexes a table of values.
 const BYTES: u8 = 0;
 const NIBBLES: u8 = 1;
 const TABLE: u8 = 2;
 
 /// Eight sums and their operands fill the sixteen registers.
 const MAX_TOKENS: usize = 4;
+const STREAMS: usize = TILING.integer_streams;
+const PREFETCH_BYTES: usize = TILING.prefetch_bytes;
 
 type Pair = [__m256i; 2];
 
 /// # Safety
-/// The arguments must pass the checks of `Kernel::multiply_integers`.
+/// The arguments must pass the checks of `Kernel::matmul_int8`.
 #[target_feature(enable = "avx2,fma,f16c")]
-pub(in crate::simd) unsafe fn multiply_integers(
-    weights: &IntegerPanels,
-    inputs: &[&[u32]],
-    out: Tile<f32>,
-) {
+pub(super) unsafe fn matmul_int8(weights: &IntegerPanels, inputs: &[&[u32]], out: Tile<f32>) {
     let run = match (weights.format.codes, weights.block) {
         (Codes::Int8, 64) => all_tokens::<BYTES, 8>,
         (Codes::Int8, 32) => all_tokens::<BYTES, 4>,
@@ -184,15 +181,15 @@ unsafe fn byte_dots<const UNITS: usize, const T: usize>(
     sums
 }
 
-/// `T` tokens times `P` panels. The sums are written once, at the end: while weights stream in, a
-/// store that misses the cache holds up every later one.
+/// The microkernel: it multiplies `T` tokens by `P` panels. The sums are written once, at the end,
+/// because while weights stream in, a store that misses the cache holds up every later one.
 #[target_feature(enable = "avx2,fma,f16c")]
 unsafe fn tile<const C: u8, const UNITS: usize, const T: usize, const P: usize>(
     weights: &IntegerPanels,
     inputs: &[&[u32]],
     mut out: Tile<f32>,
 ) {
-    let (table, offset) = weights.format.codes.offset_values();
+    let OffsetCodes { values: table, offset } = weights.format.codes.offset_values();
     let mut inputs: [*const i32; T] = std::array::from_fn(|t| inputs[t].as_ptr().cast());
     let (kind, panels) = (weights.format.scale, &weights.panels[..P]);
     let mut sums = [[[_mm256_setzero_ps(); 2]; T]; P];
@@ -200,7 +197,7 @@ unsafe fn tile<const C: u8, const UNITS: usize, const T: usize, const P: usize>(
     unsafe {
         let table = _mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast()));
         let minus_offset = _mm256_set1_epi16(-i16::from(*offset));
-        for (scales_at, codes_at) in weights.block_offsets() {
+        for BlockOffsets { scales_at, codes_at } in weights.block_offsets() {
             for panel in panels {
                 let codes = panel.as_ptr().add(codes_at);
                 let dots = match C {
@@ -227,16 +224,21 @@ unsafe fn tile<const C: u8, const UNITS: usize, const T: usize, const P: usize>(
     }
 }
 
+/// The value of each nibble, raised by an offset so that none is negative.
+struct OffsetCodes {
+    values: [i8; 16],
+    offset: i8,
+}
+
 impl Codes {
-    /// The nibbles' values with an offset that makes them all positive, and that offset.
-    fn offset_values(self) -> &'static ([i8; 16], i8) {
-        const fn raised(codes: Codes, offset: i8) -> ([i8; 16], i8) {
+    fn offset_values(self) -> &'static OffsetCodes {
+        const fn raised(codes: Codes, offset: i8) -> OffsetCodes {
             let (mut values, mut index) = (codes.values(), 0);
             while index < values.len() {
                 values[index] += offset;
                 index += 1;
             }
-            (values, offset)
+            OffsetCodes { values, offset }
         }
         match self {
             Self::Int8 | Self::Int4 => &const { raised(Self::Int4, 8) },

@@ -1,37 +1,63 @@
-//! Kernels for x86-64 with AVX2, FMA and F16C. A panel is two vectors wide.
+//! The kernel set for x86-64 with AVX2, FMA and F16C. A panel is two vectors wide.
 
 mod float;
 mod integer;
 
 use std::arch::x86_64::*;
 
-pub(super) use float::accumulate;
-pub(super) use integer::multiply_integers;
+use super::{IntegerPanels, KernelSet, Lanes, Tile, Tiling};
+
+const TILING: Tiling = Tiling {
+    // The float kernel takes up to six tokens at once, and the integer kernel four.
+    tokens: 12,
+    // One token then has eight sums in flight.
+    float_streams: 4,
+    float_gemv_tokens: 2,
+    // Two distant streams deliver about 15% more than one, and four less again, since their
+    // prefetches crowd each other out.
+    integer_streams: 2,
+    integer_gemv_tokens: 8,
+    // This is far enough to hide the latency of memory, and near enough to stay in the L1 cache.
+    prefetch_bytes: 768,
+};
 
 /// Where an FP8 byte lies in an f16, once it is sign-extended and shifted left by seven.
 const FP8_BITS: i16 = 0xbf80_u16 as i16;
 
-#[inline]
-pub(super) fn detected() -> bool {
-    is_x86_feature_detected!("avx2")
-        && is_x86_feature_detected!("fma")
-        && is_x86_feature_detected!("f16c")
+/// Only [`detect`] makes one, so holding it proves that the CPU has the features.
+struct Avx2;
+
+pub(super) fn detect() -> Option<&'static dyn KernelSet> {
+    crate::cpu::has_avx2().then_some(&Avx2)
 }
 
-#[target_feature(enable = "avx2,fma,f16c")]
-pub(super) fn with_features<R>(work: impl FnOnce() -> R) -> R {
-    work()
-}
+impl KernelSet for Avx2 {
+    fn name(&self) -> &'static str {
+        "avx2"
+    }
 
-/// Widens whole runs of eight F16 values.
-#[target_feature(enable = "avx2,fma,f16c")]
-pub(super) fn widen_f16(bytes: &[u8], values: &mut [f32]) {
-    for (values, bytes) in values.as_chunks_mut::<8>().0.iter_mut().zip(bytes.as_chunks::<16>().0) {
-        *values = bytemuck::cast(_mm256_cvtph_ps(bytemuck::cast(*bytes)));
+    fn tiling(&self) -> &'static Tiling {
+        &TILING
+    }
+
+    unsafe fn accumulate(
+        &self,
+        lanes: &Lanes,
+        inputs: &[&[f32]],
+        start: usize,
+        out: &mut Tile<f32>,
+    ) {
+        // SAFETY: `self` proves the CPU's features, and the caller has checked the bounds.
+        unsafe { float::accumulate(lanes, inputs, start, out) }
+    }
+
+    unsafe fn matmul_int8(&self, weights: &IntegerPanels, inputs: &[&[u32]], out: Tile<f32>) {
+        // SAFETY: `self` proves the CPU's features, and the caller has checked the bounds.
+        unsafe { integer::matmul_int8(weights, inputs, out) }
     }
 }
 
-/// Sixteen FP8 bytes as 1/256 of their values.
+/// Widens sixteen FP8 bytes to 1/256 of their values.
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
 fn widen_fp8(bytes: __m128i) -> [__m256; 2] {

@@ -1,13 +1,15 @@
 //! Where a matrix's bytes lie, and reading them into panels.
 
+mod resolve;
+
 use anyhow::{Result, ensure};
 use coli_kernels::Matrix;
 use coli_kernels::format::{Encoding, Format, PANEL, Source};
 use rayon::prelude::*;
 
-use super::{Checkpoint, Extent, checksum};
+use crate::{Checkpoint, Extent, checksum};
 
-/// Large enough for a drive's full speed, small enough to be repacked while still in cache.
+/// Reads of this size reach a drive's full speed, and are repacked while still in the CPU's cache.
 const READ_BYTES: usize = 1 << 20;
 /// Panels go straight to their place, so their reads cost no scratch.
 const PANEL_READ_BYTES: usize = 32 << 20;
@@ -18,52 +20,81 @@ pub struct Stored {
     pub encoding: Encoding,
     pub rows: usize,
     pub cols: usize,
-    pub(super) step: usize,
-    pub(super) scale_phase: usize,
-    /// Weights, scales and NVFP4's factor; those that the encoding lacks are empty.
-    pub(super) extents: [Extent; 3],
-    pub(super) checksum: Option<u64>,
-    pub(super) tensors: Vec<usize>,
+    /// Every `step`th row of the extents belongs to the matrix.
+    step: usize,
+    /// The number of stored rows before the first that share its row of scales.
+    scale_phase: usize,
+    /// The extents of parts that the encoding lacks are empty.
+    extents: Parts<Extent>,
+    checksum: Option<u64>,
+    tensors: Vec<usize>,
+}
+
+/// One value for each tensor that an encoded matrix may have.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct Parts<T> {
+    weights: T,
+    scales: T,
+    /// The scale of the whole matrix, as in NVFP4.
+    factor: T,
+}
+
+impl<T> Parts<T> {
+    fn map<U>(self, change: impl Fn(T) -> U) -> Parts<U> {
+        Parts {
+            weights: change(self.weights),
+            scales: change(self.scales),
+            factor: change(self.factor),
+        }
+    }
+
+    fn into_array(self) -> [T; 3] {
+        [self.weights, self.scales, self.factor]
+    }
 }
 
 impl Stored {
     pub fn extents(&self) -> impl Iterator<Item = Extent> {
-        self.extents.into_iter().filter(|extent| extent.len > 0)
+        self.extents.into_array().into_iter().filter(|extent| extent.len > 0)
     }
 
-    /// The [`super::Tensor::index`] of each tensor that belongs to it.
+    /// The [`crate::Tensor::index`] of each tensor that belongs to it.
     pub fn tensors(&self) -> &[usize] {
         &self.tensors
     }
 
-    /// Rows `first`, `first + step` and so on. Panels can only be cut between them.
+    /// Keeps rows `first`, `first + step` and so on. A matrix in panels can be cut only where a
+    /// panel starts.
     pub fn select(&self, first: usize, step: usize, rows: usize) -> Self {
         assert!(rows > 0 && first + (rows - 1) * step < self.rows);
-        let (encoding, cols, [weights, scales, factor]) = (self.encoding, self.cols, self.extents);
+        let Self { encoding, cols, extents: Parts { weights, scales, factor }, .. } = *self;
         let part = Self { rows, checksum: None, ..self.clone() };
         if let Encoding::Packed(format) = encoding {
             assert!(step == 1 && first.is_multiple_of(PANEL));
             let weights =
                 weights.part(format.matrix_bytes(first, cols), format.matrix_bytes(rows, cols));
-            return Self { extents: [weights, scales, factor], ..part };
+            return Self { extents: Parts { weights, scales, factor }, ..part };
         }
         let (first, step) = (first * self.step, step * self.step);
         let span = (rows - 1) * step + 1;
         let (row_bytes, scale_bytes) = (encoding.row_bytes(cols), encoding.scale_row_bytes(cols));
         let (shared, phased) = (encoding.rows_per_scale(), self.scale_phase + first);
         let scale_rows = (phased % shared + span).div_ceil(shared);
-        let extents = [
-            weights.part(first * row_bytes, span * row_bytes),
-            scales.part(phased / shared * scale_bytes, scale_rows * scale_bytes),
+        let extents = Parts {
+            weights: weights.part(first * row_bytes, span * row_bytes),
+            scales: scales.part(phased / shared * scale_bytes, scale_rows * scale_bytes),
             factor,
-        ];
+        };
         Self { step, scale_phase: phased % shared, extents, ..part }
     }
 
     /// Writes the panels of [`Encoding::format`]; `bytes` supplies each of [`Self::extents`].
     pub(crate) fn pack<'a>(&self, bytes: impl Fn(Extent) -> &'a [u8], out: &mut [u8]) {
-        let [weights, scales, factor] =
-            self.extents.map(|extent| if extent.len > 0 { bytes(extent) } else { &[] });
+        let parts = self.extents.map(|extent| if extent.len > 0 { bytes(extent) } else { &[] });
+        self.pack_parts(parts, out);
+    }
+
+    fn pack_parts(&self, Parts { weights, scales, factor }: Parts<&[u8]>, out: &mut [u8]) {
         let factor = factor.first_chunk().map_or(1.0, |bytes| f32::from_le_bytes(*bytes));
         let Self { encoding, rows, cols, step, scale_phase, .. } = *self;
         Source { encoding, rows, cols, step, scale_phase, weights, scales, factor }.pack(out);
@@ -85,12 +116,12 @@ impl Stored {
         let read_bytes = if is_ready { PANEL_READ_BYTES } else { READ_BYTES };
         let rows_per_read = read_bytes.div_ceil(own.panel_bytes(self.cols)) * PANEL;
         let pieces = out.par_chunks_mut(format.matrix_bytes(rows_per_read, self.cols)).enumerate();
-        pieces.try_for_each_init(Scratch::default, |scratch, (index, out)| {
+        pieces.try_for_each_init(ReadBuffers::default, |buffers, (index, out)| {
             let first = index * rows_per_read;
             self.select(first, 1, rows_per_read.min(self.rows - first))
-                .load_piece(checkpoint, format, scratch, out)
+                .load_piece(checkpoint, format, buffers, out)
         })?;
-        let weights = self.extents[0];
+        let weights = self.extents.weights;
         ensure!(
             self.checksum.is_none_or(|expected| checksum(out) == expected),
             "{} is damaged: the matrix at byte {} fails its checksum; convert the model again",
@@ -104,33 +135,34 @@ impl Stored {
         &self,
         checkpoint: &Checkpoint,
         format: Format,
-        scratch: &mut Scratch,
+        buffers: &mut ReadBuffers,
         out: &mut [u8],
     ) -> Result<()> {
         if self.encoding == Encoding::Packed(format) {
-            return checkpoint.read_into(self.extents[0], out);
+            return checkpoint.read_into(self.extents.weights, out);
         }
-        for (extent, bytes) in self.extents.iter().zip(&mut scratch.read) {
+        let ReadBuffers { stored: Parts { weights, scales, factor }, panels } = buffers;
+        let stored = [&mut *weights, &mut *scales, &mut *factor];
+        for (extent, bytes) in self.extents.into_array().into_iter().zip(stored) {
             bytes.resize(extent.len as usize, 0);
-            checkpoint.read_into(*extent, bytes)?;
+            checkpoint.read_into(extent, bytes)?;
         }
-        let read = |wanted| {
-            &scratch.read[self.extents.iter().take_while(|extent| **extent != wanted).count()][..]
-        };
+        let read = Parts::<&[u8]> { weights, scales, factor };
         let own = self.encoding.format();
         if format == own {
-            self.pack(read, out);
+            self.pack_parts(read, out);
         } else {
-            scratch.panels.resize(own.matrix_bytes(self.rows, self.cols), 0);
-            self.pack(read, &mut scratch.panels);
-            Matrix::new(own, self.rows, self.cols, &scratch.panels).convert_into(format, out);
+            panels.resize(own.matrix_bytes(self.rows, self.cols), 0);
+            self.pack_parts(read, panels);
+            Matrix::new(own, self.rows, self.cols, panels).convert_into(format, out);
         }
         Ok(())
     }
 }
 
+/// One thread's buffers, which it reuses from piece to piece.
 #[derive(Default)]
-struct Scratch {
-    read: [Vec<u8>; 3],
+struct ReadBuffers {
+    stored: Parts<Vec<u8>>,
     panels: Vec<u8>,
 }

@@ -1,11 +1,21 @@
-//! colibri's E8 encoding: 98 bytes for 256 weights, in rows that are stored rotated.
+//! colibri's E8 lattice code: 98 bytes for 256 weights, in rows that are stored rotated.
+//!
+//! A block is 64 indices into a grid of four-weight points, eight words and an f16 step. A word
+//! serves 32 weights: it has four fields of seven signs, with the eighth sign being their parity,
+//! and then a 4-bit scale.
 
-use super::element::widen_f16;
+use std::array::from_fn;
 
-pub(super) const BLOCK: usize = 256;
-pub(super) const BLOCK_BYTES: usize = 98;
-/// Columns that share a scale.
-pub(super) const GROUP: usize = 32;
+use super::interleave::interleave_groups;
+use super::{Codec, Encoding, Evidence, PanelRows};
+use crate::format::element::widen_f16;
+use crate::format::{Codes, Format, Integer, Scale};
+
+const BLOCK: usize = 256;
+const BLOCK_BYTES: usize = 98;
+/// The columns that share a scale.
+const GROUP: usize = 32;
+const FORMAT: Integer = Integer { codes: Codes::Lattice, group: GROUP as u16, scale: Scale::F32 };
 
 /// The IQ3_XXS grid, which the encoding takes from ggml (MIT licence). A point is four nibbles,
 /// lowest column first, each the rank of its magnitude among 4, 12, ..., 52, 62.
@@ -34,8 +44,55 @@ const GRID: [u16; 256] = [
     0x7500, 0x7502, 0x7524, 0x7630,
 ];
 
-/// Turns one stored row into [`super::Codes::Lattice`] nibbles and an f32 scale per group.
-pub(super) fn expand_row(row: &[u8], nibbles: &mut [u8], scales: &mut [u8]) {
+pub(super) struct E8;
+
+pub(super) fn recognise(evidence: &Evidence) -> Option<Encoding> {
+    let Evidence::Sizes(sizes) = evidence else { return None };
+    // The scales are inside the blocks, and the scale tensor is one float that serves as a tag.
+    let fits = sizes.scale_bytes == 4 && sizes.weights_fit(Encoding::E8, &["e8-iq3-lattice"]);
+    fits.then_some(Encoding::E8)
+}
+
+impl Codec for E8 {
+    fn format(&self) -> Format {
+        Format::Integer(FORMAT)
+    }
+
+    fn is_valid(&self, cols: usize) -> bool {
+        cols.is_multiple_of(BLOCK)
+    }
+
+    fn row_bytes(&self, cols: usize) -> usize {
+        cols / BLOCK * BLOCK_BYTES
+    }
+
+    #[inline(always)]
+    fn pack_panel(&self, rows: &PanelRows, panel: &mut [u8]) {
+        let mut nibbles = rows.weights.map(|_| vec![0; rows.cols / 2]);
+        let mut scales = rows.weights.map(|_| vec![0; rows.cols / GROUP * 4]);
+        for (lane, row) in rows.weights.iter().enumerate() {
+            expand_row(row, &mut nibbles[lane], &mut scales[lane]);
+        }
+        let (codes, scales) =
+            (from_fn(|lane| &nibbles[lane][..]), from_fn(|lane| &scales[lane][..]));
+        interleave_groups(FORMAT, rows.cols, codes, scales, panel);
+    }
+
+    #[cfg(test)]
+    fn decode(&self, row: &super::tests::StoredRow, col: usize) -> f64 {
+        let (block, col) = (&row.weights[col / BLOCK * BLOCK_BYTES..], col % BLOCK);
+        let rank = GRID[usize::from(block[col / 4])] >> (col % 4 * 4) & 15;
+        let magnitude = [4.0, 12.0, 20.0, 28.0, 36.0, 44.0, 52.0, 62.0][usize::from(rank)];
+        let word = u32::from_le_bytes(block[64..].as_chunks().0[col / GROUP]);
+        let seven = word >> (col % GROUP / 8 * 7) & 127;
+        let negative = if col % 8 == 7 { seven.count_ones() % 2 } else { seven >> (col % 8) & 1 };
+        let step = f64::from(half::f16::from_le_bytes([block[96], block[97]]));
+        step * (f64::from(word >> 28) + 0.5) * magnitude / 4.0 * (1.0 - 2.0 * f64::from(negative))
+    }
+}
+
+/// Turns one stored row into [`Codes::Lattice`] nibbles and an f32 scale per group.
+fn expand_row(row: &[u8], nibbles: &mut [u8], scales: &mut [u8]) {
     let groups = row.chunks_exact(BLOCK_BYTES).flat_map(|block| (0..8).map(move |at| (block, at)));
     let outputs = nibbles.chunks_exact_mut(GROUP / 2).zip(scales.as_chunks_mut().0);
     for ((block, at), (nibbles, scale)) in groups.zip(outputs) {
@@ -55,66 +112,15 @@ pub(super) fn expand_row(row: &[u8], nibbles: &mut [u8], scales: &mut [u8]) {
     }
 }
 
-/// One bit per column of a segment: whether to negate it before the transform.
-fn sign_bytes(len: usize) -> impl Iterator<Item = u8> {
-    let mut state = 417 + len as u64;
-    std::iter::repeat_with(move || {
-        state ^= state >> 12;
-        state ^= state << 25;
-        state ^= state >> 27;
-        (state.wrapping_mul(2_685_821_657_736_338_717) >> 56) as u8
-    })
-}
-
-/// Applies the rotation that the stored rows expect: a signed Hadamard transform on segments
-/// whose lengths are the set bits of the width, lowest first.
-pub(crate) fn rotate(mut values: &mut [f32]) {
-    while !values.is_empty() {
-        let len = (1 << values.len().trailing_zeros()).min(32_768);
-        let (segment, rest) = values.split_at_mut(len);
-        let norm = 1.0 / (len as f32).sqrt();
-        for (eight, signs) in segment.chunks_mut(8).zip(sign_bytes(len)) {
-            for (bit, value) in eight.iter_mut().enumerate() {
-                *value *= if signs >> bit & 1 == 1 { -norm } else { norm };
-            }
-        }
-        for half in (0..len.ilog2()).map(|level| 1 << level) {
-            for pair in segment.chunks_exact_mut(2 * half) {
-                let (low, high) = pair.split_at_mut(half);
-                for (low, high) in low.iter_mut().zip(high) {
-                    (*low, *high) = (*low + *high, *low - *high);
-                }
-            }
-        }
-        values = rest;
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use super::super::tests::decode_row;
     use super::*;
 
     #[test]
-    fn signs_start_as_documented() {
-        assert_eq!(sign_bytes(2048).take(4).collect::<Vec<_>>(), [0xa0, 0x38, 0xf9, 0x27]);
-        assert_eq!(sign_bytes(4096).take(4).collect::<Vec<_>>(), [0x0b, 0x17, 0x8f, 0xd2]);
-    }
-
-    #[test]
-    fn rotation_is_the_signed_hadamard_matrix_on_each_segment() {
-        let input: Vec<f32> = (0..768).map(|i| (i * 37 % 101) as f32 - 50.0).collect();
-        let mut rotated = input.clone();
-        rotate(&mut rotated);
-        for (start, len) in [(0, 256), (256, 512)] {
-            let signs: Vec<u8> = sign_bytes(len).take(len / 8).collect();
-            for a in 0..len {
-                let term = |b: usize| {
-                    let flips = (a & b).count_ones() + u32::from(signs[b / 8] >> (b % 8) & 1);
-                    f64::from(input[start + b]) * (-1.0_f64).powi(flips as i32)
-                };
-                let expected = (0..len).map(term).sum::<f64>() / (len as f64).sqrt();
-                assert!((f64::from(rotated[start + a]) - expected).abs() < 1e-3);
-            }
-        }
+    fn worked_bytes() {
+        let block = [&[1, 3][..], &[0; 62], &[1, 0, 0, 0x10], &[0; 28], &[0, 0x38]].concat();
+        let row = decode_row(Encoding::E8, 256, &block, &[]);
+        assert_eq!(row[..8], [-3.75, 0.75, 0.75, 0.75, 2.25, 2.25, 0.75, -0.75]);
     }
 }

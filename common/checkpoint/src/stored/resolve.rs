@@ -1,0 +1,158 @@
+//! Finding the tensors that hold a matrix, and checking them against the shape in the config.
+
+use anyhow::{Context, Result, ensure};
+use coli_kernels::format::{Encoding, Evidence};
+
+use super::{Parts, Stored};
+use crate::{CONFIG_FILE, Checkpoint, Dtype, MANIFEST_FILE, Manifest, Slice, Tensor, colibri};
+
+/// A matrix's encoding and tensors.
+struct Encoded<'a> {
+    encoding: Encoding,
+    tensors: Parts<Option<&'a Tensor>>,
+}
+
+impl Checkpoint {
+    /// Whether there is a matrix or plain tensor of this name, in any encoding, whole or sliced.
+    pub fn has(&self, name: &str) -> bool {
+        let sliced = |manifest: &Manifest| {
+            let prefix = format!("{name}[");
+            manifest
+                .matrices
+                .range(prefix.clone()..)
+                .next()
+                .is_some_and(|(key, _)| key.starts_with(&prefix))
+        };
+        self.tensor(name).is_some()
+            || self.tensor(&format!("{name}_packed")).is_some()
+            || self.manifest().is_some_and(sliced)
+    }
+
+    /// Finds a matrix's bytes, checking every shape against `slice`.
+    pub fn resolve(&self, slice: &Slice) -> Result<Stored> {
+        slice.check()?;
+        if let Some(stored) = self.resolve_packed(slice)? {
+            return Ok(stored);
+        }
+        let Encoded { encoding, tensors } = self.recognise(slice)?;
+        let (index, count) = slice.stack.unwrap_or((0, 1));
+        let own = |tensor: &Tensor| {
+            let len = tensor.extent.len as usize / count;
+            tensor.extent.part(index * len, len)
+        };
+        // NVFP4 releases carry these beside each matrix, and nothing reads them.
+        let unused = ["input_amax", "original_shape"].into_iter().filter(|_| encoding.has_factor());
+        let unused = unused.filter_map(|suffix| self.tensor(&format!("{}.{suffix}", slice.tensor)));
+        let all = tensors.into_array().into_iter().flatten().chain(unused);
+        let whole = Stored {
+            encoding,
+            rows: slice.shape.0,
+            cols: slice.cols(),
+            step: 1,
+            scale_phase: 0,
+            extents: tensors.map(|tensor| tensor.map(own).unwrap_or_default()),
+            checksum: None,
+            tensors: all.map(|tensor| tensor.index).collect(),
+        };
+        Ok(whole.select(slice.first, slice.step, slice.rows))
+    }
+
+    /// Finds a matrix that the manifest of our own container lists.
+    fn resolve_packed(&self, slice: &Slice) -> Result<Option<Stored>> {
+        let Some(manifest) = self.manifest() else { return Ok(None) };
+        let key = slice.key();
+        let Some(packed) = manifest.matrices.get(&key) else { return Ok(None) };
+        let (rows, cols) = (slice.rows, slice.cols());
+        ensure!(
+            (packed.rows, packed.cols) == (rows, cols),
+            "{MANIFEST_FILE}: matrix {key} has shape [{}, {}], but {CONFIG_FILE} implies [{rows}, {cols}]",
+            packed.rows,
+            packed.cols
+        );
+        ensure!(packed.format.is_valid(), "{MANIFEST_FILE}: matrix {key} has an impossible format");
+        let tensor = self.require(&key)?;
+        let expected = packed.format.matrix_bytes(rows, cols) as u64;
+        ensure!(
+            tensor.extent.len == expected,
+            "{MANIFEST_FILE}: tensor {key} is not {}",
+            packed.format
+        );
+        Ok(Some(Stored {
+            encoding: Encoding::Packed(packed.format),
+            rows,
+            cols,
+            step: 1,
+            scale_phase: 0,
+            extents: Parts { weights: tensor.extent, ..Parts::default() },
+            checksum: Some(packed.checksum),
+            tensors: vec![tensor.index],
+        }))
+    }
+
+    /// The names of a matrix's weights and scales, in the publishers' three conventions.
+    fn tensor_names(&self, name: &str) -> [String; 2] {
+        let present = |name: &String| self.tensor(name).is_some();
+        if self.tensor(name).is_none()
+            && let Some(packed) = Some(format!("{name}_packed")).filter(present)
+        {
+            return [packed, format!("{name}_scale")];
+        }
+        let beside = || format!("{}.scale", name.trim_end_matches(".weight"));
+        [name.to_owned(), Some(format!("{name}_scale_inv")).filter(present).unwrap_or_else(beside)]
+    }
+
+    fn recognise(&self, slice: &Slice) -> Result<Encoded<'_>> {
+        let (name, (rows, cols)) = (slice.tensor.as_str(), slice.shape);
+        let [weight_name, scale_name] = self.tensor_names(name);
+        let weights = self.require(&weight_name)?;
+        let file = &self.files()[weights.extent.file].name;
+        let recognise = |evidence| {
+            Encoding::recognise(&evidence, cols).with_context(|| format!("{file}: tensor {name}"))
+        };
+        let mut tensors = Parts { weights: Some(weights), ..Parts::default() };
+        if let Some((scales, sizes)) = colibri::scales_and_sizes(self, slice, weights) {
+            tensors.scales = Some(scales);
+            return Ok(Encoded { encoding: recognise(Evidence::Sizes(sizes))?, tensors });
+        }
+        let scales = self.tensor(&scale_name);
+        let encoding = recognise(Evidence::Dtypes {
+            weights: kernel_dtype(weights.dtype),
+            scales: scales.map(|scales| kernel_dtype(scales.dtype)),
+        })?;
+        let shaped = |name, dtype: Dtype, rows, row_bytes: usize| {
+            self.shaped(name, &slice.stacked(rows, row_bytes / dtype.bytes().unwrap_or(1) as usize))
+        };
+        shaped(&weight_name, weights.dtype, rows, encoding.row_bytes(cols))?;
+        let scale_bytes = encoding.scale_row_bytes(cols);
+        if let Some(scales) = scales.filter(|_| scale_bytes > 0) {
+            let scale_rows = rows.div_ceil(encoding.rows_per_scale());
+            tensors.scales = Some(shaped(&scale_name, scales.dtype, scale_rows, scale_bytes)?);
+        }
+        if encoding.has_factor() {
+            let factors = self.require(&format!("{scale_name}2"))?;
+            let count = slice.stack.map_or(1, |(_, count)| count as u64);
+            ensure!(
+                factors.dtype == Dtype::F32 && factors.extent.len == 4 * count,
+                "{file}: tensor {scale_name}2 must be F32 [{count}]"
+            );
+            tensors.factor = Some(factors);
+        }
+        Ok(Encoded { encoding, tensors })
+    }
+}
+
+fn kernel_dtype(dtype: Dtype) -> coli_kernels::format::Dtype {
+    use coli_kernels::format::Dtype as Kernel;
+    match dtype {
+        Dtype::F32 => Kernel::F32,
+        Dtype::F16 => Kernel::F16,
+        Dtype::Bf16 => Kernel::Bf16,
+        Dtype::E4m3 => Kernel::E4m3,
+        Dtype::E8m0 => Kernel::E8m0,
+        Dtype::I8 => Kernel::I8,
+        Dtype::U8 => Kernel::U8,
+        Dtype::I32 => Kernel::I32,
+        Dtype::I64 => Kernel::I64,
+        Dtype::Other => Kernel::Other,
+    }
+}
