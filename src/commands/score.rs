@@ -9,9 +9,8 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use coli_convert::source;
 use coli_engine::draft::Draft;
-use coli_engine::score::{self, Score, Windows};
+use coli_engine::score::{self, Score, Tokens, Windows};
 use coli_engine::{Engine, Options, Weights};
-use coli_host::json;
 use coli_kernels::Rows;
 use coli_store::budget;
 use coli_text::TextModel;
@@ -26,7 +25,7 @@ pub struct Args {
     /// A JSON list of token ids; needs no tokenizer
     #[arg(long, value_name = "IDS.json")]
     tokens: Option<PathBuf>,
-    /// A UTF-8 text
+    /// A text file
     #[arg(long, value_name = "FILE")]
     text: Option<PathBuf>,
     /// Write every position's logits, as little-endian f32
@@ -52,16 +51,14 @@ pub struct Args {
 }
 
 impl Args {
-    fn input(&self, model: &Path) -> Result<Vec<u32>> {
+    fn input(&self, model: &Path) -> Result<Tokens> {
         let path =
             self.tokens.as_ref().or(self.text.as_ref()).context("give --tokens or --text")?;
         let tokens = match self.tokens {
-            Some(_) => json::read(path)?,
-            None => {
-                TextModel::open(model)?.encode(&json::read_text(path)?.replace("\r\n", "\n"))?
-            }
+            Some(_) => Tokens::from_json(path)?,
+            None => Tokens::from_text(path, TextModel::open(model)?)?,
         };
-        ensure!(!tokens.is_empty(), "{} holds no tokens; give it at least one", path.display());
+        ensure!(tokens.count() > 0, "{} holds no tokens; give it at least one", path.display());
         Ok(tokens)
     }
 
@@ -106,7 +103,7 @@ pub fn run(args: Args) -> Result<()> {
     let adjust = |options: &mut Options| {
         options.all_logits = true;
         options.draft = Draft::OFF;
-        options.chunk = options.chunk.map(|chunk| chunk.min(tokens.len()));
+        options.chunk = options.chunk.map(|chunk| chunk.min(tokens.count()));
         if args.against.is_some() {
             options.ram = Some(options.ram.unwrap_or(available) / 2);
         }
@@ -126,11 +123,11 @@ pub fn run(args: Args) -> Result<()> {
     let score = score::score(
         &engine,
         reference.as_ref(),
-        &tokens,
+        tokens,
         windows,
         logits_writer(args.logits.as_deref()),
     )?;
-    let pace = Pace { tokens: tokens.len(), time: start.elapsed() };
+    let pace = Pace { tokens: score.tokens, time: start.elapsed() };
     let (prefill, decode) =
         if engine.chunk() == 1 { (Pace::default(), pace) } else { (pace, Pace::default()) };
     let report = Report::new(prefill, decode, engine.stats());

@@ -1,8 +1,7 @@
 //! Multiple-choice benchmarks, scored by the likelihood of each choice.
 
-mod data;
-
-use std::fmt;
+mod files;
+mod question;
 
 use anyhow::{Context, Result, ensure};
 use coli_host::progress::Progress;
@@ -10,34 +9,12 @@ use coli_text::TextModel;
 use serde::Serialize;
 
 use crate::score::Distribution;
+use crate::score::encoder::PieceEncoder;
 use crate::{Engine, Logits, Sequence};
+use question::Question;
 
-pub use data::read;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Task {
-    Hellaswag,
-    ArcChallenge,
-    Mmlu,
-}
-
-impl fmt::Display for Task {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(match self {
-            Self::Hellaswag => "hellaswag",
-            Self::ArcChallenge => "arc_challenge",
-            Self::Mmlu => "mmlu",
-        })
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Question {
-    pub prompt: String,
-    /// Each continues the prompt, with its own leading space.
-    pub choices: Vec<String>,
-    pub answer: usize,
-}
+pub use files::{StoredQuestion, read};
+pub use question::Task;
 
 /// A share of right answers, with its 95% Wilson interval.
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -62,11 +39,11 @@ impl Accuracy {
 #[derive(Clone, Debug, Serialize)]
 pub struct Grades {
     pub questions: usize,
-    /// By the choices' log-likelihood.
+    /// The accuracy of taking the choice with the highest log-likelihood.
     pub acc: Accuracy,
-    /// By that, divided by the choice's length in characters.
+    /// The same, with each log-likelihood divided by the choice's length in characters.
     pub acc_norm: Accuracy,
-    /// For each question and choice.
+    /// The log-likelihood of each choice of each question.
     pub log_likelihoods: Vec<Vec<f64>>,
     /// Tokens that were computed.
     #[serde(skip)]
@@ -74,11 +51,12 @@ pub struct Grades {
 }
 
 /// Asks every question, with no examples before it.
-pub fn grade(engine: &Engine, text: &TextModel, questions: &[Question]) -> Result<Grades> {
+pub fn grade(engine: &Engine, text: &TextModel, questions: &[StoredQuestion]) -> Result<Grades> {
     let progress = Progress::items("scoring questions", questions.len() as u64);
-    let (mut right, mut log_likelihoods, mut tokens) = ([0, 0], Vec::new(), 0);
+    let (mut right, mut right_norm, mut log_likelihoods, mut tokens) = (0, 0, Vec::new(), 0);
     for (index, question) in questions.iter().enumerate() {
-        let likelihoods = ask(engine, text, question, &mut tokens)
+        let question = question.load()?;
+        let likelihoods = ask(engine, text, &question, &mut tokens)
             .with_context(|| format!("question {}", index + 1))?;
         let lengths =
             question.choices.iter().map(|choice| choice.trim_start().chars().count() as f64);
@@ -87,14 +65,14 @@ pub fn grade(engine: &Engine, text: &TextModel, questions: &[Question]) -> Resul
             .zip(lengths)
             .map(|(likelihood, length)| likelihood / length)
             .collect();
-        for (right, scores) in right.iter_mut().zip([&likelihoods, &normalised]) {
-            let best = (0..scores.len()).min_by(|&a, &b| scores[b].total_cmp(&scores[a]));
-            *right += usize::from(best == Some(question.answer));
-        }
+        let best =
+            |scores: &[f64]| (0..scores.len()).min_by(|&a, &b| scores[b].total_cmp(&scores[a]));
+        right += usize::from(best(&likelihoods) == Some(question.answer));
+        right_norm += usize::from(best(&normalised) == Some(question.answer));
         log_likelihoods.push(likelihoods);
         progress.add(1);
     }
-    let [acc, acc_norm] = right.map(|right| Accuracy::new(right, questions.len()));
+    let [acc, acc_norm] = [right, right_norm].map(|right| Accuracy::new(right, questions.len()));
     Ok(Grades { questions: questions.len(), acc, acc_norm, log_likelihoods, tokens })
 }
 
@@ -106,12 +84,13 @@ fn ask(
     question: &Question,
     computed: &mut usize,
 ) -> Result<Vec<f64>> {
-    let prompt = text.encode(&question.prompt)?;
-    let wholes = question
-        .choices
-        .iter()
-        .map(|choice| text.encode(&format!("{}{choice}", question.prompt)))
-        .collect::<Result<Vec<_>>>()?;
+    let encode = |choice: &str| {
+        let tokens = PieceEncoder::encode(text, &format!("{}{choice}", question.prompt))?;
+        engine.check_tokens(&tokens, tokens.len()).map(|()| tokens)
+    };
+    let prompt = encode("")?;
+    let wholes =
+        question.choices.iter().map(|choice| encode(choice)).collect::<Result<Vec<_>>>()?;
     let in_common = |whole: &Vec<u32>| {
         whole
             .iter()
@@ -122,7 +101,6 @@ fn ask(
     };
     let shared = wholes.iter().map(in_common).min().unwrap_or(0);
     ensure!(shared > 0, "its prompt is empty");
-    wholes.iter().try_for_each(|whole| engine.check_tokens(whole, whole.len()))?;
 
     let (mut sequence, mut last) = (engine.new_sequence(), Default::default());
     for chunk in prompt[..shared].chunks(engine.chunk()) {

@@ -6,6 +6,7 @@ use std::sync::mpsc::Receiver;
 use std::time::Instant;
 
 use anyhow::{Result, anyhow};
+use coli_store::Unavailable;
 use tracing::Span;
 
 use super::cache::{Loaded, PrefixCache, Reuse, RunningState};
@@ -248,9 +249,11 @@ fn end(task: &mut Task, outcome: Result<Finish>, policy: &mut Policy, context: &
     reporter.events.send(outcome.map(|_| Event::Finished(turn)));
 }
 
-/// A step's error for one of its jobs.
+/// A step's error for one of its jobs. Unreachable experts keep their type, because a server
+/// answers that failure as one that passes.
 fn copy_error(error: &anyhow::Error) -> anyhow::Error {
-    anyhow!("{error:#}")
+    let message = format!("{error:#}");
+    if error.is::<Unavailable>() { Unavailable(message).into() } else { anyhow!(message) }
 }
 
 fn running_states(tasks: &Tasks) -> impl Iterator<Item = RunningState<'_>> {

@@ -1,10 +1,15 @@
 //! How well a model predicts a text, and how far it is from another model.
 
+pub(crate) mod encoder;
+pub(crate) mod input;
+
 use anyhow::{Result, ensure};
 use coli_host::progress::Progress;
 use coli_kernels::{Rows, vector};
 
 use crate::{Engine, Logits};
+
+pub use input::Tokens;
 
 /// How a text is cut up.
 #[derive(Clone, Copy, Debug, Default)]
@@ -18,9 +23,12 @@ pub struct Windows {
 /// Sums over the predictions that count.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Score {
+    /// All tokens that were computed, whether their predictions count or not.
+    pub tokens: usize,
     pub predictions: usize,
-    surprise: f64,
-    reference_surprise: f64,
+    /// The negative log-likelihood.
+    nll: f64,
+    reference_nll: f64,
     divergence: f64,
     agreements: usize,
 }
@@ -31,11 +39,11 @@ impl Score {
     }
 
     pub fn perplexity(&self) -> Option<f64> {
-        self.mean(self.surprise).map(f64::exp)
+        self.mean(self.nll).map(f64::exp)
     }
 
     pub fn reference_perplexity(&self) -> Option<f64> {
-        self.mean(self.reference_surprise).map(f64::exp)
+        self.mean(self.reference_nll).map(f64::exp)
     }
 
     /// The mean of KL(reference ‖ model), in nats.
@@ -51,9 +59,9 @@ impl Score {
     fn add(&mut self, next: u32, logits: &[f32], reference: Option<&[f32]>) {
         let ours = Distribution::new(logits);
         self.predictions += 1;
-        self.surprise -= ours.log_probability(next as usize);
+        self.nll -= ours.log_probability(next as usize);
         if let Some(theirs) = reference.map(Distribution::new) {
-            self.reference_surprise -= theirs.log_probability(next as usize);
+            self.reference_nll -= theirs.log_probability(next as usize);
             let term = |token| {
                 let expected = theirs.log_probability(token);
                 expected.exp() * (expected - ours.log_probability(token))
@@ -91,24 +99,31 @@ impl<'a> Distribution<'a> {
 pub fn score(
     engine: &Engine,
     reference: Option<&Engine>,
-    tokens: &[u32],
+    mut tokens: Tokens,
     windows: Windows,
     mut observe: impl FnMut(&Rows) -> Result<()>,
 ) -> Result<Score> {
     let engines: Vec<_> = [Some(engine), reference].into_iter().flatten().collect();
-    let length = windows.length.unwrap_or(usize::MAX).clamp(1, tokens.len().max(1));
+    let context = engine.context();
+    let length = windows.length.unwrap_or(usize::MAX);
+    ensure!(
+        tokens.read_past(if length <= context { usize::MAX } else { context })?,
+        "the text's tokens do not fit the context of {context}; give a --window that does, or raise --ctx and --ram"
+    );
+    let length = length.clamp(1, tokens.count().max(1));
     for other in &engines {
         let (ours, theirs) = (engine.vocab(), other.vocab());
         ensure!(
             ours == theirs,
             "the models have {ours} and {theirs} tokens; compare models of one vocabulary"
         );
-        other.check_tokens(tokens, length)?;
+        other.check_tokens(&[tokens.largest()], length)?;
     }
     let chunk = engines.iter().map(|engine| engine.chunk()).min().unwrap_or(1);
-    let progress = Progress::items("scoring tokens", tokens.len() as u64);
-    let mut score = Score::default();
-    for window in tokens.chunks(length) {
+    let progress = Progress::items("scoring tokens", tokens.count() as u64);
+    let mut score = Score { tokens: tokens.count(), ..Score::default() };
+    for window in tokens.windows(length)? {
+        let window = window?;
         let mut sequences: Vec<_> = engines.iter().map(|engine| engine.new_sequence()).collect();
         for (index, tokens) in window.chunks(chunk).enumerate() {
             let steps = engines
