@@ -144,3 +144,18 @@ fn a_shortcut_shows_what_it_changed() {
             && result["kl_divergence"].as_f64().unwrap() > 0.0
     );
 }
+
+#[test]
+fn a_vast_text_is_scored_inside_the_ram_ceiling() {
+    let sandbox = Sandbox::new();
+    sandbox.copy(&["granitemoe", "tiny-chat"], "model");
+    // This tokenizer has no token for "é", so the text is dear to tokenise and cheap to score.
+    std::fs::write(sandbox.path("text"), format!("{}.\n", "é".repeat(5000)).repeat(300)).unwrap();
+    let flags = ["score", "--json", "--model", "model", "--text", "text", "--ram", "0.1"];
+    let result = sandbox.coli(flags).args(["--window", "100"]).json();
+    assert_eq!(result["predictions"], 6 * 99);
+    assert!(result["stats"]["peak_rss_bytes"].as_f64().unwrap() < 0.1e9);
+
+    std::fs::write(sandbox.path("text"), "a.".repeat(100_000)).unwrap();
+    sandbox.coli(flags).args(["--ctx", "500"]).fails_with(&["context of 500", "--window"]);
+}

@@ -43,7 +43,7 @@ impl Experts for Probe {
         calls.made.push((call.layer, call.input.rows()));
         self.changed.notify_all();
         self.changed.wait_while(&mut calls, |calls| calls.held == Some(calls.made.len()));
-        anyhow::ensure!(!calls.failing, "the disk is gone");
+        anyhow::ensure!(!calls.failing, Unavailable("the worker is gone".into()));
         self.experts.clone().submit(call)
     }
 
@@ -326,7 +326,7 @@ fn a_failed_step_fails_its_jobs_and_keeps_the_chunks_before_it() {
         rig.probe.calls.lock().failing = true;
         generation
     });
-    assert_eq!(failure(doomed).to_string(), "the disk is gone");
+    assert_eq!(failure(doomed).downcast_ref(), Some(&Unavailable("the worker is gone".into())));
     rig.probe.calls.lock().failing = false;
     assert_eq!(read(submit()).1.cached_tokens, CHUNK);
 }
