@@ -31,16 +31,6 @@ pub use crate::refusal::AccessDenied;
 pub use crate::repo::Repo;
 pub use crate::settings::Settings;
 
-/// Superseded by `source::verify_download`.
-pub fn matches_cached_hash(
-    path: &std::path::Path,
-    progress: &coli_host::progress::Progress,
-) -> Result<Option<bool>> {
-    let blob = path.read_link().unwrap_or_default();
-    let hash = blob.file_name().and_then(|name| name.to_str()).filter(|name| hash::is_sha256(name));
-    hash.map(|hash| file_matches(path, hash, |read| progress.add(read))).transpose()
-}
-
 /// A hub and the cache of what came from it. Making one does not touch the network.
 #[derive(Clone)]
 pub struct Hub {
@@ -63,12 +53,6 @@ impl Hub {
 
     pub fn cache(&self, id: &ModelId) -> ModelCache {
         ModelCache::new(&self.http.settings.cache, id)
-    }
-
-    /// Superseded by `source::cached_folder`.
-    pub fn cached_folder(&self, id: &ModelId) -> Option<std::path::PathBuf> {
-        let cache = self.cache(id);
-        Some(cache.snapshot(cache.commits().first()?)).filter(|folder| folder.is_dir())
     }
 
     /// One commit of a model, if the cache has its file list. This never uses the network.

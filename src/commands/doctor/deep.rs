@@ -1,7 +1,10 @@
 //! `--deep`: reads every weight, and checks whatever checksums there are.
 
+use std::path::PathBuf;
+
 use anyhow::{Result, ensure};
 use coli_checkpoint::{Checkpoint, WeightFile};
+use coli_convert::source::{self, Verdict};
 use coli_engine::Weights;
 use coli_host::progress::Progress;
 use rayon::prelude::*;
@@ -15,9 +18,13 @@ pub fn check(source: &Checkpoint, weights: &Weights, findings: &mut Findings) {
     if weights.dense.folder() != source.folder() {
         container(&weights.dense, "the next start with --quant repairs it", findings);
     }
-    match source.manifest() {
-        Some(_) => container(source, "repeat the `coli convert` command to repair it", findings),
-        None => plain_files(source, findings),
+    match findings.unless_failed(CHECK, source::verify_download(source.folder())) {
+        None => {}
+        Some(Some(verdict)) => download(verdict, findings),
+        Some(None) if source.manifest().is_some() => {
+            container(source, "repeat the `coli convert` command to repair it", findings);
+        }
+        Some(None) => plain_files(source, findings),
     }
 }
 
@@ -31,6 +38,24 @@ fn container(checkpoint: &Checkpoint, remedy: &str, findings: &mut Findings) {
         findings.warning(CHECK, format!("all checksums in {folder} match, but {advice}"));
     } else {
         findings.ok(CHECK, format!("all checksums in {folder} match"));
+    }
+}
+
+fn download(verdict: Verdict, findings: &mut Findings) {
+    let Verdict { sound, damaged, edited, unchecked, repair } = verdict;
+    let names = |paths: &[PathBuf]| list(paths.iter().map(|path| path.display()));
+    if !damaged.is_empty() {
+        let message = format!("these files are damaged; `{repair}` fetches them again:");
+        findings.problem(CHECK, message + &names(&damaged));
+    } else if !unchecked.is_empty() {
+        let message = format!("these files can be read, but have no checksum until `{repair}`:");
+        findings.warning(CHECK, message + &names(&unchecked));
+    } else {
+        findings.ok(CHECK, format!("all {sound} files match the hub's checksums"));
+    }
+    if !edited.is_empty() {
+        let message = "these files differ from the hub's; unless you edited them, delete them and";
+        findings.warning(CHECK, format!("{message} run `{repair}`:{}", names(&edited)));
     }
 }
 

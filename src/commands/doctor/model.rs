@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 use coli_checkpoint::Checkpoint;
-use coli_convert::source::Source as Named;
+use coli_convert::source::{self, Source as Named};
 use coli_engine::Weights;
-use coli_hub::Hub;
+use coli_hub::{Hub, ModelCache};
 use coli_models::model::Blueprint;
 use coli_store::budget::{Budget, Limits};
 use coli_store::{Mirror, ReadTest, Source};
@@ -34,7 +34,13 @@ pub fn check(args: &Args, ceiling: u64, findings: &mut Findings) {
     let Some(folder) = folder else {
         return findings.warning("model", format!("{name} is not downloaded; run `coli pull`"));
     };
-    let Some(model) = findings.unless_failed("model", open(args, &folder)) else { return };
+    let Some(model) = findings.unless_failed("model", open(args, &folder)) else {
+        if let Some(cache) = ModelCache::of_snapshot(&folder) {
+            let advice = format!("`coli pull {}` fetches what is missing or damaged", cache.id());
+            findings.warning("model", advice);
+        }
+        return;
+    };
     let Model { source, weights, blueprint } = &model;
     findings.ok(
         "model",
@@ -69,7 +75,7 @@ pub fn check(args: &Args, ceiling: u64, findings: &mut Findings) {
 fn downloaded(model: &str) -> Result<Option<PathBuf>> {
     Ok(match Named::parse(model)? {
         Named::Folder(folder) => Some(folder),
-        Named::Hub(id) => Hub::from_env()?.cached_folder(&id),
+        Named::Hub(id) => source::cached_folder(&Hub::from_env()?, &id),
     })
 }
 
