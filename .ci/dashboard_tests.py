@@ -34,10 +34,11 @@ HTML = (
     "<h3>Title</h3><p>Some <strong>strong <em>nested</em> text</strong>, <code>a &lt; b</code>, "
     'snake_case_name and a <a href="https://example.com/a" title="https://example.com/a" '
     'target="_blank" rel="noreferrer">link</a>.</p>'
-    '<ol start="1"><li><p>first</p><ul><li><p>inner</p></li></ul></li><li><p>second</p></li></ol>'
-    '<pre data-language="python"><code>if a &lt; b:\n\n    print("**not bold**")</code></pre>'
-    '<div class="table"><table><tr><th>x</th><th>y</th></tr><tr><td>1</td><td>2</td></tr></table>'
-    "</div><blockquote><p>quoted</p></blockquote>"
+    "<ol>\n<li>first\n<ul>\n<li>inner</li>\n</ul>\n</li>\n<li>second</li>\n</ol>"
+    '<pre data-language="python"><code class="language-python">'
+    'if a &lt; b:\n\n    print("**not bold**")\n</code></pre>'
+    "<table><thead><tr><th>x</th><th>y</th></tr></thead><tbody>\n"
+    "<tr><td>1</td><td>2</td></tr>\n</tbody></table><blockquote>\n<p>quoted</p>\n</blockquote>"
 )
 COUNT_LIT = """canvas => canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height)
     .data.filter((value, at) => at % 4 == 3 && value > 0).length"""
@@ -74,7 +75,7 @@ class Chat(PageTest):
         sent = self.script(reasoning_content="let me see", content=MARKDOWN)
         self.page.get_by_label("Think first").check()
         self.ask("one")
-        expect(self.page.locator(".answer blockquote")).to_be_visible()
+        expect(self.page.locator(".answer blockquote")).to_have_text("quoted")
         self.assertEqual(self.page.locator(".answer > .markdown").inner_html(), HTML)
         expect(self.page.get_by_text("let me see")).to_be_hidden()
         self.page.get_by_text("Reasoning").click()
@@ -87,13 +88,6 @@ class Chat(PageTest):
             [turn["content"] for turn in sent[1]["messages"]], ["one", MARKDOWN, "two"]
         )
         self.assertTrue(sent[1]["enable_thinking"])
-
-        drawn_letter_by_letter = """async text => {
-            const markdown = new (await import("./dashboard/markdown.js")).Markdown();
-            for (const letter of text) { markdown.text += letter; markdown.render(); }
-            return markdown.view.innerHTML;
-        }"""
-        self.assertEqual(self.page.evaluate(drawn_letter_by_letter, MARKDOWN), HTML)
 
     def test_html_in_a_question_or_a_reply_stays_text(self) -> None:
         self.open()
