@@ -147,17 +147,19 @@ impl ExpertLayer {
     /// Reads one expert's record with plain reads.
     pub fn read(&self, checkpoint: &Checkpoint, expert: u32) -> Result<Vec<u8>> {
         let location = self.locate(checkpoint, expert)?;
-        let parts = location
+        let mut parts = location
             .extents
             .iter()
             .map(|&extent| checkpoint.read(extent))
             .collect::<Result<Vec<_>>>()?;
+        if location.checksum.is_some() {
+            let record = parts.swap_remove(0);
+            let damaged = |_| checkpoint.damaged(location.extents[0].file, location.id);
+            return location.verify(&record).map_err(damaged).map(|()| record);
+        }
         let mut record = vec![0; self.resident_bytes()];
-        self.assemble(
-            &location,
-            &parts.iter().map(Vec::as_slice).collect::<Vec<_>>(),
-            &mut record,
-        )?;
+        let parts: Vec<_> = parts.iter().map(Vec::as_slice).collect();
+        self.assemble(&location, &parts, &mut record)?;
         Ok(record)
     }
 }

@@ -2,7 +2,7 @@
 
 mod resolve;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use coli_kernels::Matrix;
 use coli_kernels::format::{Encoding, Format, PANEL, Source};
 use rayon::prelude::*;
@@ -121,13 +121,10 @@ impl Stored {
             self.select(first, 1, rows_per_read.min(self.rows - first))
                 .load_piece(checkpoint, format, buffers, out)
         })?;
-        let weights = self.extents.weights;
-        ensure!(
-            self.checksum.is_none_or(|expected| checksum(out) == expected),
-            "{} is damaged: the matrix at byte {} fails its checksum; convert the model again",
-            checkpoint.path(weights.file).display(),
-            weights.offset
-        );
+        if self.checksum.is_some_and(|expected| checksum(out) != expected) {
+            let Extent { file, offset, .. } = self.extents.weights;
+            return Err(checkpoint.damaged(file, format_args!("the matrix at byte {offset}")));
+        }
         Ok(())
     }
 
