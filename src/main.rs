@@ -1,5 +1,6 @@
 //! The `coli` command: flags, terminal output and wiring.
 
+mod answer;
 mod cluster_options;
 mod colibri;
 mod commands;
@@ -8,9 +9,10 @@ mod options;
 mod output;
 
 use std::io::ErrorKind;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser};
+use clap::{CommandFactory, FromArgMatches, Parser};
 
 /// Run Mixture-of-Experts models larger than RAM, on one machine or a LAN
 #[derive(Parser)]
@@ -24,14 +26,27 @@ struct Cli {
 
 fn run() -> anyhow::Result<()> {
     let (arguments, notes) = colibri::adapt(std::env::args_os().collect(), &Cli::command());
-    let cli = Cli::parse_from(arguments);
+    let matches = Cli::command().get_matches_from(arguments);
+    let cli = Cli::from_arg_matches(&matches)?;
     let _flushed_on_exit = cli.logging.start()?;
     notes.iter().for_each(|note| tracing::info!("{note}"));
-    cli.command.run()
+
+    let mut innermost = &matches;
+    while let Some((_, inner)) = innermost.subcommand() {
+        innermost = inner;
+    }
+    // Commands without --state-dir open models too, and would hash their files at every start.
+    let state_dir = innermost.try_get_one::<PathBuf>("state_dir").ok().flatten().cloned();
+    let variable = std::env::var_os("COLI_STATE_DIR").filter(|value| !value.is_empty());
+    let state_dir = state_dir.or(variable.map(PathBuf::from));
+    coli_checkpoint::keep_digests_in(&state_dir.unwrap_or_else(coli_host::default_state_dir));
+    cli.command.run(innermost, Cli::command())
 }
 
 fn main() -> ExitCode {
     coli_host::tune_allocator();
+    // A limit that cannot be raised only lowers how many connections and files can be open.
+    let _ = coli_host::raise_descriptor_limit();
     // Every HTTPS client in the process relies on this. It fails only when called twice.
     #[allow(deprecated, reason = "the other provider needs cmake to build")]
     let _ = rustls::crypto::ring::default_provider().install_default();
@@ -46,7 +61,8 @@ fn main() -> ExitCode {
     }
 }
 
-/// A broken socket or file comes with a context; a write to stdout is passed up bare.
+/// Whether stdout was closed. Its errors are passed up bare, while those of a socket or a file
+/// come with a context.
 fn is_closed_output(error: &anyhow::Error) -> bool {
     let bare =
         error.chain().next().and_then(|outermost| outermost.downcast_ref::<std::io::Error>());

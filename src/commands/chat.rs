@@ -1,25 +1,24 @@
-//! `coli chat`
+//! `coli chat`: its flags, and the choice of the conversation to hold.
 
 mod attached;
+mod folder;
 mod input;
-mod saved;
+mod partner;
+mod session;
+mod transcript;
 
-use anyhow::Result;
-use coli_engine::scheduler::Finish;
-use coli_text::{Conversation, Message, Role};
+use anyhow::{Context, Result, bail, ensure};
+use chrono::{DateTime, Local};
 
-use super::run::interrupt;
-use super::run::local::{Answer, Local};
-use super::run::printer::{Printer, note};
-use super::run::settings::Settings;
+use crate::answer::settings::Settings;
 use crate::options::EngineArgs;
-use attached::Attached;
-use input::Input;
-use saved::{Folder, Transcript};
+use crate::output::{self, note};
+use folder::ChatFolder;
+use partner::Partner;
+use session::Session;
+use transcript::{PartnerName, Transcript};
 
 const DEFAULT_NGEN: usize = 16384;
-const HELP: &str = ":reset starts over · :more continues a cut answer · :q quits · \
-    Ctrl-C stops an answer · Alt-Enter adds a line";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -35,161 +34,115 @@ pub struct Args {
     /// The key of the server given by --attach
     #[arg(long, env = "COLI_API_KEY", hide_env_values = true, value_name = "KEY")]
     api_key: Option<String>,
-    /// Start a new conversation instead of reopening the last one
+    /// Start a new conversation instead of reopening the last one, which is kept
     #[arg(long)]
     new: bool,
-    /// Neither read nor write the conversation, its prefill or the input history
+    /// Neither read nor write conversations, their prefixes or the input history
     #[arg(long)]
     no_save: bool,
+    /// List the saved conversations
+    #[arg(long, group = "saved")]
+    list: bool,
+    /// Go on with a saved conversation, with its own model unless another is named
+    #[arg(long, group = "saved", value_name = "NAME", conflicts_with_all = ["new", "no_save"])]
+    resume: Option<String>,
+    /// Delete saved conversations, with their prefixes and their lines of history
+    #[arg(long, group = "saved", value_name = "NAME", num_args = 1..)]
+    delete: Vec<String>,
     #[command(flatten)]
     settings: Settings,
     #[command(flatten)]
     engine: EngineArgs,
 }
 
-/// What answers.
-enum Partner {
-    /// With its last answer, which `:more` takes further token for token.
-    Local(Box<Local>, Option<Box<Answer>>),
-    Attached(Box<Attached>),
+pub fn run(mut args: Args, has_model_flag: bool) -> Result<()> {
+    let open_folder = || ChatFolder::open(args.engine.model.state_dir());
+    if args.list {
+        return list(&open_folder()?.all());
+    }
+    if !args.delete.is_empty() {
+        let mut folder = open_folder()?;
+        return args.delete.iter().try_for_each(|name| folder.delete(name));
+    }
+    if let Some(name) = args.resume.clone() {
+        let folder = open_folder()?;
+        return resume(args, has_model_flag, folder, &name);
+    }
+
+    let warn = |error: &anyhow::Error| tracing::warn!("this chat will not be saved: {error:#}");
+    let mut folder = (!args.no_save).then(|| open_folder().inspect_err(warn).ok()).flatten();
+    let partner = args.connect()?;
+    let mut reopened = None;
+    if let Some(folder) = &mut folder {
+        folder.adopt(partner.name(), || partner.is_release_key());
+        reopened = (!args.new).then(|| reopen_last(folder, &partner, &args.settings)).flatten();
+    }
+    Session::new(partner, args.settings, folder, reopened).run()
 }
 
-impl Partner {
-    /// Prints an answer and its footer.
-    fn answer(
-        &mut self,
-        conversation: &Conversation,
-        settings: &Settings,
-        printer: &mut Printer,
-    ) -> Result<Finish> {
-        let (local, last) = match self {
-            Self::Attached(server) => return server.answer(conversation, settings, printer),
-            Self::Local(local, last) => (local, last),
+impl Args {
+    fn connect(&mut self) -> Result<Partner> {
+        self.engine.model.prefer(self.name.clone());
+        match &self.attach {
+            Some(url) => Partner::attach(url, self.api_key.clone(), self.name.as_deref()),
+            None => Partner::load(&self.engine, &self.settings, !self.no_save),
+        }
+    }
+}
+
+/// The latest conversation with this model and system prompt, unless it was left with `:reset`.
+fn reopen_last(
+    folder: &mut ChatFolder,
+    partner: &Partner,
+    settings: &Settings,
+) -> Option<Transcript> {
+    let mut saved = folder.all().into_iter();
+    let last = saved.rfind(|saved| partner.has_held(saved) && saved.fits(settings))?;
+    let explain = |error: &anyhow::Error| note(format_args!("{error:#}; a new one begins"));
+    (!last.closed).then(|| folder.take(&last.name).inspect_err(explain).ok())?
+}
+
+fn resume(mut args: Args, has_model_flag: bool, mut folder: ChatFolder, name: &str) -> Result<()> {
+    let transcript = folder.take(name)?;
+    ensure!(
+        transcript.fits(&args.settings),
+        "conversation {name} has another system prompt; leave out --system or --resume"
+    );
+    let is_chosen = has_model_flag || args.name.is_some() || args.attach.is_some();
+    let remedy = || format!("name the model to go on with, as in: coli chat MODEL --resume {name}");
+    if let Some(held_with) = transcript.partner.as_ref().filter(|_| !is_chosen) {
+        let PartnerName::Local(model) = held_with else {
+            bail!("conversation {name} was held with a server; add --attach, or {}", remedy());
         };
-        let mut answer = match last.take().filter(|_| conversation.continue_last) {
-            Some(answer) => answer,
-            None => Box::new(local.begin(conversation)?),
-        };
-        let (finish, report) =
-            local.generate(&mut answer, settings, DEFAULT_NGEN, false, printer)?;
-        if finish == Finish::Stop {
-            printer.show(answer.parser.finish())?;
-        }
-        printer.end()?;
-        report.show(settings.profile);
-        let dropped =
-            finish == Finish::Cancelled && printer.is_empty() && !conversation.continue_last;
-        *last = (!dropped).then_some(answer);
-        Ok(finish)
+        args.name = Some(model.clone());
     }
+    let partner = args.connect().with_context(|| format!("cannot resume {name}"))?;
+    // The release recorded no model's name, so the default model may be the wrong one.
+    ensure!(
+        is_chosen
+            || transcript.partner.is_some()
+            || transcript.release_key.as_deref().is_some_and(partner.is_release_key()),
+        "conversation {name} does not say which model it was held with; {}",
+        remedy()
+    );
+    Session::new(partner, args.settings, Some(folder), Some(transcript)).run()
 }
 
-struct Chat {
-    partner: Partner,
-    settings: Settings,
-    transcript: Transcript,
-}
-
-impl Chat {
-    /// Answers `question`, or without one goes on with the last answer.
-    /// The transcript changes only if some of the answer came.
-    fn turn(&mut self, question: Option<&str>) -> Result<()> {
-        let mut messages = self.transcript.messages.clone();
-        messages.extend(question.map(|text| Message::new(Role::User, text)));
-        let mut draft = self.settings.conversation(messages);
-        let mut messages = draft.messages.clone();
-        draft.continue_last = question.is_none();
-
-        let mut printer = Printer::new(true);
-        let finish = self.partner.answer(&draft.check()?, &self.settings, &mut printer);
-        let complete = matches!(finish, Ok(Finish::Stop));
-        let heard = !printer.is_empty();
-        if finish.is_err() && heard {
-            printer.end()?;
-        }
-        if heard || matches!(finish, Ok(Finish::Stop | Finish::Length)) {
-            messages.extend(question.map(|_| Message::new(Role::Assistant, "")));
-            if let Some(answer) = messages.last_mut() {
-                answer.parts = vec![answer.text() + &printer.content];
-                let reasoning = answer.reasoning.take().unwrap_or_default() + &printer.reasoning;
-                answer.reasoning = Some(reasoning).filter(|text| !text.is_empty());
-            }
-            self.transcript = Transcript { messages, cut: !complete };
-            if !complete {
-                note("the answer was cut short; :more continues it");
-            }
-        }
-        finish.map(drop)
+fn list(saved: &[Transcript]) -> Result<()> {
+    if saved.is_empty() {
+        note("there are no saved conversations");
+        return Ok(());
     }
-}
-
-pub fn run(args: Args) -> Result<()> {
-    let Args { settings, mut engine, .. } = args;
-    engine.model.prefer(args.name);
-    let (partner, key) = match &args.attach {
-        Some(url) => {
-            let server = Attached::connect(url, args.api_key)?;
-            let key = server.state_key();
-            (Partner::Attached(Box::new(server)), key)
-        }
-        None => {
-            let local = Local::open(&engine, Some(settings.trial_conversation()?), !args.no_save)?;
-            let key = local.state_key().to_owned();
-            (Partner::Local(Box::new(local), None), key)
-        }
-    };
-    let folder = if args.no_save { None } else { Folder::open(&engine.model.state_dir(), &key) };
-    let reopened = folder.as_ref().filter(|_| !args.new).and_then(Folder::load);
-    let transcript = reopened.filter(|saved| saved.fits(&settings)).unwrap_or_default();
-    let mut chat = Chat { partner, settings, transcript };
-
-    interrupt::install()?;
-    let mut input = Input::new(folder.as_ref().map(Folder::history))?;
-    if input.is_interactive() {
-        note(HELP);
-    }
-    if let Some(summary) = chat.transcript.summary() {
-        note(summary);
-    }
-    while let Some(line) = input.next()? {
-        let outcome = match line.trim() {
-            "" => continue,
-            ":q" | ":quit" | ":exit" | "exit" => break,
-            ":reset" => {
-                chat.transcript = Transcript::default();
-                note("a new conversation begins");
-                Ok(())
-            }
-            ":more" if chat.transcript.cut => chat.turn(None),
-            ":more" => {
-                note("there is no cut answer to continue");
-                continue;
-            }
-            word if is_command(word) => {
-                note(HELP);
-                continue;
-            }
-            _ => chat.turn(Some(&line)),
-        };
-        if let Some(folder) = &folder {
-            folder.save(&chat.transcript);
-        }
-        match outcome {
-            Ok(()) => {}
-            // A person can shorten the message or start over; a script must know that it failed.
-            Err(error) if input.is_interactive() && !error.is::<std::io::Error>() => {
-                note(format_args!(
-                    "error: {error:#}\nthe conversation is kept; :reset starts over"
-                ));
-            }
-            Err(error) => return Err(error),
-        }
-    }
-    Ok(())
-}
-
-/// Whether a line is a colon and a word, so that a mistyped command is not sent to the model.
-fn is_command(line: &str) -> bool {
-    line.strip_prefix(':')
-        .is_some_and(|word| word.len() > 1 && word.chars().all(char::is_alphabetic))
+    let heading = ["name", "last used", "turns", "model", "first message"].map(String::from);
+    let rows = saved.iter().rev().map(|transcript| {
+        let time = DateTime::from_timestamp_millis(transcript.saved_at_ms).unwrap_or_default();
+        [
+            transcript.name.clone(),
+            time.with_timezone(&Local).format("%Y-%m-%d %H:%M").to_string(),
+            transcript.questions().count().to_string(),
+            transcript.partner.as_ref().map_or("unknown".into(), PartnerName::to_string),
+            transcript::excerpt(&transcript.typed().next().unwrap_or_default()),
+        ]
+    });
+    output::line(output::table([heading].into_iter().chain(rows)))
 }

@@ -17,6 +17,8 @@ mod web;
 mod worker;
 
 use anyhow::Result;
+use clap::ArgMatches;
+use clap::parser::ValueSource;
 
 #[derive(clap::Subcommand)]
 #[allow(clippy::large_enum_variant, reason = "there is one, for the whole process")]
@@ -54,10 +56,12 @@ pub enum Command {
 }
 
 impl Command {
-    pub fn run(self) -> Result<()> {
+    /// `matches` are this command's own, and `cli` describes the whole program.
+    pub fn run(self, matches: &ArgMatches, cli: clap::Command) -> Result<()> {
+        let has_model_flag = || matches.value_source("model") == Some(ValueSource::CommandLine);
         match self {
-            Self::Run(args) => run::run(args),
-            Self::Chat(args) => chat::run(args),
+            Self::Run(args) => run::run(args, has_model_flag()),
+            Self::Chat(args) => chat::run(args, has_model_flag()),
             Self::Serve(args) => serve::run(args),
             Self::Web(args) => web::run(args),
             Self::Worker(args) => worker::run(args),
@@ -70,7 +74,7 @@ impl Command {
             Self::Mirror(args) => mirror::run(args),
             Self::Score(args) => score::run(args),
             Self::Bench(args) => bench::run(args),
-            Self::Completions(args) => completions::run(args),
+            Self::Completions(args) => completions::run(args, cli),
         }
     }
 }

@@ -1,31 +1,35 @@
-//! `coli run`, and the parts of answering in a terminal that `coli chat` shares.
+//! `coli run`: one prompt and its answer.
 
-pub(super) mod interrupt;
-pub(super) mod local;
-pub(super) mod printer;
-pub(super) mod settings;
+mod first_word;
+mod prompt;
 
-use std::io::{IsTerminal, Read};
-
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
+use coli_engine::generate::{Input, Request};
 use coli_engine::scheduler::Finish;
 use coli_text::{Message, Role};
 use serde_json::json;
 
+use crate::answer::interrupt;
+use crate::answer::local::LocalModel;
+use crate::answer::printer::Printer;
+use crate::answer::settings::Settings;
 use crate::options::EngineArgs;
-use crate::output;
-use local::Local;
-use printer::Printer;
-use settings::Settings;
+use crate::output::{self, note};
+use first_word::FirstWord;
+use prompt::Prompt;
 
 const DEFAULT_NGEN: usize = 1024;
-/// Several times the text that the longest context holds.
-const MAX_PROMPT_BYTES: u64 = 64_000_000;
 
 #[derive(clap::Args)]
+#[command(override_usage = "coli run [OPTIONS] [MODEL] [PROMPT]... [-- <WORDS>...]")]
 pub struct Args {
-    /// The prompt; its words are joined. Without any, or for a last `-`, standard input is read
-    prompt: Vec<String>,
+    /// A folder or a hub id, unless --model names it, and then the prompt. Its words are joined,
+    /// and piped input follows them. A last `-` waits for standard input however long it takes
+    #[arg(value_name = "MODEL AND PROMPT")]
+    words: Vec<String>,
+    /// Words of the prompt that are never taken for a model or a flag
+    #[arg(last = true, value_name = "WORDS")]
+    literal: Vec<String>,
     /// Continue the prompt as it is, without the chat template
     #[arg(long, conflicts_with_all = ["system", "think", "no_think", "effort"])]
     raw: bool,
@@ -41,69 +45,75 @@ pub struct Args {
     engine: EngineArgs,
 }
 
-pub fn run(args: Args) -> Result<()> {
-    let prompt = read_prompt(&args.prompt)?;
-    let Args { settings, .. } = &args;
-    let conversation = settings.conversation(vec![Message::new(Role::User, &*prompt)]).check()?;
-    let trial = (!args.raw).then(|| settings.trial_conversation()).transpose()?;
-    let local = Local::open(&args.engine, trial, false)?;
-    let mut answer = if args.raw { local.begin_raw(&prompt) } else { local.begin(&conversation) }?;
+pub fn run(args: Args, has_model_flag: bool) -> Result<()> {
+    let Args { mut words, literal, settings, mut engine, .. } = args;
+    let may_name_model = !words.is_empty();
+    words.extend(literal);
+    let model = may_name_model.then(|| take_model(&mut words, has_model_flag)).flatten();
+    engine.model.prefer(model.clone());
+    let explain = |error: anyhow::Error| match &model {
+        Some(model) => error.context(format!(
+            "{model:?} is taken for the model (if it begins the prompt, put -- before it)"
+        )),
+        None => error,
+    };
+    let prompt = Prompt::read(&words).map_err(explain)?;
+    let folder = engine.model.folder().map_err(explain)?;
 
+    let trial = (!args.raw).then(|| settings.trial_conversation()).transpose()?;
+    let local = LocalModel::open(&engine, &folder, trial, false)?;
+    let input = if args.raw {
+        Input::Texts(vec![prompt.text.clone()])
+    } else {
+        let question = Message::new(Role::User, &*prompt.text);
+        Input::Chat(Box::new(settings.conversation(vec![question]).check()?))
+    };
+    let request =
+        Request { ignore_eos: args.ignore_eos, ..local.request(input, &settings, DEFAULT_NGEN) };
+    let ngen = request.max_tokens;
+
+    prompt.ensure_complete()?;
     interrupt::install()?;
     let mut printer = Printer::new(!args.json);
-    let (finish, report) =
-        local.generate(&mut answer, settings, DEFAULT_NGEN, args.ignore_eos, &mut printer)?;
-    printer.show(answer.parser.finish())?;
-    printer.end()?;
-    if args.json && finish != Finish::Cancelled {
+    let answer = local.answer(request, &mut printer)?;
+    prompt.ensure_complete()?;
+    if args.json && answer.finish != Finish::Cancelled {
         output::json(&json!({
             "text": printer.content,
             "reasoning": (!printer.reasoning.is_empty()).then_some(&printer.reasoning),
-            "tokens": answer.generated(),
-            "finish_reason": finish,
-            "stats": report,
+            "tokens": answer.tokens,
+            "finish_reason": answer.finish,
+            "stats": answer.report,
         }))?;
     }
-    report.show(settings.profile);
-    if finish == Finish::Cancelled {
+    if answer.finish == Finish::Length {
+        note(if answer.tokens.len() < ngen {
+            "the answer was cut short by the end of the context; raise --ctx".to_owned()
+        } else {
+            format!("the answer was cut short after {ngen} tokens; raise --ngen")
+        });
+    }
+    answer.report.show(settings.profile);
+    if answer.finish == Finish::Cancelled {
         drop(local);
         interrupt::exit();
     }
     Ok(())
 }
 
-fn read_prompt(words: &[String]) -> Result<String> {
-    let prompt = match words {
-        [] if std::io::stdin().is_terminal() => {
-            let message = "no prompt; give one as in: coli run \"Why is the sky blue?\"\n";
-            clap::Error::raw(clap::error::ErrorKind::MissingRequiredArgument, message).exit()
+/// Removes the first word if it names the model.
+fn take_model(words: &mut Vec<String>, has_model_flag: bool) -> Option<String> {
+    let (first, rest) = words.split_first()?;
+    let rest = rest.strip_suffix(&["-".to_owned()]).unwrap_or(rest);
+    match FirstWord::judge(first, rest) {
+        FirstWord::Model if !has_model_flag => return Some(words.remove(0)),
+        FirstWord::Model => {
+            note(format_args!("{first:?} begins the prompt, since --model is given"))
         }
-        [] => read_stdin()?,
-        [only] if only == "-" => read_stdin()?,
-        [before @ .., last] if last == "-" => {
-            format!("{}\n\n{}", plain_lines(&before.join(" ")), read_stdin()?)
-        }
-        _ => plain_lines(&words.join(" ")),
-    };
-    ensure!(
-        !prompt.is_empty(),
-        "the prompt is empty; give one as an argument or on standard input"
-    );
-    Ok(prompt)
-}
-
-fn read_stdin() -> Result<String> {
-    let mut text = String::new();
-    std::io::stdin().take(MAX_PROMPT_BYTES + 1).read_to_string(&mut text).context(
-        "cannot read the prompt from standard input; it must be UTF-8 text of at most 64 MB",
-    )?;
-    ensure!(text.len() as u64 <= MAX_PROMPT_BYTES, "the prompt is over 64 MB; shorten it");
-    let text = plain_lines(&text);
-    // The line's end that `echo` and editors add is no part of the prompt.
-    Ok(text.strip_suffix('\n').unwrap_or(&text).to_owned())
-}
-
-/// Text without a byte order mark, and with Unix line ends.
-pub(super) fn plain_lines(text: &str) -> String {
-    text.trim_start_matches('\u{feff}').replace("\r\n", "\n")
+        FirstWord::Doubtful if !has_model_flag => note(format_args!(
+            "{first:?} begins the prompt, since it is neither a model's folder nor a known hub id"
+        )),
+        FirstWord::Doubtful | FirstWord::Prompt => {}
+    }
+    None
 }

@@ -3,6 +3,7 @@
 mod chat;
 mod granite;
 mod run;
+mod saved;
 
 use std::fs::{self, File};
 use std::io::Read;

@@ -1,20 +1,24 @@
 //! Answers from a running server, over its OpenAI API.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use coli_engine::scheduler::Finish;
 use coli_text::{Conversation, Effort, ReplyEvent};
+use eventsource_stream::Eventsource;
+use futures_util::{StreamExt, stream};
 use reqwest::{Client, RequestBuilder, Response, StatusCode};
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 use tokio::sync::Notify;
 
-use super::saved::WireMessage;
-use crate::commands::run::interrupt::Armed;
-use crate::commands::run::printer::{Printer, note};
-use crate::commands::run::settings::Settings;
+use super::transcript::OpenAiMessage;
+use crate::answer::interrupt::Armed;
+use crate::answer::printer::Printer;
+use crate::answer::settings::Settings;
+use crate::output::note;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// The server sends something every 10 s however long the model takes.
@@ -44,7 +48,7 @@ impl Attached {
             Client::builder().connect_timeout(CONNECT_TIMEOUT).read_timeout(SILENCE_TIMEOUT);
         let mut server = Self {
             runtime: tokio::runtime::Builder::new_current_thread().enable_all().build()?,
-            // Without a pool, since nothing drives a connection while the user types.
+            // Connections are not pooled, since nothing drives a connection while the user types.
             client: client.no_proxy().pool_max_idle_per_host(0).build()?,
             base,
             api_key,
@@ -62,10 +66,9 @@ impl Attached {
         Ok(server)
     }
 
-    /// A file name for what is saved of chats with this server's model.
-    pub fn state_key(&self) -> String {
-        let safe = |c: char| if c.is_ascii_alphanumeric() { c } else { '-' };
-        format!("attached-{}", self.model).chars().map(safe).take(120).collect()
+    /// The id under which the server offers its model.
+    pub fn model(&self) -> &str {
+        &self.model
     }
 
     async fn send(&self, mut request: RequestBuilder) -> Result<Response> {
@@ -103,7 +106,7 @@ impl Attached {
                 finish = self.stream(&body, printer, &mut tally) => finish,
                 () = interrupted.notified() => Ok(Finish::Cancelled),
             };
-            // Lets the dropped connection close, which is what cancels the work on the server.
+            // The pause lets the dropped connection close, which is what cancels the work on the server.
             tokio::time::sleep(Duration::from_millis(1)).await;
             finish
         })?;
@@ -115,8 +118,8 @@ impl Attached {
     }
 
     fn request(&self, conversation: &Conversation, settings: &Settings) -> Value {
-        let mut messages: Vec<_> = conversation.messages.iter().map(WireMessage::from).collect();
-        messages.extend(conversation.continued().map(WireMessage::from));
+        let mut messages: Vec<_> = conversation.messages.iter().map(OpenAiMessage::from).collect();
+        messages.extend(conversation.continued().map(OpenAiMessage::from));
         let mut body = json!(settings.sampling);
         body["model"] = json!(self.model);
         body["messages"] = json!(messages);
@@ -136,16 +139,17 @@ impl Attached {
         tally: &mut Tally,
     ) -> Result<Finish> {
         let request = self.client.post(format!("{}/v1/chat/completions", self.base));
-        let mut response = self.send(request.json(body)).await?;
+        let response = self.send(request.json(body)).await?;
         let lost = || format!("the server at {} broke off the answer; see its log", self.base);
-        let mut pending = Vec::new();
-        while let Some(bytes) = response.chunk().await.with_context(lost)? {
-            pending.extend(bytes);
-            while let Some(end) = pending.iter().position(|&byte| byte == b'\n') {
-                let line: Vec<u8> = pending.drain(..=end).collect();
-                if let Some(Ok(chunk)) = line.strip_prefix(b"data:").map(serde_json::from_slice) {
-                    printer.show(tally.take(&chunk)?)?;
-                }
+        let chunks = stream::try_unfold(response, async |mut response| {
+            Ok::<_, reqwest::Error>(response.chunk().await?.map(|bytes| (bytes, response)))
+        });
+        // The parser panics on a byte order mark at the very start, so a blank line goes first.
+        let mut events = pin!(stream::iter([Ok("\n".into())]).chain(chunks).eventsource());
+        while let Some(event) = events.next().await {
+            // The closing `[DONE]` is not JSON.
+            if let Ok(chunk) = serde_json::from_str(&event.with_context(lost)?.data) {
+                printer.show(tally.take(&chunk)?)?;
             }
         }
         tally.finish.with_context(lost)
@@ -183,6 +187,10 @@ impl Tally {
         let speed = self.first_token.filter(|_| tokens > 1).map(|first| {
             format!(" · {:.2} tok/s", (tokens - 1) as f64 / first.elapsed().as_secs_f64())
         });
-        Some(format!("{tokens} tok{} · prefill {computed} tok", speed.unwrap_or_default()))
+        let lossy = self.usage["experts_changed"]
+            .as_f64()
+            .map(|share| format!(" · LOSSY: {:.1}% of experts changed", share * 100.0));
+        let [speed, lossy] = [speed, lossy].map(Option::unwrap_or_default);
+        Some(format!("{tokens} tok{speed} · prefill {computed} tok{lossy}"))
     }
 }

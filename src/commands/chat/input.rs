@@ -1,66 +1,72 @@
 //! What the user types: with editing and history on a terminal, line by line from a pipe.
 
+use std::collections::VecDeque;
 use std::io::IsTerminal;
-use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Cmd, Config, DefaultEditor, KeyCode, KeyEvent, Modifiers};
 
-use crate::commands::run::plain_lines;
-use crate::commands::run::printer::note;
+use super::folder::ChatFolder;
+use crate::answer::typed;
+use crate::output::note;
 
-pub struct Input {
-    editor: DefaultEditor,
-    history: Option<PathBuf>,
-    interactive: bool,
+const HISTORY_LINES: usize = 1000;
+
+pub enum Input {
+    Terminal(Box<DefaultEditor>),
+    /// Holds the lines that have been read but not yet asked for.
+    Pipe(VecDeque<String>),
 }
 
 impl Input {
-    pub fn new(history: Option<PathBuf>) -> Result<Self> {
-        let interactive = std::io::stdin().is_terminal();
-        // On the terminal itself, so that a redirected stdout holds only answers.
-        let behavior = if interactive { Behavior::PreferTerm } else { Behavior::Stdio };
-        let config = Config::builder().behavior(behavior).max_history_size(1000)?;
-        let mut editor = DefaultEditor::with_config(config.auto_add_history(true).build())?;
-        editor.bind_sequence(KeyEvent(KeyCode::Enter, Modifiers::ALT), Cmd::Newline);
-        let history = history.filter(|_| interactive);
-        if let Some(path) = &history {
-            // There is none on a first run.
-            let _ = editor.load_history(path);
+    /// The history is what the user said in the conversations that `folder` holds.
+    pub fn new(folder: Option<&ChatFolder>) -> Result<Self> {
+        if !std::io::stdin().is_terminal() {
+            return Ok(Self::Pipe(VecDeque::new()));
         }
-        Ok(Self { editor, history, interactive })
+        // The editor writes to the terminal itself, so that a redirected stdout holds only answers.
+        let config = Config::builder().behavior(Behavior::PreferTerm).auto_add_history(true);
+        let mut editor =
+            DefaultEditor::with_config(config.max_history_size(HISTORY_LINES)?.build())?;
+        editor.bind_sequence(KeyEvent(KeyCode::Enter, Modifiers::ALT), Cmd::Newline);
+        if let Some(folder) = folder {
+            // Most state folders have no such file.
+            let _ = editor.load_history(&folder.release_history());
+            for line in folder.all().iter().flat_map(|transcript| transcript.typed()) {
+                editor.add_history_entry(line)?;
+            }
+        }
+        Ok(Self::Terminal(Box::new(editor)))
     }
 
     pub fn is_interactive(&self) -> bool {
-        self.interactive
+        matches!(self, Self::Terminal(_))
     }
 
     /// The next message, or `None` when the user is done.
     pub fn next(&mut self) -> Result<Option<String>> {
-        let mut warned = false;
-        loop {
-            match self.editor.readline(if self.interactive { "> " } else { "" }) {
-                Ok(line) => {
-                    if let Some(path) = &self.history
-                        && let Err(error) = self.editor.append_history(path)
-                    {
-                        tracing::warn!(
-                            "cannot keep the input history in {}: {error}",
-                            path.display()
-                        );
-                        self.history = None;
-                    }
-                    return Ok(Some(plain_lines(&line)));
+        match self {
+            Self::Terminal(editor) => edit(editor),
+            Self::Pipe(lines) => {
+                if lines.is_empty() {
+                    lines.extend(typed::read_lines()?.lines().map(str::to_owned));
                 }
-                Err(ReadlineError::Interrupted) if !std::mem::replace(&mut warned, true) => {
-                    note("Ctrl-C again or :q quits");
-                }
-                Err(ReadlineError::Interrupted | ReadlineError::Eof) => return Ok(None),
-                Err(error) => {
-                    return Err(error).context("cannot read the input; it must be UTF-8 text");
-                }
+                Ok(lines.pop_front())
             }
         }
+    }
+}
+
+fn edit(editor: &mut DefaultEditor) -> Result<Option<String>> {
+    let mut line = editor.readline("> ");
+    if matches!(line, Err(ReadlineError::Interrupted)) {
+        note("Ctrl-C again or :q quits");
+        line = editor.readline("> ");
+    }
+    match line {
+        Ok(line) => Ok(Some(typed::normalise(&line))),
+        Err(ReadlineError::Interrupted | ReadlineError::Eof) => Ok(None),
+        Err(error) => Err(error).context("cannot read the input; it must be UTF-8 text"),
     }
 }

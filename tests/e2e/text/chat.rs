@@ -1,20 +1,17 @@
-use std::path::PathBuf;
-
-use serde_json::json;
-
+use super::saved::conversations;
 use super::*;
 use crate::server::harness::{Server, eventually};
-use crate::support::{Finished, Outcome, fixture, read_json};
+use crate::support::{Finished, Outcome};
 
 const SAMPLED: &str = "--temp 1 --seed 5";
 
-fn endless() -> Sandbox {
+pub fn endless() -> Sandbox {
     let sandbox = sandbox();
     remove_stop_token(&sandbox);
     sandbox
 }
 
-fn chat(sandbox: &Sandbox, flags: &str, input: &str) -> Finished {
+pub fn chat(sandbox: &Sandbox, flags: &str, input: &str) -> Finished {
     coli(sandbox, "chat", &format!("{SAMPLED} {flags}"), input).succeeds()
 }
 
@@ -22,11 +19,6 @@ fn chat(sandbox: &Sandbox, flags: &str, input: &str) -> Finished {
 fn prefilled(finished: &Finished) -> Vec<usize> {
     let counts = finished.stderr.split("· prefill ").skip(1);
     counts.map(|rest| rest.split(' ').next().unwrap().parse().unwrap()).collect()
-}
-
-fn saved_chat(sandbox: &Sandbox) -> PathBuf {
-    let files = fs::read_dir(sandbox.path("state/chats")).unwrap().map(|file| file.unwrap().path());
-    files.into_iter().find(|path| path.extension().is_some_and(|end| end == "json")).unwrap()
 }
 
 #[test]
@@ -43,19 +35,13 @@ fn a_turn_prefills_only_what_is_new_and_so_does_a_reopened_chat() {
 }
 
 #[test]
-fn reset_new_and_another_system_prompt_each_start_over() {
+fn piped_lines_may_be_utf_16_and_the_model_may_be_the_first_argument() {
     let sandbox = endless();
-    let fresh = chat(&sandbox, "--ngen 8", "hi\n").stdout;
-    assert_eq!(
-        fresh,
-        coli(&sandbox, "run", &format!("{SAMPLED} --ngen 8"), "hi").succeeds().stdout
-    );
-    assert_eq!(chat(&sandbox, "--ngen 8", ":reset\n:typo\n\nhi\n").stdout, fresh);
-    assert_eq!(chat(&sandbox, "--ngen 8 --new", "hi\n").stdout, fresh);
-    chat(&sandbox, "--ngen 8 --system S", "yo\n");
-    let saved = read_json(&saved_chat(&sandbox));
-    assert_eq!(saved["messages"].as_array().unwrap().len(), 3);
-    assert_eq!(saved["messages"][0], json!({ "role": "system", "content": "S" }));
+    let expected = chat(&sandbox, "--ngen 6 --no-save", "hi\nand?\n").stdout;
+    let units = "\u{feff}hi\r\nand?\r\n".encode_utf16();
+    fs::write(sandbox.path("lines"), units.flat_map(u16::to_be_bytes).collect::<Vec<_>>()).unwrap();
+    let mut named = sandbox.coli(format!("chat model --ngen 6 {SAMPLED}").split(' '));
+    assert_eq!(named.stdin(File::open(sandbox.path("lines")).unwrap()).succeeds().stdout, expected);
 }
 
 #[test]
@@ -63,7 +49,7 @@ fn more_goes_on_token_for_token() {
     let sandbox = endless();
     let answer = |flags, input| {
         chat(&sandbox, flags, input);
-        read_json(&saved_chat(&sandbox))["messages"].take()
+        conversations(&sandbox).pop().unwrap()["messages"].take()
     };
     assert_eq!(
         answer("--new --ngen 5", ":more\nhi\n:more\n:more\n"),
@@ -72,29 +58,12 @@ fn more_goes_on_token_for_token() {
 }
 
 #[test]
-fn a_saved_chat_of_version_1_reopens_and_a_damaged_one_is_set_aside() {
-    let sandbox = endless();
-    chat(&sandbox, "--ngen 1", "hi\n");
-    let path = saved_chat(&sandbox);
-    fs::copy(fixture("saved-chat/version-1.json"), &path).unwrap();
-    assert!(chat(&sandbox, "--ngen 9", ":more\n").stderr.contains("Count to ten."));
-    let answer = read_json(&path)["messages"][2]["content"].take();
-    assert!(
-        answer.as_str().unwrap().strip_prefix("One, two,").is_some_and(|rest| !rest.is_empty())
-    );
-
-    fs::write(&path, "{\"version\": 1, \"mess").unwrap();
-    assert!(chat(&sandbox, "--ngen 1", "hi\n").stderr.contains("not reopening"));
-    assert!(path.with_extension("unreadable").exists());
-}
-
-#[test]
 fn a_piped_chat_fails_on_a_full_context_and_keeps_the_earlier_turns() {
     let sandbox = endless();
     let input = format!("hi\n{}\n", "a".repeat(99));
     let failed = coli(&sandbox, "chat", "--ctx 64 --ngen 4", input).exits_with(1);
     assert!(failed.stderr.contains("--ctx"), "{}", failed.stderr);
-    assert_eq!(read_json(&saved_chat(&sandbox))["messages"].as_array().unwrap().len(), 2);
+    assert_eq!(conversations(&sandbox).pop().unwrap()["messages"].as_array().unwrap().len(), 2);
 }
 
 #[cfg(unix)]
@@ -122,6 +91,8 @@ fn an_attached_chat_answers_as_a_local_one() {
     assert!(matches!(prefilled(&attached)[..], [100..200, 1..10, 1..50]), "{}", attached.stderr);
 
     coli(&sandbox, "chat", &attach, "hi\n").fails_with(&["401", "--api-key"]);
+    let other_model = format!("other/model-7b {attach} --api-key secret");
+    coli(&sandbox, "chat", &other_model, "hi\n").fails_with(&["has the model tiny"]);
 }
 
 #[cfg(unix)]

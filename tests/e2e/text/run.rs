@@ -1,3 +1,5 @@
+use std::io::{BufRead, BufReader, Write};
+
 use serde_json::{Value, json};
 
 use super::*;
@@ -52,15 +54,101 @@ fn a_prompt_is_the_same_however_it_arrives() {
     let expected = coli(&sandbox, "run", SAMPLED, "").args(["--json", "a b\n\nc"]).json();
     let chat = "<|start_of_role|>user<|end_of_role|>a b\n\nc<|end_of_text|>\n\
         <|start_of_role|>assistant<|end_of_role|>";
-    for (flags, input) in
-        [("", "a b\n\nc\n"), ("-", "\u{feff}a b\r\n\r\nc\r\n"), ("a b -", "c"), ("--raw", chat)]
-    {
+    for (flags, input) in [
+        ("", "a b\n\nc\n"),
+        ("-", "\u{feff}a b\r\n\r\nc\r\n"),
+        ("a b -", "c"),
+        ("a b", "c\n"),
+        ("-- a b", "c"),
+        ("--raw", chat),
+    ] {
         assert_eq!(tokens(&sandbox, &format!("{SAMPLED} {flags}"), input), expected["tokens"]);
     }
     assert_ne!(
         tokens(&sandbox, &SAMPLED.replace("seed 5", "seed 6"), "a b\n\nc"),
         expected["tokens"]
     );
+}
+
+/// `coli run` without `--model`. The arguments in `words` are separated by `|`.
+fn run_with(sandbox: &Sandbox, words: &str) -> Command {
+    let mut run = sandbox.coli(format!("run --json --threads 1 {SAMPLED}").split(' '));
+    run.args(words.split('|'));
+    run
+}
+
+#[test]
+fn the_first_argument_names_the_model_and_outranks_the_variable() {
+    let sandbox = sandbox();
+    let expected = tokens(&sandbox, SAMPLED, "a b");
+    for words in ["model|a b", "./model|a|b", "model/|--|a|b"] {
+        let mut run = run_with(&sandbox, words);
+        assert_eq!(run.env("COLI_MODEL", "./nothing").json()["tokens"], expected, "{words}");
+    }
+    fs::write(sandbox.path("prompt"), "a b").unwrap();
+    let prompt = File::open(sandbox.path("prompt")).unwrap();
+    assert_eq!(run_with(&sandbox, "model").stdin(prompt).json()["tokens"], expected);
+
+    for command in
+        ["chat ./nothing", "serve ./nothing --port 0", "web ./nothing --port 0 --no-browser"]
+    {
+        sandbox.coli(command.split(' ')).env("COLI_MODEL", "model").fails_with(&["./nothing"]);
+    }
+}
+
+#[test]
+fn a_mistyped_model_is_an_error_and_a_prompt_stays_a_prompt() {
+    let sandbox = sandbox();
+    for typo in ["modle", "./modle", "Qwen/Qwen3-30B-A3B", "Qwen3-30B-A3B"] {
+        let mut run = run_with(&sandbox, &format!("{typo}|Who are you?"));
+        run.env("COLI_MODEL", "model").fails_with(&[typo, "taken for the model"]);
+    }
+    fs::create_dir(sandbox.path("app")).unwrap();
+    fs::write(sandbox.path("app/config.json"), "{}").unwrap();
+    for (words, prompt) in [
+        ("TCP/IP|explained", "TCP/IP explained"),
+        ("app|is|slow", "app is slow"),
+        ("--|model|railways", "model railways"),
+        ("--model|model|model|railways", "model railways"),
+    ] {
+        let answer = run_with(&sandbox, words).env("COLI_MODEL", "model").json();
+        assert_eq!(answer["tokens"], tokens(&sandbox, SAMPLED, prompt), "{words}");
+    }
+}
+
+#[test]
+fn a_slow_pipe_is_read_and_a_silent_one_is_given_up() {
+    let sandbox = sandbox();
+    let start = |words| {
+        let mut run = run_with(&sandbox, words);
+        run.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    };
+    let answer = |child: Child| {
+        let output = child.wait_with_output().unwrap();
+        serde_json::from_slice::<Value>(&output.stdout).unwrap()["tokens"].take()
+    };
+    let (mut slow, mut silent) = (start("model|a"), start("model|a"));
+    let _left_open = silent.stdin.take();
+    let mut log = BufReader::new(slow.stderr.take().unwrap()).lines();
+    assert!(log.any(|line| line.unwrap().contains("waiting for standard input")));
+    slow.stdin.take().unwrap().write_all(b"b\n").unwrap();
+    assert_eq!(answer(slow), tokens(&sandbox, SAMPLED, "a\n\nb"));
+    assert_eq!(answer(silent), tokens(&sandbox, SAMPLED, "a"));
+}
+
+#[test]
+fn a_cut_answer_names_its_limit_and_a_whole_one_does_not() {
+    let sandbox = sandbox();
+    let log = |flags| coli(&sandbox, "run", flags, "hi").succeeds().stderr;
+    assert!(log("--log off --ignore-eos --ngen 3").contains("after 3 tokens; raise --ngen"));
+    assert!(log("--raw --ignore-eos --ctx 16").contains("raise --ctx"));
+    assert!(!log("--temp 9 --top-p 1 --seed 1").contains("cut short"));
+}
+
+#[test]
+fn a_negative_seed_gives_a_new_answer_each_time() {
+    let (sandbox, flags) = (sandbox(), "--ngen 24 --ignore-eos --temp 9 --seed -1");
+    assert_ne!(tokens(&sandbox, flags, "hi"), tokens(&sandbox, flags, "hi"));
 }
 
 #[test]
@@ -77,7 +165,8 @@ fn reasoning_stays_off_stdout() {
 fn bad_prompts_and_flags_are_explained() {
     let sandbox = sandbox();
     coli(&sandbox, "run", "--json", "\n").fails_with(&["empty"]);
-    coli(&sandbox, "run", "", b"\xff\xfeh\0i\0").fails_with(&["UTF-8"]);
+    coli(&sandbox, "run", "", b"caf\xe9").fails_with(&["UTF-8"]);
+    coli(&sandbox, "run", "question", b"h\0i\0").fails_with(&["NUL", "UTF-8"]);
     coli(&sandbox, "run", "--raw --ctx 16", "a".repeat(40)).fails_with(&["40", "16", "--ctx"]);
     coli(&sandbox, "run", "--ctx 16", "a ".repeat(4_000_000)).fails_with(&["about 8000000"]);
     for flags in ["--top-p 2", "--temp nan", "--ngen 0", "--effort lots", "--raw --system S"] {

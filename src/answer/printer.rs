@@ -1,9 +1,11 @@
-//! An answer as it arrives: content on stdout, reasoning on stderr.
+//! Prints an answer as it arrives: content on stdout, reasoning on stderr.
 
 use std::io::{self, IsTerminal, Write};
 
 use anyhow::Result;
 use coli_text::ReplyEvent;
+
+use crate::output::note;
 
 #[derive(Default)]
 pub struct Printer {
@@ -14,7 +16,7 @@ pub struct Printer {
 }
 
 impl Printer {
-    /// One that is not `live` only gathers the text.
+    /// A printer that is not `live` only gathers the text.
     pub fn new(live: bool) -> Self {
         Self { live, ..Self::default() }
     }
@@ -62,11 +64,6 @@ impl Printer {
             note("\n");
         }
     }
-}
-
-/// Tells the user something on stderr.
-pub fn note(text: impl std::fmt::Display) {
-    let _ = writeln!(io::stderr(), "{text}");
 }
 
 fn write(mut out: impl Write + IsTerminal, text: &str, dim: bool) -> io::Result<()> {

@@ -22,7 +22,7 @@ pub fn exit() -> ! {
     std::process::exit(130)
 }
 
-/// While this lives, Ctrl-C calls its function.
+/// While this value lives, the next Ctrl-C calls `stop` instead of ending the program.
 pub struct Armed(());
 
 impl Armed {

@@ -6,6 +6,8 @@ use anyhow::Result;
 use coli_text::sampling::Params;
 use coli_text::{Conversation, ConversationDraft, Effort, Message, Role};
 
+use super::typed;
+
 #[derive(clap::Args)]
 #[command(next_help_heading = "Answer")]
 pub struct Settings {
@@ -84,6 +86,7 @@ fn limited(field: fn(&mut Params) -> &mut f32) -> impl Fn(&str) -> Result<f32> +
 }
 
 impl Sampling {
+    /// The model's `defaults`, with each flag that was given in place of its value.
     pub fn over(&self, defaults: Params) -> Params {
         Params {
             temperature: self.temperature.unwrap_or(defaults.temperature),
@@ -100,12 +103,12 @@ impl Sampling {
 }
 
 impl Settings {
-    /// `turns` after the system prompt, unless they bring their own.
+    /// A conversation of `turns`, led by the system prompt unless they bring their own.
     pub fn conversation(&self, mut turns: Vec<Message>) -> ConversationDraft {
         if let Some(system) = &self.system
             && turns.first().is_none_or(|first| first.role != Role::System)
         {
-            turns.insert(0, Message::new(Role::System, super::plain_lines(system)));
+            turns.insert(0, Message::new(Role::System, typed::normalise(system)));
         }
         ConversationDraft {
             messages: turns,

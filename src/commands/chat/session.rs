@@ -1,0 +1,138 @@
+//! A running chat: it reads messages and commands, answers them and saves each turn.
+
+use anyhow::Result;
+use coli_engine::scheduler::Finish;
+use coli_text::{Message, Role};
+
+use super::folder::ChatFolder;
+use super::input::Input;
+use super::partner::Partner;
+use super::transcript::{Transcript, excerpt};
+use crate::answer::interrupt;
+use crate::answer::printer::Printer;
+use crate::answer::settings::Settings;
+use crate::output::note;
+
+const HELP: &str = ":reset starts over · :more continues a cut answer · :q quits · \
+    Ctrl-C stops an answer · Alt-Enter adds a line";
+
+pub struct Session {
+    /// It is dropped first, so that its last prefixes are written while the folder's locks hold.
+    partner: Partner,
+    settings: Settings,
+    /// Without one, nothing is saved.
+    folder: Option<ChatFolder>,
+    transcript: Transcript,
+}
+
+impl Session {
+    pub fn new(
+        partner: Partner,
+        settings: Settings,
+        folder: Option<ChatFolder>,
+        reopened: Option<Transcript>,
+    ) -> Self {
+        let transcript = reopened.unwrap_or_else(|| Transcript::new(&settings));
+        Self { partner, settings, folder, transcript: Transcript { closed: false, ..transcript } }
+    }
+
+    pub fn run(mut self) -> Result<()> {
+        interrupt::install()?;
+        let mut input = Input::new(self.folder.as_ref())?;
+        if input.is_interactive() {
+            note(HELP);
+        }
+        if let Some((index, last)) = self.transcript.questions().enumerate().last() {
+            let (name, turn, last) = (&self.transcript.name, index + 1, excerpt(&last));
+            note(format_args!(
+                "reopened conversation {name} after turn {turn}, {last:?}; :reset starts over"
+            ));
+        }
+        while let Some(line) = input.next()? {
+            let mut outcome = Ok(());
+            match line.trim() {
+                "" => {}
+                ":q" | ":quit" | ":exit" | "exit" => break,
+                ":reset" => self.reset(),
+                ":more" if self.transcript.cut => outcome = self.turn(None),
+                ":more" => note("there is no cut answer to continue"),
+                word if is_command(word) => note(HELP),
+                _ => outcome = self.turn(Some(&line)),
+            }
+            match outcome {
+                // A person can shorten the message or start over; a script must know that it failed.
+                Err(error) if input.is_interactive() && !error.is::<std::io::Error>() => note(
+                    format_args!("error: {error:#}\nthe conversation is kept; :reset starts over"),
+                ),
+                outcome => outcome?,
+            }
+        }
+        Ok(())
+    }
+
+    fn reset(&mut self) {
+        if self.folder.is_some() && self.transcript.typed().next().is_some() {
+            self.transcript.closed = true;
+            self.save();
+            note(format_args!("--resume {} goes back to the last one", self.transcript.name));
+        }
+        self.transcript = Transcript::new(&self.settings);
+        note("a new conversation begins");
+    }
+
+    /// Answers `question`, or without one goes on with the last answer. The messages change only
+    /// if some of the answer came.
+    fn turn(&mut self, question: Option<&str>) -> Result<()> {
+        let mut messages = self.transcript.messages.clone();
+        if let Some(question) = question {
+            messages.push(Message::new(Role::User, question));
+            // A prefill can take hours and leaves prefixes, so the question is saved before it.
+            self.transcript.unanswered.push(question.to_owned());
+            self.save();
+        }
+        let mut draft = self.settings.conversation(messages.clone());
+        draft.continue_last = question.is_none();
+
+        let mut printer = Printer::new(true);
+        let name = &self.transcript.name;
+        let finish = self.partner.answer(draft.check()?, name, &self.settings, &mut printer);
+        let is_heard = !printer.is_empty();
+        if is_heard || matches!(finish, Ok(Finish::Stop | Finish::Length)) {
+            if question.is_some() {
+                self.transcript.unanswered.pop();
+                messages.push(Message::new(Role::Assistant, ""));
+            }
+            if let Some(answer) = messages.last_mut() {
+                answer.parts = vec![answer.text() + &printer.content];
+                let reasoning = answer.reasoning.take().unwrap_or_default() + &printer.reasoning;
+                answer.reasoning = Some(reasoning).filter(|text| !text.is_empty());
+            }
+            self.transcript.messages = messages;
+            self.transcript.cut = !matches!(finish, Ok(Finish::Stop));
+            self.save();
+            if finish.is_err() {
+                printer.end()?;
+            }
+            if self.transcript.cut {
+                note("the answer was cut short; :more continues it");
+            }
+        }
+        finish.map(drop)
+    }
+
+    /// Trouble with the state folder is a warning, never the end of a chat.
+    fn save(&mut self) {
+        let Some(folder) = &mut self.folder else { return };
+        self.transcript.partner = Some(self.partner.name().clone());
+        self.transcript.state_key = self.partner.state_key().map(str::to_owned);
+        if let Err(error) = folder.save(&mut self.transcript) {
+            tracing::warn!("the conversation is not saved: {error:#}");
+        }
+    }
+}
+
+/// Whether a line is a colon and a word, so that a mistyped command is not sent to the model.
+fn is_command(line: &str) -> bool {
+    line.strip_prefix(':')
+        .is_some_and(|word| word.len() > 1 && word.chars().all(char::is_alphabetic))
+}

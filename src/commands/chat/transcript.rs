@@ -1,0 +1,123 @@
+//! One conversation, in the form in which it is saved. `docs/formats.md` describes the file.
+
+use std::fmt;
+
+use coli_text::{Message, Role};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::answer::settings::Settings;
+
+pub const VERSION: u32 = 2;
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Transcript {
+    /// The file's stem. It says nothing about the model, so no change to one loses a conversation.
+    #[serde(skip)]
+    pub name: String,
+    pub version: u32,
+    /// A conversation from version 1 has none until its model is next loaded.
+    pub partner: Option<PartnerName>,
+    /// The engine's state key at the last turn, by which a model is known after it has moved.
+    pub state_key: Option<String>,
+    /// The file's stem in version 1, which also named the folder of its prefixes.
+    pub release_key: Option<String>,
+    /// Milliseconds since 1970.
+    pub saved_at_ms: i64,
+    /// Whether it was left with `:reset`, and so is reopened only by name.
+    pub closed: bool,
+    /// Whether the last answer did not reach its end.
+    pub cut: bool,
+    #[serde(serialize_with = "write_messages", deserialize_with = "read_messages")]
+    pub messages: Vec<Message>,
+    /// Messages that got no answer. The model does not see them, but the input history has them.
+    pub unanswered: Vec<String>,
+}
+
+/// Whom a conversation is held with.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PartnerName {
+    /// A hub id or an absolute path.
+    Local(String),
+    /// The id under which a server offers its model.
+    Attached(String),
+}
+
+impl fmt::Display for PartnerName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (name, suffix) = match self {
+            Self::Local(name) => (name, ""),
+            Self::Attached(name) => (name, " (attached)"),
+        };
+        write!(f, "{}{suffix}", name.replace(char::is_control, " "))
+    }
+}
+
+impl Transcript {
+    /// A conversation that holds only the system prompt of `settings`, if there is one.
+    pub fn new(settings: &Settings) -> Self {
+        Self {
+            name: name_from(rand::random()),
+            version: VERSION,
+            messages: settings.conversation(Vec::new()).messages,
+            ..Self::default()
+        }
+    }
+
+    /// Whether it can go on under these flags. Another system prompt makes another conversation.
+    pub fn fits(&self, settings: &Settings) -> bool {
+        self.messages.starts_with(&settings.conversation(Vec::new()).messages)
+    }
+
+    /// The user's messages that were answered.
+    pub fn questions(&self) -> impl Iterator<Item = String> {
+        self.messages.iter().filter(|message| message.role == Role::User).map(Message::text)
+    }
+
+    /// Everything that the user has said.
+    pub fn typed(&self) -> impl Iterator<Item = String> {
+        self.questions().chain(self.unanswered.iter().cloned())
+    }
+}
+
+/// Ten hex digits, which are few enough to type and too many to be drawn twice.
+pub fn name_from(bits: u64) -> String {
+    format!("{:010x}", bits >> 24)
+}
+
+/// The beginning of a message, on one line and unable to drive the terminal.
+pub fn excerpt(text: &str) -> String {
+    text.chars().take(60).map(|c| if c.is_control() { ' ' } else { c }).collect()
+}
+
+/// A message in the shape of OpenAI's API.
+#[derive(Serialize, Deserialize)]
+pub struct OpenAiMessage {
+    role: String,
+    content: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning_content: Option<String>,
+}
+
+impl From<&Message> for OpenAiMessage {
+    fn from(message: &Message) -> Self {
+        Self {
+            role: message.role.as_str().into(),
+            content: message.text(),
+            reasoning_content: message.reasoning.clone(),
+        }
+    }
+}
+
+fn write_messages<S: Serializer>(messages: &[Message], to: S) -> Result<S::Ok, S::Error> {
+    to.collect_seq(messages.iter().map(OpenAiMessage::from))
+}
+
+fn read_messages<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Message>, D::Error> {
+    let message = |saved: OpenAiMessage| {
+        let role = saved.role.parse().map_err(serde::de::Error::custom)?;
+        Ok(Message { reasoning: saved.reasoning_content, ..Message::new(role, saved.content) })
+    };
+    Vec::deserialize(from)?.into_iter().map(message).collect()
+}
