@@ -10,7 +10,7 @@ use coli_engine::draft::Draft;
 use coli_engine::{CacheRoute, Engine, Local, Options, Shortcuts, Weights};
 use coli_kernels::simd::Kernel;
 use coli_models::model::{Blueprint, Quant};
-use coli_store::StoreOptions;
+use coli_store::{Experts, StoreOptions};
 use indicatif::DecimalBytes;
 
 use crate::cluster_options::{self, Link};
@@ -24,10 +24,10 @@ pub struct ModelArgs {
     /// A folder or a hub id
     #[arg(long, env = "COLI_MODEL", default_value = DEFAULT_MODEL)]
     pub model: String,
-    /// Convert once into the state folder, and run that: int4 or int8
+    /// Quantise once into the state folder, and run that: int4 or int8
     #[arg(long, value_name = "FORMAT")]
     pub quant: Option<Quant>,
-    /// Where converted models, expert heat and saved prompts go [default: the user's cache folder]
+    /// Where converted models, expert heat, chats and saved prompts go [default: the user's cache folder]
     #[arg(long, env = "COLI_STATE_DIR", value_name = "DIR")]
     state_dir: Option<PathBuf>,
 }
@@ -36,7 +36,7 @@ pub struct ModelArgs {
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Resources")]
 pub struct ResourceArgs {
-    /// Threads for arithmetic, at most one for each CPU; 0 is one for each physical core
+    /// Threads for matmuls and attention, at most one for each CPU; 0 is one for each physical core
     #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(0..=1024))]
     pub threads: Option<usize>,
     /// A ceiling on the whole process, in GB of 10^9 bytes; 0 is automatic
@@ -132,6 +132,7 @@ pub fn amount(text: &str) -> Result<f64, &'static str> {
         .ok_or("use a number of 0 or more, such as 2.5")
 }
 
+/// Many flags take 0 to mean "automatic" or "off".
 fn unless_zero<T: Default + PartialEq>(value: Option<T>) -> Option<T> {
     value.filter(|value| *value != T::default())
 }
@@ -200,7 +201,7 @@ impl EngineArgs {
         self.load_watched(folder, adjust, |_| {})
     }
 
-    /// As [`Self::load_with`], showing `watch` the link before the wait for workers.
+    /// As [`Self::load_with`]. `watch` is shown the link to the cluster before any wait for workers.
     pub fn load_watched(
         &self,
         folder: &Path,
@@ -259,7 +260,7 @@ fn log_settings(model: &str, local: &Local) {
         Kernel::selected().name(),
         DecimalBytes(local.ceiling),
         DecimalBytes(blueprint.dense_bytes(None)),
-        DecimalBytes(local.store.cache_bytes().min(experts)),
+        DecimalBytes(Experts::cache_bytes(&*local.store).min(experts)),
         DecimalBytes(experts),
         budget.context,
         budget.chunk,

@@ -6,7 +6,7 @@ use std::ffi::{OsStr, OsString};
 
 use clap::{Arg, Command};
 
-use table::{CPU_ONLY, Meaning, TABLE, truth};
+use table::{CPU_ONLY, Meaning, lookup, truth};
 
 /// The command line as clap should see it, and notes to log.
 pub fn adapt(arguments: Vec<OsString>, cli: &Command) -> (Vec<OsString>, Vec<String>) {
@@ -23,7 +23,7 @@ fn rewrite(
     variables: &[(String, String)],
     cli: &Command,
 ) -> (Vec<OsString>, Vec<String>) {
-    let Some((command, path, rest)) = split_command(&arguments, cli) else {
+    let Some(Invocation { command, path, rest }) = split_command(&arguments, cli) else {
         return (arguments, Vec::new());
     };
     let mut line = Line { cli, command, kept: Vec::new(), added: Vec::new(), notes: Vec::new() };
@@ -44,12 +44,16 @@ fn rewrite(
     ([path, line.added, line.kept].concat(), line.notes)
 }
 
-/// The command that will run, the words that name it, and all other words. Unlike clap, colibri
-/// also takes flags before the command.
-fn split_command<'a>(
-    arguments: &[OsString],
-    cli: &'a Command,
-) -> Option<(&'a Command, Vec<OsString>, Vec<OsString>)> {
+/// A command line, split around the command that it runs.
+struct Invocation<'a> {
+    command: &'a Command,
+    /// The words that name the command, from the program's own name on.
+    path: Vec<OsString>,
+    rest: Vec<OsString>,
+}
+
+/// Finds the command. Unlike clap, colibri also takes flags before it.
+fn split_command<'a>(arguments: &[OsString], cli: &'a Command) -> Option<Invocation<'a>> {
     let mut words = arguments.iter().cloned();
     let (mut command, mut path, mut rest) = (cli, vec![words.next()?], Vec::new());
     while command.has_subcommands() {
@@ -62,13 +66,13 @@ fn split_command<'a>(
         let (name, inline) = long_flag(&word)?;
         let takes_value = match find_anywhere(cli, name) {
             Some(flag) => flag.get_action().takes_values(),
-            None => lookup(&format!("--{name}"))?.0.ends_with('='),
+            None => lookup(&format!("--{name}"))?.takes_value,
         };
         let value = if takes_value && inline.is_none() { Some(words.next()?) } else { None };
         rest.extend([word].into_iter().chain(value));
     }
     rest.extend(words);
-    Some((command, path, rest))
+    Some(Invocation { command, path, rest })
 }
 
 /// The name in `--name` or `--name=value`, and the value.
@@ -89,19 +93,13 @@ fn find_anywhere<'a>(command: &'a Command, name: &str) -> Option<&'a Arg> {
         .or_else(|| command.get_subcommands().find_map(|inner| find_anywhere(inner, name)))
 }
 
-/// The table's spelling of a variable or `--flag`, and its meaning.
-fn lookup(name: &str) -> Option<(&'static str, Meaning)> {
-    let matches = |pattern: &&str| match pattern.strip_suffix('*') {
-        Some(prefix) => name.starts_with(prefix),
-        None => name == pattern.trim_end_matches('='),
-    };
-    TABLE.iter().find_map(|(names, meaning)| Some((names.split(' ').find(matches)?, *meaning)))
-}
-
+/// A command line that is being rewritten.
 struct Line<'a> {
     cli: &'a Command,
     command: &'a Command,
+    /// The user's words that clap knows.
     kept: Vec<OsString>,
+    /// Our flags that stand for colibri's flags and variables.
     added: Vec<OsString>,
     notes: Vec<String>,
 }
@@ -115,16 +113,13 @@ impl<'a> Line<'a> {
     fn take_foreign_flags(&mut self, words: Vec<OsString>) -> Vec<(String, String)> {
         let (mut words, mut foreign) = (words.into_iter().peekable(), Vec::new());
         while let Some(word) = words.next_if(|word| word != "--") {
-            let known = long_flag(&word).filter(|(name, _)| self.flag(name).is_none()).and_then(
-                |(name, inline)| {
-                    Some((format!("--{name}"), inline, lookup(&format!("--{name}"))?.0))
-                },
-            );
-            let Some((name, inline, pattern)) = known else {
+            let unknown = long_flag(&word).filter(|(name, _)| self.flag(name).is_none());
+            let entry = unknown.and_then(|(name, _)| lookup(&format!("--{name}")));
+            let Some(((name, inline), entry)) = unknown.zip(entry) else {
                 self.kept.push(word);
                 continue;
             };
-            let follows = pattern.ends_with('=') && inline.is_none();
+            let (name, follows) = (format!("--{name}"), entry.takes_value && inline.is_none());
             let next = words.next_if(|word| follows && long_flag(word).is_none());
             let value = next.as_deref().map(OsStr::to_string_lossy);
             foreign.push((name, inline.or(value.as_deref()).unwrap_or_default().to_owned()));
@@ -134,11 +129,11 @@ impl<'a> Line<'a> {
     }
 
     fn apply(&mut self, name: &str, value: &str) {
-        let Some((_, meaning)) = lookup(name) else { return };
+        let Some(entry) = lookup(name) else { return };
         let is_flag = name.starts_with("--");
         let given = format!("{name}{}{value}", if is_flag { " " } else { "=" });
         let given = given.trim_end();
-        let note = match meaning {
+        let note = match entry.meaning {
             Meaning::Sets(flag, _) if self.flag(flag).is_none() => {
                 format!("{given} has no effect on this command")
             }

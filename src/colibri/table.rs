@@ -23,7 +23,7 @@ use Meaning::{Lossy, NotNeeded, NotSupported, Sets, Switches};
 /// Names are separated by spaces. `--flag=` takes a value, `--flag` does not, the rest are
 /// variables, and `*` ends a prefix. The first match counts, and coli's own names come before all.
 #[rustfmt::skip]
-pub const TABLE: &[(&str, Meaning)] = &[
+const TABLE: &[(&str, Meaning)] = &[
     ("RAM_GB --ram=", Sets("ram", number)),
     ("OMP_NUM_THREADS", Sets("threads", outermost)),
     ("CAP --cap=", Sets("cap", whole)),
@@ -79,6 +79,24 @@ pub const TABLE: &[(&str, Meaning)] = &[
 ];
 
 pub const CPU_ONLY: &str = "coli runs on the CPU";
+
+/// What the table says of one name.
+pub struct Entry {
+    pub meaning: Meaning,
+    /// Whether the name is a flag that is followed by a value.
+    pub takes_value: bool,
+}
+
+/// Finds a variable, or a flag with its two dashes.
+pub fn lookup(name: &str) -> Option<Entry> {
+    let matches = |pattern: &&str| match pattern.strip_suffix('*') {
+        Some(prefix) => name.starts_with(prefix),
+        None => name == pattern.trim_end_matches('='),
+    };
+    TABLE.iter().find_map(|&(names, meaning)| {
+        Some(Entry { meaning, takes_value: names.split(' ').find(matches)?.ends_with('=') })
+    })
+}
 
 pub fn truth(value: &str) -> Option<bool> {
     match value.to_ascii_lowercase().as_str() {

@@ -142,13 +142,13 @@ fn a_message_without_an_answer_is_kept_but_not_sent_again() {
 fn damaged_and_newer_files_are_left_alone() {
     let sandbox = endless();
     let files = [("torn", "{\"version\": 2, \"mess"), ("newer", "{\"version\": 3}")];
-    let path = |name| sandbox.path(&format!("state/chats/{name}.json"));
+    let path = |name: &str| sandbox.path(&format!("state/chats/{name}.json"));
     fs::create_dir_all(sandbox.path("state/chats")).unwrap();
     files.iter().for_each(|(name, text)| fs::write(path(name), text).unwrap());
     let log = chat(&sandbox, "--ngen 1", "A\n").stderr;
     assert!(log.contains("torn.json is damaged") && log.contains("has version 3"), "{log}");
     for (name, text) in files {
-        assert_eq!(fs::read_to_string(path(&name)).unwrap(), text);
+        assert_eq!(fs::read_to_string(path(name)).unwrap(), text);
         sandbox.coli(["chat", "--delete", name]).succeeds();
     }
     assert_eq!(questions(&sandbox), ["A"]);
