@@ -27,6 +27,10 @@ pub struct ModelArgs {
     /// Quantise once into the state folder, and run that: int4 or int8
     #[arg(long, value_name = "FORMAT")]
     pub quant: Option<Quant>,
+    /// The release, a folder or a hub id, that supplies the indexer which colibri's GLM containers
+    /// lack [default: the publisher's, for GLM-5.2]
+    #[arg(long, value_name = "MODEL")]
+    indexer_from: Option<String>,
     /// Where converted models, expert heat, chats and saved prompts go [default: the user's cache folder]
     #[arg(long, env = "COLI_STATE_DIR", value_name = "DIR")]
     state_dir: Option<PathBuf>,
@@ -156,12 +160,15 @@ impl ModelArgs {
 
     /// The weights in `folder`, converted first if `--quant` asks for that.
     pub fn weights(&self, folder: &Path) -> Result<Weights> {
-        let weights = Weights::open(folder)?;
-        let Some(quant) = self.quant else { return Ok(weights) };
-        let blueprint = Blueprint::new(&weights.dense)?;
-        let container =
-            coli_convert::quantised(&weights.dense, &blueprint, quant, &self.state_dir())?;
-        weights.converted(&container)
+        let (mut weights, state_dir) = (Weights::open(folder)?, self.state_dir());
+        if let Some(quant) = self.quant {
+            let blueprint = Blueprint::new(&weights.dense)?;
+            let container = coli_convert::quantised(&weights.dense, &blueprint, quant, &state_dir)?;
+            weights = weights.converted(&container)?;
+        }
+        weights.dense =
+            source::with_indexer(&weights.dense, self.indexer_from.as_deref(), &state_dir)?;
+        Ok(weights)
     }
 }
 

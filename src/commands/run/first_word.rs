@@ -98,7 +98,8 @@ fn is_model_folder(path: &Path) -> bool {
 }
 
 fn is_downloaded(word: &str) -> bool {
-    word.parse().is_ok_and(|id| Hub::from_env().is_ok_and(|hub| hub.cached_folder(&id).is_some()))
+    word.parse()
+        .is_ok_and(|id| Hub::from_env().is_ok_and(|hub| source::cached_folder(&hub, &id).is_some()))
 }
 
 /// Whether a model in the working folder has this name but for a slip of the fingers.

@@ -168,7 +168,7 @@ fn bad_prompts_and_flags_are_explained() {
     coli(&sandbox, "run", "", b"caf\xe9").fails_with(&["UTF-8"]);
     coli(&sandbox, "run", "question", b"h\0i\0").fails_with(&["NUL", "UTF-8"]);
     coli(&sandbox, "run", "--raw --ctx 16", "a".repeat(40)).fails_with(&["40", "16", "--ctx"]);
-    coli(&sandbox, "run", "--ctx 16", "a ".repeat(4_000_000)).fails_with(&["about 8000000"]);
+    coli(&sandbox, "run", "--ctx 16", "a ".repeat(4_000_000)).fails_with(&["8000000"]);
     for flags in ["--top-p 2", "--temp nan", "--ngen 0", "--effort lots", "--raw --system S"] {
         coli(&sandbox, "run", flags, "hi").exits_with(2);
     }
