@@ -235,6 +235,7 @@ impl EngineArgs {
             context: unless_zero(self.ctx),
             chunk: unless_zero(self.chunk),
             all_logits: false,
+            reserved: 0,
             draft: self.draft.unwrap_or(Draft::Auto),
             shortcuts: self.shortcuts.shortcuts(),
             store: StoreOptions {

@@ -7,7 +7,7 @@ use anyhow::Result;
 use coli_checkpoint::Checkpoint;
 use coli_checkpoint::expert::ExpertLayer;
 use coli_convert::source;
-use coli_models::model::{Blueprint, MatrixPlan, Role};
+use coli_models::{Blueprint, MatrixPlan, Role};
 use indicatif::{DecimalBytes, HumanCount};
 use serde::Serialize;
 
@@ -36,14 +36,14 @@ struct Info<'a> {
     expert_layers: usize,
     experts_per_layer: u32,
     experts_per_token: usize,
-    /// Draft layers included.
+    /// This count includes draft layers.
     parameters: u64,
     active_parameters: u64,
     files: usize,
     file_bytes: u64,
     tensors: usize,
     tensor_bytes: u64,
-    /// As stored, without draft layers.
+    /// The sizes are as stored, without draft layers.
     dense_bytes: u64,
     expert_bytes: u64,
     bytes_per_expert: u64,
@@ -53,7 +53,7 @@ struct Info<'a> {
     expert_formats: BTreeMap<String, u64>,
     state_bytes_per_token: u64,
     state_fixed_bytes: u64,
-    /// False for a dense-only download.
+    /// This is false for a dense-only download.
     holds_experts: bool,
 }
 
@@ -209,20 +209,20 @@ pub fn short_count(count: u64) -> String {
     }
 }
 
-/// The largest first.
+/// Lists the formats, the one with the most bytes first.
 fn formats(bytes: &BTreeMap<String, u64>) -> String {
     let mut formats: Vec<_> = bytes.iter().collect();
     formats.sort_by_key(|(_, bytes)| std::cmp::Reverse(**bytes));
     formats.into_iter().map(|(name, _)| &**name).collect::<Vec<_>>().join(", ")
 }
 
-pub fn print_rows(rows: &[(&str, String)]) -> Result<()> {
-    rows.iter().try_for_each(|(name, text)| output::line(format_args!("{name:<13}{text}")))
-}
-
 pub fn run(args: Args) -> Result<()> {
     let checkpoint = Arc::new(source::inspect(args.model.name())?);
     let blueprint = Blueprint::new(&checkpoint)?;
     let info = Info::new(args.model.name(), &checkpoint, &blueprint)?;
-    if args.json { output::json(&info) } else { print_rows(&info.rows()) }
+    if args.json {
+        output::json(&info)
+    } else {
+        output::line(output::table(info.rows().iter().map(|(name, text)| [*name, text])))
+    }
 }

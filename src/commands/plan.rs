@@ -12,7 +12,7 @@ use coli_store::budget;
 use indicatif::DecimalBytes;
 use serde::Serialize;
 
-use super::info::{print_rows, short_count};
+use super::info::short_count;
 use crate::options::{ModelArgs, ResourceArgs, amount};
 use crate::output;
 
@@ -133,7 +133,11 @@ pub fn run(args: Args) -> Result<()> {
         coli_plan::disk_speed(&workload, &args.model.state_dir())
     })?;
     let report = Report { model, assumed: workload.assumption, plan };
-    if args.json { output::json(&report) } else { print_rows(&report.rows()) }
+    if args.json {
+        output::json(&report)
+    } else {
+        output::line(output::table(report.rows().iter().map(|(name, text)| [*name, text])))
+    }
 }
 
 impl Report {

@@ -3,21 +3,21 @@
 mod colibri;
 mod downloads;
 mod drafter;
-mod kimi;
+mod forced;
+mod pinned;
 mod rehearsal;
 mod sequences;
+mod yarn;
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
+use pinned::logits_keep_their_bits;
 use sequences::{drafts_change_no_bit, neighbours_and_detours_change_no_bit};
 use serde_json::json;
 
 use crate::cluster::harness::{Lan, TRANSPORTS};
 use crate::support::{Outcome, Sandbox, bits, fixture, read_f32, read_json};
-
-/// Rounding flips routes in this fixture, so its rounded paths are judged with the routes forced,
-/// beside the family's code.
-const FLIPS_ROUTES: &str = "kimi-k3";
 
 fn tokens(name: &str) -> Vec<u32> {
     serde_json::from_value(read_json(&fixture(name).join("tokens.json"))).unwrap()
@@ -65,6 +65,15 @@ fn median_error(name: &str, logits: &[f32]) -> f32 {
     errors[errors.len() / 2]
 }
 
+/// The median error of `logits`, which the weights in `model` gave. A fixture that records its
+/// routes is one in which rounding flips them, so there the logits are taken with those forced.
+fn rounding_error(name: &str, model: &Path, exact: bool, logits: Vec<f32>) -> f32 {
+    let records_routes = fixture(name).join("expected.json").exists();
+    let logits =
+        if records_routes { forced::trace(name, model, exact, true).logits } else { logits };
+    median_error(name, &logits)
+}
+
 fn matches_the_reference(name: &str) {
     let (sandbox, model) = (Sandbox::new(), fixture(name));
     for chunk in ["0", "1"] {
@@ -72,8 +81,8 @@ fn matches_the_reference(name: &str) {
         let worst = errors(name, &logits, largest_difference).pop().unwrap();
         assert!(worst <= 2e-3, "off by {worst} with --chunk {chunk}");
     }
-    let median = median_error(name, &sandbox.logits(&model, &["--threads", "1"]));
-    assert!(median <= 0.04 || name == FLIPS_ROUTES, "a median error of {median}");
+    let median = rounding_error(name, &model, false, sandbox.logits(&model, &["--threads", "1"]));
+    assert!(median <= 0.04, "a median error of {median}");
 }
 
 fn placement_changes_no_bit(name: &str) {
@@ -106,10 +115,18 @@ fn quant_and_convert_stay_close(name: &str) {
     let (sandbox, model) = (Sandbox::new(), fixture(name));
     let flags = ["--exact", "--threads", "1"];
     let quantised = sandbox.logits(&model, &[&flags[..], &["--quant", "int8"]].concat());
-    sandbox.coli(["convert", "--model", "int4", "--repo"]).arg(&model).succeeds();
-    sandbox.score(&sandbox.path("int4"), &model.join("tokens.json")).args(flags).succeeds();
-    let [int8, int4] = [quantised, sandbox.written_logits()].map(|all| median_error(name, &all));
-    assert!((int8 < 0.05 && int4 < 0.5) || name == FLIPS_ROUTES, "{int8} in int8, {int4} in int4");
+    let [int8, int4] = ["int8", "int4"].map(|quant| {
+        sandbox
+            .coli(["convert", "--quant", quant, "--model", quant, "--repo"])
+            .arg(&model)
+            .succeeds();
+        sandbox.score(&sandbox.path(quant), &model.join("tokens.json")).args(flags).succeeds();
+        let logits = sandbox.written_logits();
+        assert!(quant == "int4" || bits(&logits) == bits(&quantised));
+        rounding_error(name, &sandbox.path(quant), true, logits)
+    });
+    println!("{name}: {int8} {int4}");
+    assert!(int8 < 0.05 && int4 < 0.5, "{int8} in int8, {int4} in int4");
 }
 
 fn cache_route_takes_effect(name: &str) {
@@ -136,6 +153,7 @@ macro_rules! families {
         mod $module {
             families!(@tests $fixture:
                 matches_the_reference
+                logits_keep_their_bits
                 placement_changes_no_bit
                 workers_change_no_bit
                 quant_and_convert_stay_close

@@ -1,4 +1,6 @@
-//! The engine: a loaded model, and steps over batches of sequences.
+//! The engine: a loaded model, steps over batches of sequences, and the scheduling of requests.
+//!
+//! This crate knows no HTTP API and no hub, and reaches the routed experts through [`Experts`] alone.
 
 pub mod draft;
 pub mod generate;
@@ -17,24 +19,29 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
 use anyhow::{Context, Result, bail, ensure};
+use coli_checkpoint::expert::ExpertId;
+use coli_device::{Cpu, Device};
 use coli_kernels::{NUMERICS_VERSION, Rows, ThreadPool};
-use coli_models::model::{Blueprint, Compute};
-use coli_models::state;
+use coli_models::Blueprint;
 use coli_store::Experts;
 use coli_store::budget::Budget;
 
 use crate::draft::Draft;
+use shortcuts::LayerShortcuts;
 use stats::{Clocks, Phase};
 
-pub use local::{Local, Options, Weights};
+pub use local::{Local, Options, Weights, needs};
 pub use routing::Routing;
 pub use shortcuts::{CacheRoute, Shortcuts};
 pub use stats::{RouteCounts, Stats};
 pub use step::{Entry, Logits, Output, Step};
 
-pub use coli_models::state::Sequence;
+pub use coli_device::Sequence;
 
 pub struct Engine {
+    weights: Weights,
+    device: Box<dyn Device>,
+    lossy_past: Option<usize>,
     blueprint: Blueprint,
     budget: Budget,
     thread_pool: Arc<ThreadPool>,
@@ -57,19 +64,33 @@ impl Engine {
 
     /// Reads the dense weights. `experts` is the local store, or something around it.
     pub fn load(local: Local, experts: Arc<dyn Experts>) -> Result<Self> {
-        let Local { weights, blueprint, catalog, budget, thread_pool, draft, shortcuts, .. } =
-            local;
-        blueprint.load(&weights.dense)?;
+        let Local {
+            weights,
+            blueprint,
+            catalog,
+            budget,
+            thread_pool,
+            draft,
+            shortcuts,
+            lossy_past,
+            ..
+        } = local;
+        let device = Box::new(Cpu::new(Arc::clone(&thread_pool), blueprint.exact));
+        weights.dense.verify_tensors()?;
+        blueprint.load(&weights.dense, &*device)?;
         let mode = if blueprint.exact { "exact" } else { "rounded" };
-        // A container's manifest names its source, so the dense fingerprint covers the experts.
         let state_key = format!(
-            "{}-{mode}-{NUMERICS_VERSION}{}",
-            weights.dense.fingerprint()?,
-            shortcuts.key()
+            "{}-{mode}-{NUMERICS_VERSION}{}{}",
+            weights.fingerprint()?,
+            shortcuts.key(),
+            if lossy_past.is_some() { "-lossy-no-indexer" } else { "" }
         );
         coli_host::release_free_memory();
         let (clocks, running_tokens) = Default::default();
         Ok(Self {
+            weights,
+            device,
+            lossy_past,
             blueprint,
             budget,
             thread_pool,
@@ -81,6 +102,15 @@ impl Engine {
             routing: Routing::new(&catalog),
             running_tokens,
         })
+    }
+
+    pub fn weights(&self) -> &Weights {
+        &self.weights
+    }
+
+    /// The length past which answers are not the model's own, if the context is longer than that.
+    pub fn lossy_past(&self) -> Option<usize> {
+        self.lossy_past
     }
 
     pub fn blueprint(&self) -> &Blueprint {
@@ -129,7 +159,7 @@ impl Engine {
     }
 
     pub fn stats(&self) -> Stats {
-        self.clocks.stats(self.experts.stats())
+        Stats { lossy_past: self.lossy_past, ..self.clocks.stats(self.experts.stats()) }
     }
 
     /// The part of [`Self::stats`] that asks no worker.
@@ -199,12 +229,14 @@ impl Engine {
     /// Shrinks the expert cache before a step allocates, so that the ceiling holds throughout.
     fn make_room(&self, state_growth: u64, running_tokens: usize) {
         self.experts.set_cache_bytes(
-            self.budget.cache_bytes(state::live_bytes() + state_growth, running_tokens),
+            self.budget.cache_bytes(coli_device::live_bytes() + state_growth, running_tokens),
         );
     }
 
-    fn compute(&self) -> Compute<'_> {
-        Compute { thread_pool: &self.thread_pool, exact: self.blueprint.exact, chooser: None }
+    fn shortcuts_at(&self, layer: u32, rows: usize) -> LayerShortcuts {
+        let is_cached = |expert| self.experts.is_cached(ExpertId { layer, expert });
+        let experts = self.blueprint.catalog.layer(layer);
+        self.shortcuts.at(rows, || Some((0..experts?.count).map(is_cached).collect()))
     }
 
     fn timed<T>(&self, phase: Phase, work: impl FnOnce() -> T) -> T {

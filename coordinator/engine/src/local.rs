@@ -6,15 +6,14 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use coli_checkpoint::Checkpoint;
 use coli_checkpoint::expert::Catalog;
-use coli_convert::source;
 use coli_kernels::ThreadPool;
 use coli_kernels::simd::Kernel;
-use coli_models::model::Blueprint;
-use coli_store::budget::{self, Budget, Limits};
+use coli_models::{Blueprint, Footprint, Quant};
+use coli_store::budget::{self, Budget, Limits, Needs};
 use coli_store::{Store, StoreOptions};
 
-use super::Shortcuts;
 use crate::draft::Draft;
+use crate::shortcuts::Shortcuts;
 
 /// A model's checkpoints. They differ when only the dense part has been converted.
 #[derive(Clone)]
@@ -24,8 +23,14 @@ pub struct Weights {
 }
 
 impl Weights {
+    /// A name for these weights, which a change to any byte of them changes.
+    pub fn fingerprint(&self) -> Result<String> {
+        let (dense, experts) = (self.dense.fingerprint()?, self.experts.fingerprint()?);
+        Ok(if dense == experts { dense } else { format!("{dense}-{experts}") })
+    }
+
     pub fn open(folder: &Path) -> Result<Self> {
-        let checkpoint = Arc::new(source::open(folder)?);
+        let checkpoint = Arc::new(Checkpoint::open(folder)?);
         Ok(Self { dense: Arc::clone(&checkpoint), experts: checkpoint })
     }
 
@@ -38,7 +43,7 @@ impl Weights {
     }
 }
 
-/// `None` is automatic.
+/// How to run a model. Whatever is `None` is chosen automatically.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     /// Activations, expert outputs and caches stay in f32.
@@ -46,6 +51,8 @@ pub struct Options {
     pub threads: Option<usize>,
     /// The ceiling, in bytes.
     pub ram: Option<u64>,
+    /// RAM within the ceiling that the caller keeps for itself, such as a server's requests.
+    pub reserved: u64,
     pub context: Option<usize>,
     pub chunk: Option<usize>,
     /// Leaves room for the logits of every token of a step.
@@ -63,6 +70,8 @@ pub struct Local {
     pub blueprint: Blueprint,
     pub catalog: Arc<Catalog>,
     pub ceiling: u64,
+    /// The context is longer than this, past which the weights depart from the model.
+    pub lossy_past: Option<usize>,
     pub budget: Budget,
     pub thread_pool: Arc<ThreadPool>,
     pub store: Arc<Store>,
@@ -80,22 +89,29 @@ impl Local {
         let ceiling =
             options.ram.unwrap_or_else(|| budget::default_ceiling(coli_host::available_memory()));
         let limits = Limits { ceiling, context: options.context, chunk: options.chunk };
-        if draft == Draft::Auto && Budget::new(&blueprint.needs(), limits).is_err() {
+        let thread_pool =
+            Arc::new(ThreadPool::new(options.threads.unwrap_or_else(coli_host::default_threads)));
+        let needs_of = |blueprint: &Blueprint| {
+            let mut needs = needs(blueprint, thread_pool.threads());
+            needs.scratch_fixed += options.reserved;
+            needs.scratch_per_token += if options.all_logits { 4 * needs.vocab as u64 } else { 0 };
+            if let (Some(limit), None) = (blueprint.lossy_past, options.context) {
+                needs.model_context = needs.model_context.min(limit);
+            }
+            needs
+        };
+        if draft == Draft::Auto && Budget::new(&needs_of(&blueprint), limits).is_err() {
             // The model may still fit without its draft layer.
             blueprint.set_drafting(false);
         }
-        let mut needs = blueprint.needs();
-        if options.all_logits {
-            needs.scratch_per_token += 4 * needs.vocab as u64;
-        }
-        let longest = needs.model_context;
+        let (needs, longest) = (needs_of(&blueprint), blueprint.dimensions.max_context);
         ensure!(
             options.context.is_none_or(|context| context <= longest),
             "the context asked for is longer than the {longest} tokens that this model supports; lower --ctx"
         );
         let budget = Budget::new(&needs, limits)?;
-        let thread_pool =
-            Arc::new(ThreadPool::new(options.threads.unwrap_or_else(coli_host::default_threads)));
+        let lossy_past = blueprint.lossy_past.filter(|&limit| budget.context > limit);
+        warn_of_a_missing_indexer(blueprint.lossy_past, lossy_past.is_some());
         let catalog = Arc::new(blueprint.running_catalog());
         let store = StoreOptions {
             cache_bytes: budget.cache_bytes(0, 1),
@@ -113,11 +129,50 @@ impl Local {
             blueprint,
             catalog,
             ceiling,
+            lossy_past,
             budget,
             thread_pool,
             store,
             draft,
             shortcuts,
         })
+    }
+}
+
+fn warn_of_a_missing_indexer(limit: Option<usize>, lossy: bool) {
+    let lack = "these weights lack the sparse-attention indexer";
+    match limit {
+        Some(limit) if lossy => {
+            tracing::warn!("{lack}, so past {limit} tokens the answers are not the model's own");
+        }
+        Some(limit) => {
+            tracing::warn!(
+                "{lack}, so the context ends at {limit} tokens; a longer --ctx is lossy"
+            );
+        }
+        None => {}
+    }
+}
+
+/// The figures that the RAM budget starts from, for a model that runs on so many threads.
+pub fn needs(blueprint: &Blueprint, threads: usize) -> Needs {
+    let Footprint { state_fixed, state_per_token, scratch_per_token, workspace } =
+        blueprint.footprint();
+    let catalog = blueprint.running_catalog();
+    let expert_sizes = catalog.layers.iter().map(|layer| layer.resident_bytes() as u64);
+    Needs {
+        dense: blueprint.dense_bytes(None),
+        dense_by_quant: Quant::ALL
+            .map(|quant| (quant.name(), blueprint.dense_bytes(Some(quant))))
+            .to_vec(),
+        state_fixed,
+        state_per_token,
+        scratch_per_token,
+        scratch_fixed: workspace.fixed_bytes(threads),
+        scratch_per_position: workspace.bytes_per_position(threads),
+        largest_expert: expert_sizes.max().unwrap_or(0),
+        all_experts: catalog.resident_bytes(),
+        vocab: blueprint.dimensions.vocab,
+        model_context: blueprint.dimensions.max_context,
     }
 }

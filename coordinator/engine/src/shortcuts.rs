@@ -2,16 +2,15 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use coli_checkpoint::expert::ExpertId;
 use coli_kernels::vector;
-use coli_models::model::Routes;
+use coli_models::{Route, WeightedExpert};
 
-use super::Engine;
+use super::stats::RouteCounts;
 
 /// A longer step reads nearly every expert anyway, so following the cache would only do harm.
 const MOST_ROWS_TO_FOLLOW_THE_CACHE: usize = 32;
 
-/// All are off by default.
+/// The routing shortcuts, all of which are off by default.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Shortcuts {
     pub cache_route: Option<CacheRoute>,
@@ -27,14 +26,14 @@ pub struct Shortcuts {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CacheRoute {
     pub keep: usize,
-    /// By default half as many again as a token takes.
+    /// The default is half as many again as a token takes.
     pub within: Option<usize>,
 }
 
 /// The shortcuts as they apply to one layer of one step.
-pub(super) struct Detour {
+pub(super) struct LayerShortcuts {
     shortcuts: Shortcuts,
-    /// By expert; absent where the cache is not to be followed.
+    /// Whether each expert is cached, unless the cache is not to be followed.
     cached: Option<Vec<bool>>,
     replaced: AtomicUsize,
 }
@@ -48,31 +47,33 @@ impl Shortcuts {
         format!("-lossy-{:016x}", xxhash_rust::xxh3::xxh3_64(format!("{self:?}").as_bytes()))
     }
 
-    pub(super) fn at(self, engine: &Engine, layer: u32, rows: usize) -> Detour {
+    pub(super) fn at(
+        self,
+        rows: usize,
+        cached: impl FnOnce() -> Option<Vec<bool>>,
+    ) -> LayerShortcuts {
         let follows = (self.cache_route.is_some() || self.budget.is_some())
             && rows <= MOST_ROWS_TO_FOLLOW_THE_CACHE;
-        let is_cached = |expert| engine.experts.is_cached(ExpertId { layer, expert });
-        let experts = engine.blueprint.catalog.layer(layer).filter(|_| follows);
-        let cached = experts.map(|experts| (0..experts.count).map(is_cached).collect());
-        Detour { shortcuts: self, cached, replaced: AtomicUsize::new(0) }
+        let cached = follows.then(cached).flatten();
+        LayerShortcuts { shortcuts: self, cached, replaced: AtomicUsize::new(0) }
     }
 }
 
-impl Detour {
+impl LayerShortcuts {
     /// A token's experts, in rising order.
-    pub fn choose(&self, merits: &[f32], count: usize) -> Vec<usize> {
+    pub fn choose(&self, scores: &[f32], count: usize) -> Vec<usize> {
         let (Some(CacheRoute { keep, within }), Some(cached)) =
             (self.shortcuts.cache_route, &self.cached)
         else {
-            return vector::top_indices(merits, count);
+            return vector::top_indices(scores, count);
         };
         let mut ranked =
-            vector::top_indices(merits, within.unwrap_or(count + count / 2).max(count));
-        ranked.sort_by(|&a, &b| merits[b].total_cmp(&merits[a]));
+            vector::top_indices(scores, within.unwrap_or(count + count / 2).max(count));
+        ranked.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
         let mut ranked: Vec<_> = ranked.into_iter().enumerate().collect();
         // A router bars an expert by giving it minus infinity.
         let preferred = |rank, expert: usize| {
-            rank < keep.min(count) || (cached[expert] && merits[expert].is_finite())
+            rank < keep.min(count) || (cached[expert] && scores[expert].is_finite())
         };
         ranked.sort_by_key(|&(rank, expert)| !preferred(rank, expert));
         ranked.truncate(count);
@@ -84,38 +85,40 @@ impl Detour {
     }
 
     /// Drops experts, and returns how many routes there were and how many have been changed in all.
-    pub fn prune(&self, routes: &mut Routes) -> (usize, usize) {
+    pub fn prune(&self, routes: &mut [Route]) -> RouteCounts {
         if self.shortcuts == Shortcuts::default() {
-            return (0, 0);
+            return RouteCounts::default();
         }
-        let count = |routes: &Routes| routes.0.iter().map(Vec::len).sum::<usize>();
-        let before = count(routes);
-        routes.0.iter_mut().for_each(|route| self.prune_token(route));
-        (before, before.min(before - count(routes) + self.replaced.load(Ordering::Relaxed)))
+        let count = |routes: &[Route]| routes.iter().map(|route| route.routed.len()).sum::<usize>();
+        let seen = count(routes);
+        routes.iter_mut().for_each(|route| self.prune_token(&mut route.routed));
+        let changed = seen.min(seen - count(routes) + self.replaced.load(Ordering::Relaxed));
+        RouteCounts { seen: seen as u64, changed: changed as u64 }
     }
 
     /// The heaviest expert always stays, and those that stay share the weight of the dropped.
-    fn prune_token(&self, route: &mut Vec<(u32, f32)>) {
+    fn prune_token(&self, route: &mut Vec<WeightedExpert>) {
         let Shortcuts { top_p, top_k, budget, .. } = self.shortcuts;
-        let sum = |route: &[(u32, f32)]| route.iter().map(|(_, weight)| weight).sum::<f32>();
+        let sum = |route: &[WeightedExpert]| route.iter().map(|chosen| chosen.weight).sum::<f32>();
         let total = sum(route);
         let mut kept = route.clone();
-        kept.sort_by(|a, b| b.1.abs().total_cmp(&a.1.abs()));
+        kept.sort_by(|a, b| b.weight.abs().total_cmp(&a.weight.abs()));
         let enough = top_p.and_then(|share| {
             (1..kept.len()).find(|&count| sum(&kept[..count]).abs() >= share * total.abs())
         });
         kept.truncate(enough.into_iter().chain(top_k).min().unwrap_or(usize::MAX).max(1));
         if let (Some(budget), Some(cached)) = (budget, &self.cached) {
             for rank in (1..kept.len()).rev() {
-                if kept.len() > budget && !cached[kept[rank].0 as usize] {
+                if kept.len() > budget && !cached[kept[rank].expert as usize] {
                     kept.remove(rank);
                 }
             }
         }
         let factor = total / sum(&kept);
         if kept.len() < route.len() && factor.is_finite() {
-            kept.sort_unstable_by_key(|(expert, _)| *expert);
-            *route = kept.into_iter().map(|(expert, weight)| (expert, weight * factor)).collect();
+            kept.sort_unstable_by_key(|chosen| chosen.expert);
+            kept.iter_mut().for_each(|chosen| chosen.weight *= factor);
+            *route = kept;
         }
     }
 }
@@ -124,14 +127,14 @@ impl Detour {
 mod tests {
     use super::*;
 
-    fn detour(shortcuts: Shortcuts, cached: &[usize]) -> Detour {
+    fn at_layer(shortcuts: Shortcuts, cached: &[usize]) -> LayerShortcuts {
         let cached = Some((0..8).map(|expert| cached.contains(&expert)).collect());
-        Detour { shortcuts, cached, replaced: AtomicUsize::new(0) }
+        LayerShortcuts { shortcuts, cached, replaced: AtomicUsize::new(0) }
     }
 
     #[test]
     fn cached_experts_replace_only_the_lesser_and_only_from_near_the_top() {
-        let merits = [8.0, 7.0, 6.0, 5.0, 4.0, 3.0, 2.0, 1.0];
+        let scores = [8.0, 7.0, 6.0, 5.0, 4.0, 3.0, 2.0, 1.0];
         let shortcuts = Shortcuts {
             cache_route: Some(CacheRoute { keep: 2, within: Some(6) }),
             ..Shortcuts::default()
@@ -139,9 +142,9 @@ mod tests {
         for (cached, chosen, replaced) in
             [(&[][..], [0, 1, 2, 3], 0), (&[5, 7], [0, 1, 2, 5], 1), (&[3, 4, 5], [0, 1, 3, 4], 1)]
         {
-            let detour = detour(shortcuts, cached);
-            assert_eq!(detour.choose(&merits, 4), chosen);
-            assert_eq!(detour.replaced.into_inner(), replaced);
+            let at_layer = at_layer(shortcuts, cached);
+            assert_eq!(at_layer.choose(&scores, 4), chosen);
+            assert_eq!(at_layer.replaced.into_inner(), replaced);
         }
     }
 
@@ -154,9 +157,15 @@ mod tests {
             (Shortcuts { budget: Some(1), ..off }, vec![(0, 0.375), (2, 1.125)]),
         ];
         for (shortcuts, expected) in cases {
-            let mut routes = Routes(vec![vec![(0, 0.25), (2, 0.75), (5, 0.375), (7, 0.125)]]);
-            assert_eq!(detour(shortcuts, &[0]).prune(&mut routes), (4, 4 - expected.len()));
-            assert_eq!(routes.0[0], expected);
+            let weighted = |&(expert, weight): &(u32, f32)| WeightedExpert { expert, weight };
+            let routed =
+                [(0, 0.25), (2, 0.75), (5, 0.375), (7, 0.125)].iter().map(weighted).collect();
+            let mut routes = [Route { routed, shared: Vec::new() }];
+            assert_eq!(
+                at_layer(shortcuts, &[0]).prune(&mut routes),
+                RouteCounts { seen: 4, changed: 4 - expected.len() as u64 }
+            );
+            assert_eq!(routes[0].routed, Vec::from_iter(expected.iter().map(weighted)));
         }
     }
 

@@ -28,9 +28,9 @@ impl Clocks {
         result
     }
 
-    pub fn count_routes(&self, (routes, changed): (usize, usize)) {
-        self.routes.fetch_add(routes as u64, Ordering::Relaxed);
-        self.routes_changed.fetch_add(changed as u64, Ordering::Relaxed);
+    pub fn count_routes(&self, counts: RouteCounts) {
+        self.routes.fetch_add(counts.seen, Ordering::Relaxed);
+        self.routes_changed.fetch_add(counts.changed, Ordering::Relaxed);
     }
 
     /// All routes that shortcuts have looked at, and those that they changed.
@@ -45,7 +45,7 @@ impl Clocks {
         let [attention, in_experts, head] =
             self.phases.each_ref().map(|nanos| Duration::from_nanos(nanos.load(Ordering::Relaxed)));
         let expert_compute = in_experts.saturating_sub(experts.disk_wait + experts.network_wait);
-        Stats { experts, attention, expert_compute, head, routes: self.routes() }
+        Stats { experts, attention, expert_compute, head, routes: self.routes(), lossy_past: None }
     }
 }
 
@@ -53,18 +53,20 @@ impl Clocks {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Stats {
     pub experts: ExpertStats,
-    /// Attention, and the layers' other dense work.
+    /// This is attention, and the layers' other dense work.
     pub attention: Duration,
     pub expert_compute: Duration,
     pub head: Duration,
     pub routes: RouteCounts,
+    /// The context is longer than this, past which the weights depart from the model.
+    pub lossy_past: Option<usize>,
 }
 
 /// Pairs of a token and an expert that routing shortcuts saw, and that they replaced or dropped.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct RouteCounts {
-    seen: u64,
-    changed: u64,
+    pub(crate) seen: u64,
+    pub(crate) changed: u64,
 }
 
 impl RouteCounts {
@@ -75,7 +77,7 @@ impl RouteCounts {
         }
     }
 
-    /// `None` without shortcuts.
+    /// Without shortcuts there is no such share.
     pub fn share_changed(self) -> Option<f64> {
         (self.seen > 0).then(|| self.changed as f64 / self.seen as f64)
     }
@@ -90,6 +92,7 @@ impl Stats {
             expert_compute: self.expert_compute.saturating_sub(earlier.expert_compute),
             head: self.head.saturating_sub(earlier.head),
             routes: self.routes.since(earlier.routes),
+            lossy_past: self.lossy_past,
         }
     }
 

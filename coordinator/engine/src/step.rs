@@ -5,16 +5,18 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use anyhow::{Result, ensure};
+use coli_device::{Batch, Segment, Sequence};
 use coli_host::trace;
-use coli_kernels::{Activations, Rows, vector};
-use coli_models::model::{Batch, Compute, Part, Pass, Routed, Routes, Stage};
-use coli_models::state::Sequence;
+use coli_kernels::{Rows, vector};
+use coli_models::{ForwardPass, Route, RouterLogits, Stage};
 use coli_store::{ExpertCall, Pending};
 
 use super::Engine;
+use super::shortcuts::LayerShortcuts;
 use super::stats::Phase;
-use super::union::{self, Recipe};
+use super::union::{self, Combine};
 
+const ROUTES_PER_TASK: usize = 64;
 /// Splitting fewer rows would read the dense weights twice for no gain.
 const LEAST_ROWS_TO_SPLIT: usize = 8;
 /// Layers get spans once in this many tokens of a sequence.
@@ -32,14 +34,14 @@ pub struct Entry {
 pub enum Logits {
     None,
     Last,
-    /// This many at the end.
+    /// This many tokens at the end need them.
     Tail(usize),
     All,
 }
 
 pub struct Output {
     pub sequence: Sequence,
-    /// A row for each token that asked.
+    /// There is a row for each token that asked for logits.
     pub logits: Rows,
     /// Every token's final state, while a drafter is loaded that needs them.
     pub states: Rows,
@@ -61,23 +63,31 @@ struct StepRows {
     tokens: Vec<u32>,
     positions: Vec<usize>,
     sequences: Vec<(Range<usize>, Sequence)>,
-    states: Rows,
 }
 
 /// Consecutive rows that go through the layers together. With two, this machine works on one
 /// while workers serve the other.
 struct MicroBatch {
     rows: Range<usize>,
-    pass: Pass,
-    waiting: Option<(usize, Box<dyn Pending>, Recipe)>,
+    pass: ForwardPass,
+    waiting: Option<RunningExperts>,
+}
+
+struct RunningExperts {
+    layer: usize,
+    call: Box<dyn Pending>,
+    combine: Combine,
 }
 
 /// Counts a step's tokens toward the scratch that the expert cache leaves room for.
-struct Scratch<'e>(&'e Engine, usize);
+struct Scratch<'e> {
+    engine: &'e Engine,
+    tokens: usize,
+}
 
 impl Drop for Scratch<'_> {
     fn drop(&mut self) {
-        self.0.running_tokens.fetch_sub(self.1, Ordering::Relaxed);
+        self.engine.running_tokens.fetch_sub(self.tokens, Ordering::Relaxed);
     }
 }
 
@@ -93,9 +103,9 @@ impl StepRows {
     }
 
     fn batch(&mut self, rows: &Range<usize>) -> Batch<'_> {
-        let parts = self.sequences.iter_mut().filter_map(|(own, sequence)| {
+        let segments = self.sequences.iter_mut().filter_map(|(own, sequence)| {
             let shared = overlap(own, rows);
-            (!shared.is_empty()).then(|| Part {
+            (!shared.is_empty()).then(|| Segment {
                 rows: shared.start - rows.start..shared.end - rows.start,
                 sequence,
             })
@@ -103,8 +113,7 @@ impl StepRows {
         Batch {
             tokens: &self.tokens[rows.clone()],
             positions: &self.positions[rows.clone()],
-            parts: parts.collect(),
-            states: &self.states,
+            segments: segments.collect(),
         }
     }
 }
@@ -114,10 +123,10 @@ impl<'e> Step<'e> {
         engine: &'e Engine,
         stage: &'e Stage,
         entries: Vec<Entry>,
-        states: Rows,
+        mut states: Rows,
     ) -> Result<Self> {
         let mut rows =
-            StepRows { tokens: Vec::new(), positions: Vec::new(), sequences: Vec::new(), states };
+            StepRows { tokens: Vec::new(), positions: Vec::new(), sequences: Vec::new() };
         let (mut wanted, mut growth) = (Vec::new(), 0);
         ensure!(!entries.is_empty(), "a step needs at least one sequence");
         for Entry { mut sequence, tokens, logits } in entries {
@@ -138,10 +147,10 @@ impl<'e> Step<'e> {
         }
         let count = rows.tokens.len();
         engine.make_room(growth, engine.running_tokens.fetch_add(count, Ordering::Relaxed) + count);
-        let scratch = Scratch(engine, count);
+        let scratch = Scratch { engine, tokens: count };
 
         let split = if count >= LEAST_ROWS_TO_SPLIT
-            && rows.states.is_empty()
+            && states.is_empty()
             && engine.experts.wants_micro_batches()
         {
             count / 2
@@ -149,23 +158,22 @@ impl<'e> Step<'e> {
             count
         };
         let embed = |range: Range<usize>| {
-            let pass = engine.timed(Phase::Dense, || {
-                stage.program.embed(engine.compute(), &mut rows.batch(&range))
-            })?;
-            Ok(MicroBatch { rows: range, pass, waiting: None })
+            let (batch, states) = (rows.batch(&range), std::mem::take(&mut states));
+            let embed = || stage.transformer.embed(&*engine.device, &batch, states);
+            MicroBatch { pass: engine.timed(Phase::Dense, embed), rows: range, waiting: None }
         };
         let micro_batches = [0..split, split..count]
             .into_iter()
             .filter(|range| !range.is_empty())
             .map(embed)
-            .collect::<Result<_>>()?;
+            .collect();
         Ok(Self { engine, stage, rows, wanted, micro_batches, next_layer: 0, _scratch: scratch })
     }
 
     /// Runs the next layer, and tells whether any is left. After an error the step is useless.
     pub fn advance(&mut self) -> Result<bool> {
         let (engine, layer, alone) = (self.engine, self.next_layer, self.micro_batches.len() == 1);
-        let (stage, layers) = (self.stage, self.stage.program.dimensions().layers);
+        let (stage, layers) = (self.stage, self.stage.transformer.dimensions.layers);
         if layer < layers {
             let (number, tokens) = (stage.first_layer + layer, self.rows.tokens.len());
             let _span = self.rows.is_traced().then(|| trace::layer_span(number, tokens).entered());
@@ -197,12 +205,12 @@ impl<'e> Step<'e> {
                 .map(|row| row - own.start)
                 .collect();
             if engine.blueprint.drafter().is_some() {
-                states.append(stage.program.final_states(engine.compute(), &micro_batch.pass));
+                states.append(stage.transformer.final_states(&*engine.device, &micro_batch.pass)?);
             }
             if !rows.is_empty() {
                 logits.append(engine.timed(Phase::Head, || {
-                    stage.program.logits(engine.compute(), &micro_batch.pass, &rows)
-                }));
+                    stage.transformer.logits(&*engine.device, &micro_batch.pass, &rows)
+                })?);
             }
         }
         ensure!(
@@ -230,68 +238,67 @@ impl MicroBatch {
         layer: usize,
         batch: &mut Batch,
     ) -> Result<()> {
-        let (family, compute, number) =
-            (&stage.program, engine.compute(), (stage.first_layer + layer) as u32);
-        let detour = engine.shortcuts.at(engine, number, batch.tokens.len());
-        let routed = engine.timed(Phase::Dense, || {
-            let choose = |merits: &[f32], count| detour.choose(merits, count);
-            family.route(
-                Compute { chooser: Some(&choose), ..compute },
-                layer,
-                &mut self.pass,
-                batch,
-            )
-        })?;
-        let Some(Routed { input, mut routes }) = routed else { return Ok(()) };
-        engine.timed(Phase::Experts, || {
-            engine.clocks.count_routes(detour.prune(&mut routes));
-            let experts = engine
-                .blueprint
-                .catalog
-                .layer(number)
-                .expect("a family declares the experts that it routes to");
-            let looks_ahead =
-                layer + 1 < family.dimensions().layers && engine.experts.wants_hints();
-            let guess = looks_ahead.then(|| self.guess(engine, stage, layer + 1, batch)).flatten();
-            let hints = guess.map(|guess| union::hints(number + 1, &guess)).unwrap_or_default();
-            let (groups, recipe) = union::unite(routes, experts.count);
-            let rounded = Arc::new(Activations::new(
-                compute.thread_pool,
-                &input,
-                experts.input_form(compute.exact),
-            ));
-            let call = ExpertCall { layer: number, input: rounded, groups, hints };
+        let (model, device, pass) = (&stage.transformer, &*engine.device, &mut self.pass);
+        let number = (stage.first_layer + layer) as u32;
+        let started =
+            engine.timed(Phase::Dense, || model.start_layer(device, layer, pass, batch))?;
+        let Some(logits) = started else { return Ok(()) };
+        let shortcuts = engine.shortcuts_at(number, batch.tokens.len());
+        let mut routes = engine.timed(Phase::Dense, || route(engine, &logits, batch, &shortcuts));
+        engine.clocks.count_routes(shortcuts.prune(&mut routes));
+        let experts = engine.blueprint.catalog.layer(number);
+        let experts = experts.expect("a family declares the experts that it routes to");
+        let form = experts.input_form(engine.blueprint.exact);
+        let input = engine.timed(Phase::Dense, || model.expert_input(device, layer, pass, form))?;
+        self.waiting = Some(engine.timed(Phase::Experts, || {
+            let looks_ahead = layer + 1 < model.dimensions.layers && engine.experts.wants_hints();
+            let next = looks_ahead.then(|| model.predict_routes(device, layer + 1, pass, batch));
+            let hints = next.flatten().map_or_else(Vec::new, |logits| {
+                // A prediction takes the same shortcuts, or it would fetch the experts that they avoid.
+                let shortcuts = engine.shortcuts_at(number + 1, batch.tokens.len());
+                let mut predicted = route(engine, &logits, batch, &shortcuts);
+                shortcuts.prune(&mut predicted);
+                union::hints(number + 1, &predicted)
+            });
+            let (groups, combine) = union::dispatch(&routes, experts.count);
+            let call = ExpertCall { layer: number, input: Arc::new(input), groups, hints };
             engine.routing.record(&call);
-            self.waiting = Some((layer, Arc::clone(&engine.experts).submit(call)?, recipe));
-            anyhow::Ok(())
-        })?;
-        engine.timed(Phase::Dense, || family.overlap(compute, layer, &mut self.pass, &input));
+            let call = Arc::clone(&engine.experts).submit(call)?;
+            anyhow::Ok(RunningExperts { layer, call, combine })
+        })?);
+        engine.timed(Phase::Dense, || model.run_shared_experts(device, layer, pass, &routes));
         Ok(())
-    }
-
-    /// The guess takes the same shortcuts, or it would fetch the experts that they avoid.
-    fn guess(&self, engine: &Engine, stage: &Stage, layer: usize, batch: &Batch) -> Option<Routes> {
-        let detour =
-            engine.shortcuts.at(engine, (stage.first_layer + layer) as u32, batch.tokens.len());
-        let choose = |merits: &[f32], count| detour.choose(merits, count);
-        let mut routes = stage.program.guess(
-            Compute { chooser: Some(&choose), ..engine.compute() },
-            layer,
-            &self.pass,
-            batch,
-        )?;
-        detour.prune(&mut routes);
-        Some(routes)
     }
 
     fn collect(&mut self, engine: &Engine, stage: &Stage, batch: &mut Batch) -> Result<()> {
-        let Some((layer, pending, recipe)) = self.waiting.take() else { return Ok(()) };
+        let Some(RunningExperts { layer, call, combine }) = self.waiting.take() else {
+            return Ok(());
+        };
         let routed = engine.timed(Phase::Experts, || {
-            pending.collect().map(|outputs| recipe.weigh(&engine.thread_pool, &outputs))
+            call.collect().map(|outputs| combine.weighted_sums(&engine.thread_pool, &outputs))
         })?;
         engine.timed(Phase::Dense, || {
-            stage.program.merge(engine.compute(), layer, &mut self.pass, batch, routed)
+            stage.transformer.finish_layer(&*engine.device, layer, &mut self.pass, batch, routed);
         });
         Ok(())
     }
+}
+
+fn route(
+    engine: &Engine,
+    logits: &RouterLogits,
+    batch: &Batch,
+    shortcuts: &LayerShortcuts,
+) -> Vec<Route> {
+    let (tokens, mut routes) = (batch.tokens, vec![Route::default(); batch.tokens.len()]);
+    engine.thread_pool.for_each(
+        routes.chunks_mut(ROUTES_PER_TASK).enumerate(),
+        |(task, routes)| {
+            for (row, route) in (task * ROUTES_PER_TASK..).zip(routes) {
+                *route = logits
+                    .route(row, tokens[row], &|scores, count| shortcuts.choose(scores, count));
+            }
+        },
+    );
+    routes
 }

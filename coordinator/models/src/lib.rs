@@ -1,6 +1,25 @@
 //! Model families, the layers that they share, and their loading.
+//!
+//! Layers call named operations on a device. This crate does not know how those run, nor where the
+//! routed experts are.
 
+mod blueprint;
+mod config;
 mod families;
+mod inventory;
 mod layers;
-pub mod model;
-pub mod state;
+mod on_disk;
+mod quant;
+mod scope;
+mod transformer;
+
+pub use blueprint::{Blueprint, Footprint, Stage};
+pub use inventory::{MatrixPlan, TensorKind, TensorPlan};
+pub use layers::router::{ChooseExperts, Route, RouterLogits, WeightedExpert};
+pub use quant::{Quant, Role};
+pub use transformer::{Dimensions, ForwardPass, Transformer};
+
+/// Temporary, until the other crates have moved to the paths above.
+pub mod model {
+    pub use crate::{Blueprint, MatrixPlan, Quant, Role, TensorKind, TensorPlan};
+}

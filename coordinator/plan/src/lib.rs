@@ -1,4 +1,6 @@
 //! What a model will need and how fast it will run, known before it is downloaded.
+//!
+//! This crate reads no weight and runs no model, apart from writing synthetic ones to time.
 
 mod machine;
 mod probe;
@@ -44,7 +46,7 @@ pub struct Setup {
 pub struct Plan {
     pub family: String,
     pub routed_parameters: u64,
-    /// Of the weights that one decoded token passes through.
+    /// The size of the weights that one decoded token passes through.
     pub bytes_per_token: u64,
     pub ram: Ram,
     pub disk: Disk,
@@ -58,9 +60,9 @@ pub struct Plan {
 #[derive(Debug, Serialize)]
 pub struct Ram {
     pub ceiling: u64,
-    /// To start, with every expert read from disk.
+    /// The least ceiling that starts, with every expert read from disk.
     pub least: u64,
-    /// To keep every expert in RAM.
+    /// The ceiling that keeps every expert in RAM.
     pub resident: u64,
     pub dense: u64,
     pub experts: u64,
@@ -83,7 +85,7 @@ pub struct Forecast {
     pub hit_rate: Range,
     pub decode_tok_s: Range,
     pub prefill_tok_s: Range,
-    /// Of one decoded token, as expected.
+    /// The expected time of one decoded token.
     pub seconds: Split,
     /// The largest of `seconds`.
     pub bottleneck: &'static str,
@@ -94,11 +96,11 @@ pub struct Forecast {
 pub struct Placed {
     pub role: &'static str,
     pub count: usize,
-    /// Of all expert calls.
+    /// Its share of all expert calls.
     pub share: f64,
     pub stored_bytes: u64,
     pub cached_bytes: u64,
-    /// Bytes a second; the disk's is known only if it matters.
+    /// Speeds are in bytes a second, and the disk's is known only if it matters.
     pub memory_speed: f64,
     pub disk_speed: Option<f64>,
 }

@@ -20,9 +20,9 @@ pub struct Machine {
 pub struct Workers {
     pub count: usize,
     pub machine: Machine,
-    /// Bytes a second.
+    /// The speed of its link, in bytes a second.
     pub link_speed: f64,
-    /// Seconds.
+    /// The round trip to the coordinator, in seconds.
     pub round_trip: f64,
 }
 

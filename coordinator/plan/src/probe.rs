@@ -13,7 +13,7 @@ use rand::{RngCore, SeedableRng};
 
 use super::workload::{Load, Workload};
 
-/// Larger than the caches of nearly any processor.
+/// This is larger than the caches of nearly any processor.
 const PROBE_BYTES: u64 = 384 << 20;
 /// As a scale or a weight, in every format, this byte is an ordinary number.
 const FILLER: u8 = 0x3c;
@@ -34,9 +34,9 @@ pub struct Rates {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Rate {
     pub format: Format,
-    /// Weight bytes a second, for one token.
+    /// How many bytes of weights it multiplies in a second, for one token.
     pub bytes: f64,
-    /// Multiplications a second, for many tokens.
+    /// How many multiplications it does in a second, for many tokens.
     pub products: f64,
 }
 
@@ -78,7 +78,7 @@ impl Rates {
     }
 }
 
-/// The median time of one product.
+/// The median time of one matmul.
 fn seconds(thread_pool: &ThreadPool, matrix: Matrix, tokens: usize) -> f64 {
     let input = Rows::from_values(COLS, vec![0.5; COLS * tokens]);
     let input = Activations::new(thread_pool, &input, matrix.format().input_form(false));

@@ -8,16 +8,16 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 const SIMULATED_LAYERS: usize = 2000;
-/// What a layer costs beside its matrices in decoding: norms, routing, attention to a short
+/// What a layer costs beside its matmuls in decoding: norms, routing, attention to a short
 /// context, and threads waiting for each other. Fitted to Granite.
 const LAYER_SECONDS: f64 = 120e-6;
-/// The share of prefill that the matrices take; the rest is attention and rounding.
+/// The share of prefill that the matmuls take; the rest is attention and rounding.
 const PREFILL_EFFICIENCY: f64 = 0.75;
 
 /// The coordinator's part of a token.
 pub(super) struct Model {
     pub dense_seconds: f64,
-    /// For each token of a batch.
+    /// The dense time for each token of a large batch.
     pub dense_batched_seconds: f64,
     pub layers: usize,
     pub expert_layers: usize,
@@ -35,9 +35,9 @@ pub(super) struct Member {
     pub compute: f64,
     pub batched_compute: f64,
     pub read: f64,
-    /// For one output row; 0 on the coordinator.
+    /// The time to send one output row, which is 0 on the coordinator.
     pub reply: f64,
-    /// With the input row's time on the wire.
+    /// The round trip, including the input row's time on the wire.
     pub round_trip: f64,
 }
 

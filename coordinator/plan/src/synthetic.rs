@@ -10,14 +10,14 @@ use coli_convert::safetensors::Table;
 use coli_host::progress::Progress;
 use coli_hub::ensure_space;
 use coli_kernels::format::{BlockScale, Element, Encoding};
-use coli_models::model::{Blueprint, Role, TensorKind, TensorPlan};
+use coli_models::{Blueprint, Role, TensorKind, TensorPlan};
 use indicatif::DecimalBytes;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rayon::prelude::*;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::Shape;
+use crate::shapes::Shape;
 
 const WEIGHTS_FILE: &str = "model.safetensors";
 /// Tensors are cut from pools of this many values. It is prime, so no two rows come out alike.
@@ -35,7 +35,7 @@ enum Fill {
     Codes,
     /// Floats of either sign, with a root mean square of 2 to this power.
     Spread(i32),
-    /// 2 to this power, throughout.
+    /// Every value is 2 to this power.
     Power(i32),
     Zeros,
 }

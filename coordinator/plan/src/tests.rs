@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::bail;
 use coli_engine::{Engine, Logits, Options, Weights};
 use coli_kernels::format::{BlockScale, Encoding};
-use coli_models::model::{Blueprint, Quant};
+use coli_models::{Blueprint, Quant};
 
 use super::probe::Rate;
 use super::synthetic::write_random;

@@ -9,10 +9,10 @@ use coli_checkpoint::expert::{Catalog, ExpertLayer};
 use coli_convert::source;
 use coli_host::json;
 use coli_kernels::format::Format;
-use coli_models::model::{Blueprint, Quant, Role, TensorKind};
+use coli_models::{Blueprint, Quant, Role, TensorKind};
 use coli_store::budget::Needs;
 
-use super::Shape;
+use crate::shapes::Shape;
 
 /// Matrices of one format, all of which a token passes through.
 #[derive(Clone, Copy, Debug)]
@@ -32,21 +32,21 @@ pub struct Workload {
     pub(super) layers: usize,
     pub(super) experts_per_token: usize,
     pub(super) dense: Vec<Load>,
-    /// Weights of the output head, which a prompt needs for its last token alone.
+    /// How many weights the output head has, which a prompt needs for its last token alone.
     pub(super) head_weights: f64,
-    /// As they run, after any `--quant`.
+    /// The experts as they run, after any `--quant`.
     pub(super) catalog: Catalog,
     pub(super) download_bytes: u64,
     /// All of the download but its experts.
     pub(super) dense_download_bytes: u64,
-    /// What `--quant` writes.
+    /// The size of what `--quant` writes.
     pub(super) converted_bytes: u64,
     /// Random routers favour no expert.
     pub(super) flat_routing: bool,
 }
 
 impl Workload {
-    /// Of a folder, a hub id, or a config file with no weights beside it.
+    /// Describes a folder, a hub id, or a config file with no weights beside it.
     pub fn of_model(model: &str, quant: Option<Quant>) -> Result<Self> {
         let path = Path::new(model);
         if path.is_file() && path.extension().is_some_and(|extension| extension == "json") {
@@ -70,7 +70,7 @@ impl Workload {
         Ok(Self { assumption, flat_routing, ..Self::new(&shape.blueprint()?, quant, None, true) })
     }
 
-    /// Of a model that has been opened, and converted if it was to be.
+    /// Describes a model that has been opened, and converted if it was to be.
     pub fn of_running(blueprint: &Blueprint) -> Self {
         Self::new(blueprint, None, None, false)
     }
@@ -117,7 +117,7 @@ impl Workload {
                 .max()
                 .unwrap_or(0),
             all_experts: catalog.resident_bytes(),
-            ..blueprint.needs()
+            ..coli_engine::needs(blueprint, coli_host::default_threads())
         };
 
         let running = || blueprint.matrices.iter().filter(|plan| !plan.draft);
@@ -178,7 +178,7 @@ impl Workload {
         }
     }
 
-    /// Weights of all routed experts, without draft layers.
+    /// How many weights all routed experts have, without draft layers.
     pub fn routed_parameters(&self) -> u64 {
         self.catalog
             .layers

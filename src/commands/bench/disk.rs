@@ -79,17 +79,14 @@ pub fn run(args: Args) -> Result<()> {
     }
     let (folder, size) = (folder.display(), DecimalBytes(read_bytes as u64));
     output::line(format!("{folder}: scattered reads of {size}, {} at once", args.readers))?;
-    for (name, speed) in [("direct", direct), ("buffered", Some(buffered))] {
-        output::line(match speed {
-            Some(speed) => format!(
-                "{name:<9}{:>7.0} MB/s {:>8.0} reads/s",
-                speed / 1e6,
-                speed / read_bytes as f64
-            ),
-            None => format!("{name:<9}not supported by this file system"),
-        })?;
-    }
-    Ok(())
+    let row = |name: &str, speed: Option<f64>| match speed {
+        Some(speed) => {
+            let reads = format!("{:.0} reads/s", speed / read_bytes as f64);
+            vec![name.to_owned(), format!("{:.0} MB/s", speed / 1e6), reads]
+        }
+        None => vec![name.to_owned(), "not supported by this file system".to_owned()],
+    };
+    output::line(output::table([row("direct", direct), row("buffered", Some(buffered))]))
 }
 
 /// Random bytes, since some drives and file systems compress or share blocks.

@@ -46,16 +46,21 @@ pub fn run(args: Args) -> Result<()> {
         bandwidth / 1e9,
         peak / 1e9
     ))?;
-    if !experts.is_empty() {
-        output::line("\nSynthetic experts     one row  of memory  four rows cost  96 rows")?;
+    if experts.is_empty() {
+        return Ok(());
     }
-    for ExpertSpeed { format, bytes_s, bandwidth_share, four_rows_cost, multiply_adds_s } in experts
-    {
-        let (gigabytes, share, giga) =
-            (bytes_s / 1e9, bandwidth_share * 100.0, multiply_adds_s / 1e9);
-        output::line(format_args!(
-            "{format:<19}{gigabytes:>5.1} GB/s{share:>10.0}%{four_rows_cost:>15.2}×{giga:>6.0} G multiply-adds/s"
-        ))?;
-    }
-    Ok(())
+    let heading = ["Synthetic experts", "one row", "of memory", "four rows cost", "96 rows"];
+    let rows = experts.iter().map(|speed: &ExpertSpeed| {
+        [
+            speed.format.to_string(),
+            format!("{:5.1} GB/s", speed.bytes_s / 1e9),
+            format!("{:3.0}%", speed.bandwidth_share * 100.0),
+            format!("{:.2}×", speed.four_rows_cost),
+            format!("{:4.0} G multiply-adds/s", speed.multiply_adds_s / 1e9),
+        ]
+    });
+    output::line(format!(
+        "\n{}",
+        output::table([heading.map(String::from)].into_iter().chain(rows))
+    ))
 }

@@ -112,7 +112,7 @@ fn measure(engine: &Engine, args: &Args) -> Result<Report> {
         "{streams} streams of {} tokens do not fit the RAM ceiling; lower --streams or raise --ram",
         depth + ngen
     );
-    engine.store().wait_until_warm();
+    engine.experts().wait_until_warm();
     let warm_up = WARM_UP_TOKENS.min(engine.context());
     let progress = Progress::items(
         "running tokens",

@@ -96,7 +96,7 @@ fn open(args: &Args, folder: &Path) -> Result<Model> {
 
 /// Returns whether experts would be streamed.
 fn fit(args: &Args, blueprint: &Blueprint, ceiling: u64, findings: &mut Findings) -> bool {
-    let mut needs = blueprint.needs();
+    let mut needs = coli_engine::needs(blueprint, coli_host::default_threads());
     needs.dense = blueprint.dense_bytes(args.model.quant);
     let limits = Limits { ceiling, context: args.ctx.filter(|&tokens| tokens > 0), chunk: None };
     let Some(budget) =

@@ -53,6 +53,7 @@ pub enum Rejected {
 
 /// What a job reports, in this order.
 #[derive(Debug)]
+#[allow(clippy::large_enum_variant, reason = "few events are queued at a time")]
 pub enum Event {
     /// `done` of the prompt's `total` tokens are computed. The first of these comes when the job
     /// leaves the queue, and its `done` is what the prefix cache supplied. Within a chunk, `done`

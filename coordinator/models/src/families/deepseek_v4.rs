@@ -2,24 +2,26 @@
 //! hyper-connections. The first layers route by token id.
 
 use anyhow::{Result, ensure};
-use coli_kernels::{Activation, Rows, vector};
+use coli_device::ops::{KvView, Norm, PoolShape, Rope, Rotation, Selection, SparseAttention, TopK};
+use coli_device::{KvId, KvLayout, KvShape, Tensor, Weight, Workspace};
+use coli_kernels::Activation;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::layers::config::{clamped_silu, of_layer, only, within};
-use crate::layers::gathered::{Gathered, append, owners};
-use crate::layers::grouped::Grouped;
-use crate::layers::hyper::HyperConfig;
-use crate::layers::indexer::{IndexConfig, LatentQueries, MAX_GROUP, Ranking, Selection};
+use super::Model;
+use crate::config::{BaseConfig, clamped_silu, of_layer, only, parse, positive, within};
+use crate::layers::hyper::Mhc;
+use crate::layers::indexer::{IndexConfig, MAX_GROUP, Ranker};
+use crate::layers::mixer::{Context, Mixer};
 use crate::layers::mlp::{Mlp, MlpNames};
 use crate::layers::moe::Moe;
-use crate::layers::norm::RmsNorm;
-use crate::layers::pool::{Pool, PoolShape};
-use crate::layers::rope::{Rope, RopeConfig};
+use crate::layers::norm::rms_norm;
+use crate::layers::pool::{PoolFinish, PooledCache};
+use crate::layers::rope::{RopeConfig, unscaled_rope};
 use crate::layers::router::{Choice, Router, Routing, Scoring};
-use crate::layers::transformer::{Block, Ends, Frame, Mixer, Shared, Transformer};
-use crate::model::{Batch, Compute, ExpertShape, Linear, Role, Scope, Vector, parse, positive};
-use crate::state::{LogId, LogShape, Order};
+use crate::quant::Role;
+use crate::scope::{ExpertShape, Scope};
+use crate::transformer::{Block, EmbeddingAndHead, Transformer};
 
 /// The config marks the layers with an indexer, whose groups overlap, by this ratio alone.
 const INDEXED_RATIO: usize = 4;
@@ -36,7 +38,7 @@ struct Config {
     o_groups: usize,
     o_lora_rank: usize,
     sliding_window: usize,
-    /// Tokens to a compressed entry; 0 where a layer has only its window.
+    /// How many tokens make a compressed entry, or 0 where a layer has only its window.
     compress_ratios: Vec<usize>,
     compress_rope_theta: Option<f64>,
     n_routed_experts: usize,
@@ -49,36 +51,40 @@ struct Config {
     swiglu_limit: Option<f32>,
 }
 
-pub fn declare(json: &Value, root: &Scope) -> Result<Transformer> {
+pub fn declare(json: &Value, root: &Scope) -> Result<Model> {
     only(json, "hidden_act", "silu")?;
     only(json, "num_key_value_heads", 1)?;
     only(json, "norm_topk_prob", true)?;
-    let (config, frame): (Config, Frame) = (parse(json)?, parse(json)?);
+    let (config, base): (Config, BaseConfig) = (parse(json)?, parse(json)?);
     let (index, rope): (IndexConfig, RopeConfig) = (parse(json)?, parse(json)?);
-    let (hyper, activation) =
-        (parse::<HyperConfig>(json)?.shape(config.epsilon())?, clamped_silu(config.swiglu_limit)?);
+    let (mhc, activation) =
+        (Mhc::parse(json, config.epsilon())?, clamped_silu(config.swiglu_limit)?);
     let rotated = within(
         "qk_rope_head_dim",
         config.qk_rope_head_dim,
         0..=config.head_dim.min(index.index_head_dim),
     )?;
-    let window_rope = Rope::new(rotated, rope.base(10_000.0))?;
-    let long_rope = rope.yarn(rotated, config.compress_rope_theta.unwrap_or(160_000.0))?;
+    let window_rope = unscaled_rope(rotated, rope.base(10_000.0))?;
+    let long_rope =
+        rope.scaled_frequencies(rotated, config.compress_rope_theta.unwrap_or(160_000.0))?;
 
     root.skip("mtp.");
-    let blocks = root.at("layers").layers(frame.num_hidden_layers, |layer, scope| {
+    let blocks = root.at("layers").layers(base.num_hidden_layers, |layer, scope| {
         let ratio = of_layer("compress_ratios", &config.compress_ratios, layer)?;
         let rope = if within("compress_ratios", ratio, 0..=MAX_GROUP)? == 0 {
             &window_rope
         } else {
             &long_rope
         };
-        let mixer = CompressedAttention::new(&scope.at("attn"), (&config, &index), ratio, rope)?;
+        let mixer = CompressedAttention::new(&scope.at("attn"), &config, &index, ratio, rope)?;
         let moe = config.moe(&scope.at("ffn"), layer, activation)?;
-        Ok(Block::new(hyper.connections(&scope, ["attn_norm", "ffn_norm"]), Box::new(mixer), moe))
+        let first = mhc.connection(&scope, "hc_attn", "attn_norm");
+        Ok(Block::new(first, Box::new(mixer), mhc.connection(&scope, "hc_ffn", "ffn_norm"), moe))
     })?;
-    let ends = Ends::new(&frame, (root, "embed"), (root, "head"), hyper.head(root, "norm"));
-    Transformer::new(&frame, Ends { streams: hyper.streams, ..ends }, blocks)
+    let exit = mhc.head(root, "norm");
+    let mut ends = EmbeddingAndHead::new(&base, &root.at("embed"), &root.at("head"), exit);
+    ends.streams = mhc.shape.streams;
+    Ok(Transformer::new(&base, ends, blocks)?.into())
 }
 
 impl Config {
@@ -101,69 +107,72 @@ impl Config {
             scale: self.routed_scaling_factor.unwrap_or(1.5),
             ..Routing::new(count, top_k, self.scoring_func.unwrap_or(Scoring::SqrtSoftplus), true)
         };
-        let shared_widths = (width, self.n_shared_experts.unwrap_or(1) * inner);
-        let shared = Mlp::new(&scope.at("shared_experts"), names, shared_widths, activation);
+        let inner = self.n_shared_experts.unwrap_or(1) * inner;
+        let shared = Mlp::new(&scope.at("shared_experts"), names, width, inner, activation);
         Ok(Moe::new(Router::new(&gate, width, routing, choice)?, [shared]))
     }
 }
 
 /// Makes one entry of each group of tokens, placed at the group's first position.
 struct Compressor {
-    value: Linear,
-    gate: Linear,
-    norm: RmsNorm,
-    pool: Pool,
+    value: Weight,
+    gate: Weight,
+    pool: PooledCache,
 }
 
 impl Compressor {
-    fn new(scope: &Scope, config: &Config, shape: PoolShape) -> Self {
+    fn new(
+        scope: &Scope,
+        config: &Config,
+        shape: PoolShape,
+        layout: KvLayout,
+        rope: &Rope,
+    ) -> Self {
         let scope = scope.at("compressor");
         let [value, gate] = ["wkv", "wgate"].map(|name| {
             scope.linear(name, shape.input_width(), config.hidden_size, Role::Sensitive)
         });
-        let norm = RmsNorm::new(&scope, "norm", shape.width, config.epsilon());
-        Self { value, gate, norm, pool: Pool::new(&scope, shape, Some("ape")) }
+        let norm = rms_norm(&scope, "norm", shape.width, config.epsilon());
+        let rotation = Rotation::LastPairs { head_dim: shape.width };
+        let mut pool = PooledCache::new(&scope, shape, layout, Some("ape"));
+        pool.finish = Some(PoolFinish { norm, rope: rope.clone(), rotation });
+        Self { value, gate, pool }
     }
 
-    fn append(&self, compute: Compute, input: &Rows, batch: &mut Batch, rope: &Rope) {
-        let [values, gates] = Linear::forward_all(compute, [&self.value, &self.gate], input);
-        self.pool.append(batch, (&values, Some(&gates)), |first, entry| {
-            self.norm.apply(entry);
-            rope.angles(compute, &[first]).rotate_last_pairs(0, entry);
-        });
+    fn append(&self, ctx: &mut Context, x: &Tensor) {
+        let [values, gates] = ctx.device.linears([&self.value, &self.gate], x);
+        self.pool.append(ctx, &values, Some(&gates));
     }
 }
 
 struct Indexer {
     keys: Compressor,
-    queries: LatentQueries,
-    ranking: Ranking,
+    ranker: Ranker,
 }
 
 /// All heads share one entry per token or group, which is both key and value.
 struct CompressedAttention {
-    query_down: Linear,
-    query_norm: RmsNorm,
-    query_up: Linear,
-    entry: Linear,
-    entry_norm: RmsNorm,
-    sinks: Vector,
-    output_down: Grouped,
-    output_up: Linear,
-    epsilon: f32,
+    q_down: Weight,
+    q_norm: Norm,
+    q_up: Weight,
+    kv_proj: Weight,
+    kv_norm: Norm,
+    /// Each group of heads has a matrix of its own.
+    o_down: Vec<Weight>,
+    o_up: Weight,
     rope: Rope,
     window: usize,
-    recent: LogId,
-    ratio: usize,
+    window_cache: KvId,
     compressor: Option<Compressor>,
     indexer: Option<Indexer>,
-    attention: Gathered,
+    attention: SparseAttention,
 }
 
 impl CompressedAttention {
     fn new(
         scope: &Scope,
-        (config, index): (&Config, &IndexConfig),
+        config: &Config,
+        index: &IndexConfig,
         ratio: usize,
         rope: &Rope,
     ) -> Result<Self> {
@@ -176,120 +185,79 @@ impl CompressedAttention {
             (heads * width).is_multiple_of(groups),
             "config.json's o_groups does not divide its heads"
         );
-        let output_down = scope.slice("wo_a.weight", groups * rank, heads * width / groups);
-        let group =
-            |group| scope.matrix(output_down.clone().select(group * rank, 1, rank), Role::Bulk);
+        let o_down = scope.slice("wo_a.weight", groups * rank, heads * width / groups);
+        let group = |group| scope.matrix(o_down.clone().select(group * rank, 1, rank), Role::Bulk);
 
-        let shape = PoolShape {
-            group: ratio,
-            width,
-            overlapping: ratio == INDEXED_RATIO,
-            order: Order::Values,
-        };
+        let shape = PoolShape { group: ratio, width, overlapping: ratio == INDEXED_RATIO };
         let indexer = shape.overlapping.then(|| -> Result<_> {
-            let scope = scope.at("indexer");
-            let keys = Compressor::new(
-                &scope,
-                config,
-                PoolShape { width: index.index_head_dim, order: Order::Keys, ..shape },
-            );
-            let ranking = Ranking { keys: keys.pool.log, group: ratio, budget: index.index_topk };
-            Ok(Indexer { keys, queries: LatentQueries::new(&scope, index)?, ranking })
+            let (scope, head_dim) = (scope.at("indexer"), index.index_head_dim);
+            let shape = PoolShape { width: head_dim, ..shape };
+            let keys = Compressor::new(&scope, config, shape, KvLayout::Keys, rope);
+            let budget = index.index_topk;
+            let top_k = TopK { keys: keys.pool.cache, group: ratio, budget, drops_tail: false };
+            let rope = Some((rope.clone(), Rotation::LastPairs { head_dim }));
+            Ok(Indexer { keys, ranker: Ranker::new(&scope, index, top_k, rope)? })
         });
+        let attention = SparseAttention {
+            heads,
+            kv_heads: 1,
+            key: 0..width,
+            value: 0..width,
+            scale: 1.0 / (width as f32).sqrt(),
+            sinks: Some(scope.vector("attn_sink", &[heads])),
+        };
+        scope.workspace(Workspace::of_sparse_attention(&attention));
+        let recent = KvShape { window: Some(window), ..KvShape::new(KvLayout::Values, 1, width) };
         Ok(Self {
-            query_down: scope.linear("wq_a", config.q_lora_rank, hidden, Role::Sensitive),
-            query_norm: RmsNorm::new(scope, "q_norm", config.q_lora_rank, epsilon),
-            query_up: scope.linear("wq_b", heads * width, config.q_lora_rank, Role::Bulk),
-            entry: scope.linear("wkv", width, hidden, Role::Sensitive),
-            entry_norm: RmsNorm::new(scope, "kv_norm", width, epsilon),
-            sinks: scope.vector("attn_sink", &[heads]),
-            output_down: Grouped((0..groups).map(group).collect()),
-            output_up: scope.linear("wo_b", hidden, groups * rank, Role::Bulk),
-            epsilon,
+            q_down: scope.linear("wq_a", config.q_lora_rank, hidden, Role::Sensitive),
+            q_norm: rms_norm(scope, "q_norm", config.q_lora_rank, epsilon),
+            q_up: scope.linear("wq_b", heads * width, config.q_lora_rank, Role::Bulk),
+            kv_proj: scope.linear("wkv", width, hidden, Role::Sensitive),
+            kv_norm: rms_norm(scope, "kv_norm", width, epsilon),
+            o_down: (0..groups).map(group).collect(),
+            o_up: scope.linear("wo_b", hidden, groups * rank, Role::Bulk),
             rope: rope.clone(),
             window,
-            recent: scope
-                .log(LogShape { window: Some(window), ..LogShape::new(Order::Values, 1, width) }),
-            ratio,
-            compressor: (ratio > 0).then(|| Compressor::new(scope, config, shape)),
+            window_cache: scope.kv_cache(recent),
+            compressor: (ratio > 0)
+                .then(|| Compressor::new(scope, config, shape, KvLayout::Values, rope)),
             indexer: indexer.transpose()?,
-            attention: Gathered {
-                heads,
-                kv_heads: 1,
-                key: 0..width,
-                value: 0..width,
-                scale: 1.0 / (width as f32).sqrt(),
-            },
-        })
-    }
-
-    fn attend(
-        &self,
-        compute: Compute,
-        queries: Rows,
-        batch: &Batch,
-        selection: &Selection,
-    ) -> Rows {
-        let owners = owners(batch);
-        self.attention.forward(compute, &queries, Some(&self.sinks), |row| {
-            let (owner, seen) = (owners[row], batch.positions[row] + 1);
-            let recent = (seen.saturating_sub(self.window)..seen)
-                .map(|token| (owner.log(self.recent), token));
-            let compressed = self.compressor.iter().flat_map(|compressor| {
-                selection
-                    .groups(row, seen / self.ratio)
-                    .map(|group| (owner.log(compressor.pool.log), group))
-            });
-            compressed.chain(recent).collect()
+            attention,
         })
     }
 }
 
 impl Mixer for CompressedAttention {
-    fn forward(
-        &self,
-        compute: Compute,
-        input: &Rows,
-        batch: &mut Batch,
-        shared: &mut Shared,
-    ) -> Rows {
-        let (angles, width) = (shared.angles(compute, &self.rope, batch), self.attention.key.len());
-        let [mut latent, mut entries] =
-            Linear::forward_all(compute, [&self.query_down, &self.entry], input);
-        entries.update(compute.thread_pool, |row, entry| {
-            self.entry_norm.apply(entry);
-            angles.rotate_last_pairs(row, entry);
-        });
-        append(batch, self.recent, &entries);
-        if let Some(compressor) = &self.compressor {
-            compressor.append(compute, input, batch, &self.rope);
-        }
+    fn forward(&self, ctx: &mut Context, x: &Tensor) -> Tensor {
+        let (device, angles, head_dim) = (ctx.device, ctx.angles(&self.rope), self.kv_proj.rows);
+        let [mut q_latent, mut entries] = device.linears([&self.q_down, &self.kv_proj], x);
+        device.norm(&self.kv_norm, &mut entries);
+        device.rope(Rotation::LastPairs { head_dim }, &angles, &mut entries);
+        device.kv_append(self.window_cache, ctx.batch, &entries);
+        self.compressor.iter().for_each(|compressor| compressor.append(ctx, x));
 
-        self.query_norm.apply_all(compute, &mut latent);
-        let selection = self.indexer.as_ref().map(|Indexer { keys, queries, ranking }| {
-            keys.append(compute, input, batch, &self.rope);
-            let rotate = |row, head: &mut [f32]| angles.rotate_last_pairs(row, head);
-            ranking.select(compute, batch, || queries.ask(compute, (input, &latent), rotate))
+        device.norm(&self.q_norm, &mut q_latent);
+        let selection = &self.indexer.as_ref().map_or_else(Selection::default, |indexer| {
+            indexer.keys.append(ctx, x);
+            indexer.ranker.select(ctx, x, &q_latent)
         });
-        let mut queries = self.query_up.forward(compute, &latent);
-        queries.update(compute.thread_pool, |row, heads| {
-            for head in heads.chunks_mut(width) {
-                vector::rms_normalise(head, self.epsilon);
-                angles.rotate_last_pairs(row, head);
-            }
-        });
+        let mut queries = device.linear(&self.q_up, &q_latent);
+        device.norm(&Norm::rms(head_dim, self.kv_norm.epsilon), &mut queries);
+        device.rope(Rotation::LastPairs { head_dim }, &angles, &mut queries);
 
-        let mut attended = self.attend(compute, queries, batch, &selection.unwrap_or_default());
+        let groups =
+            self.compressor.iter().map(|own| KvView::Groups { cache: own.pool.cache, selection });
+        let recent = KvView::Window { cache: self.window_cache, tokens: self.window };
+        let views: Vec<_> = groups.chain([recent]).collect();
+        let mut attended = device.sparse_attention(&self.attention, ctx.batch, &queries, &views);
+        drop(queries);
         // The values were rotated with the keys; this leaves them relative to the query.
-        attended.update(compute.thread_pool, |row, heads| {
-            heads.chunks_mut(width).for_each(|head| angles.restore_last_pairs(row, head));
-        });
-        self.output_up.forward(compute, &self.output_down.forward(compute, &attended))
+        device.rope(Rotation::UndoLastPairs { head_dim }, &angles, &mut attended);
+        device.linear(&self.o_up, &device.matmul_heads(&self.o_down, &attended))
     }
 
     fn scratch_values(&self) -> usize {
-        let of_indexer =
-            self.indexer.as_ref().map_or(0, |indexer| indexer.queries.scratch_values());
-        4 * self.attention.heads * self.attention.key.len() + of_indexer
+        let of_indexer = self.indexer.as_ref().map_or(0, |indexer| indexer.ranker.scratch_values());
+        4 * self.q_up.rows + of_indexer
     }
 }

@@ -6,12 +6,12 @@ use coli_kernels::Activation;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::layers::config::{of_layer, only};
+use crate::config::{of_layer, only, parse};
 use crate::layers::mlp::{Mlp, MlpNames};
 use crate::layers::moe::Moe;
 use crate::layers::router::{Choice, Router, Routing, Scoring};
-use crate::layers::transformer::FeedForward;
-use crate::model::{ExpertShape, Scope, parse};
+use crate::scope::{ExpertShape, Scope};
+use crate::transformer::FeedForward;
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -102,7 +102,7 @@ impl GlmConfig {
         Ok(kind == IndexerType::Full)
     }
 
-    /// `scope` is the layer's.
+    /// Declares the layer's MLP or its experts, given the layer's own scope.
     pub fn feed_forward(
         &self,
         scope: &Scope,
@@ -116,8 +116,8 @@ impl GlmConfig {
         if !dense {
             return Ok(self.moe(scope, layer, activation)?.into());
         }
-        let widths = (self.hidden_size, self.intermediate_size);
-        Ok(Mlp::new(&scope.at("mlp"), MlpNames::PROJECTIONS, widths, activation).into())
+        let (hidden, inner) = (self.hidden_size, self.intermediate_size);
+        Ok(Mlp::new(&scope.at("mlp"), MlpNames::PROJECTIONS, hidden, inner, activation).into())
     }
 
     pub fn moe(&self, scope: &Scope, layer: usize, activation: Activation) -> Result<Moe> {
@@ -140,7 +140,7 @@ impl GlmConfig {
         let bias = Choice::Biased(gate.vector("e_score_correction_bias", &[count]));
         let shared = self.n_shared_experts.unwrap_or(1) * inner;
         let shared = (shared > 0)
-            .then(|| Mlp::new(&scope.at("shared_experts"), names, (hidden, shared), activation));
+            .then(|| Mlp::new(&scope.at("shared_experts"), names, hidden, shared, activation));
         Ok(Moe::new(Router::new(&gate, hidden, routing, bias)?, shared))
     }
 }

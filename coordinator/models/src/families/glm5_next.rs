@@ -1,4 +1,4 @@
-//! GLM-5.3-Flash: KDA in most layers and indexed latent attention in the rest, joined by
+//! GLM-5.3-Flash: KDA in most layers and sparse MLA in the rest, joined by
 //! hyper-connections. Nothing in it encodes positions.
 
 use anyhow::Result;
@@ -6,15 +6,16 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::glm::GlmConfig;
-use super::language_model;
-use crate::layers::config::{clamped_silu, of_layer, only, text_config};
-use crate::layers::hyper::HyperConfig;
-use crate::layers::indexer::{IndexConfig, KeyPooling, TokenIndexer};
+use super::{Model, language_model};
+use crate::config::{BaseConfig, clamped_silu, of_layer, only, parse, text_config};
+use crate::layers::hyper::Mhc;
+use crate::layers::indexer::{IndexConfig, Indexer, KeyPooling};
 use crate::layers::kda::{Kda, KdaConfig};
-use crate::layers::mla::{Mla, MlaConfig, MlaVariant, Sight};
-use crate::layers::residual::BLOCK_NORMS;
-use crate::layers::transformer::{Block, Ends, Frame, Mixer, Transformer};
-use crate::model::{Scope, parse};
+use crate::layers::mixer::Mixer;
+use crate::layers::mla::{Mla, MlaConfig, MlaVariant, Sparsity};
+use crate::layers::residual::{INPUT_NORM, POST_ATTENTION_NORM};
+use crate::scope::Scope;
+use crate::transformer::{Block, EmbeddingAndHead, Transformer};
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
 enum LayerType {
@@ -37,53 +38,49 @@ struct Config {
     index_kpool_always_select_tail: Option<bool>,
 }
 
-pub fn declare(json: &Value, root: &Scope) -> Result<Transformer> {
+pub fn declare(json: &Value, root: &Scope) -> Result<Model> {
     let json = text_config(json);
     only(json, "qk_rope_head_dim", 0)?;
     only(json, "mhc", true)?;
     only(json, "index_kpool_compress", true)?;
-    let (mut config, frame): (Config, Frame) = (parse(json)?, parse(json)?);
+    let (mut config, base): (Config, BaseConfig) = (parse(json)?, parse(json)?);
     let (glm, mla, index) =
         (GlmConfig::parse(json)?, parse::<MlaConfig>(json)?, parse::<IndexConfig>(json)?);
     if json["linear_attn_config"]["safe_gate"] != false {
         config.linear_attn_config.gate_lower_bound.get_or_insert(-5.0);
     }
     let (epsilon, activation) = (glm.epsilon(), clamped_silu(config.swiglu_limit)?);
-    let hyper = parse::<HyperConfig>(json)?.shape(epsilon)?;
+    let mhc = Mhc::parse(json, epsilon)?;
     let keeps_tail = config.index_kpool_always_select_tail.unwrap_or(true);
     let pooling = Some(KeyPooling { group: config.index_kpool, keeps_tail });
 
     let (model, mut any_indexer) = (language_model(root), false);
     glm.skip_draft_layers(&model.at("layers"));
-    let blocks = model.at("layers").layers(frame.num_hidden_layers, |layer, scope| {
+    let blocks = model.at("layers").layers(base.num_hidden_layers, |layer, scope| {
         let own = scope.at("self_attn");
         let mixer: Box<dyn Mixer> = match of_layer("layer_types", &config.layer_types, layer)? {
             LayerType::Kda => {
-                Box::new(Kda::new(&own, &config.linear_attn_config, frame.hidden_size, epsilon)?)
+                Box::new(Kda::new(&own, &config.linear_attn_config, base.hidden_size, epsilon)?)
             }
             LayerType::Mla => {
-                let sight = if glm.indexes(layer, any_indexer)? {
-                    Sight::Indexed(Box::new(TokenIndexer::new(
-                        &own.at("indexer"),
-                        &index,
-                        0,
-                        pooling,
-                    )?))
+                let sparsity = if glm.indexes(layer, any_indexer)? {
+                    let indexer = Indexer::new(&own.at("indexer"), &index, None, pooling)?;
+                    Sparsity::TopK(Box::new(indexer))
                 } else {
-                    Sight::Borrowed
+                    Sparsity::ReuseTopK
                 };
                 any_indexer = true;
-                Box::new(Mla::new(
-                    &own,
-                    &mla,
-                    MlaVariant { epsilon, rope: None, gated: false, sight },
-                )?)
+                let variant = MlaVariant { epsilon, rope: None, gated: false, sparsity };
+                Box::new(Mla::new(&own, &mla, variant)?)
             }
         };
         let feed_forward = glm.feed_forward(&scope, layer, activation)?;
-        Ok(Block::new(hyper.connections(&scope, BLOCK_NORMS), mixer, feed_forward))
+        let first = mhc.connection(&scope, "hc_attn", INPUT_NORM);
+        let second = mhc.connection(&scope, "hc_ffn", POST_ATTENTION_NORM);
+        Ok(Block::new(first, mixer, second, feed_forward))
     })?;
-    let ends =
-        Ends::new(&frame, (&model, "embed_tokens"), (root, "lm_head"), hyper.mean(&model, "norm"));
-    Transformer::new(&frame, Ends { streams: hyper.streams, ..ends }, blocks)
+    let (embedding, exit) = (model.at("embed_tokens"), mhc.mean(&model, "norm"));
+    let mut ends = EmbeddingAndHead::new(&base, &embedding, &root.at("lm_head"), exit);
+    ends.streams = mhc.shape.streams;
+    Ok(Transformer::new(&base, ends, blocks)?.into())
 }

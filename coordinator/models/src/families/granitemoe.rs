@@ -5,9 +5,11 @@ use coli_checkpoint::expert::ExpertNames;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::layers::decoder::{self, Multipliers, SoftmaxExperts, Variant};
-use crate::layers::transformer::Transformer;
-use crate::model::{Scope, parse};
+use super::Model;
+use super::decoder::{self, Multipliers, Variant};
+use crate::config::parse;
+use crate::layers::moe::SoftmaxExperts;
+use crate::scope::Scope;
 
 #[derive(Deserialize)]
 struct Config {
@@ -21,7 +23,7 @@ struct Config {
     logits_scaling: Option<f32>,
 }
 
-pub fn declare(json: &Value, root: &Scope) -> Result<Transformer> {
+pub fn declare(json: &Value, root: &Scope) -> Result<Model> {
     let config: Config = parse(json)?;
     let multipliers = Multipliers {
         embedding: config.embedding_multiplier.unwrap_or(1.0),

@@ -4,21 +4,28 @@
 use anyhow::{Result, ensure};
 use coli_checkpoint::Slice;
 use coli_checkpoint::expert::ExpertNames;
+use coli_device::ops::{
+    Attention, AttentionShape, Conv1d, ConvOutput, ConvShape, LogScaling, Norm, RelativeBias,
+};
+use coli_device::{Device, Tensor, Vector, Weight};
+use coli_kernels::Activation;
 use coli_kernels::format::Element;
-use coli_kernels::{Activation, Rows, vector};
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::layers::attention::{Attention, AttentionShape};
-use crate::layers::config::{only, text_config, within};
-use crate::layers::convolution::{Convolution, Finish, Taps};
+use super::Model;
+use crate::config::{BaseConfig, only, parse, text_config, within};
+use crate::layers::attention::dense_attention;
+use crate::layers::conv1d::{conv_shape, conv1d};
+use crate::layers::mixer::{Context, Mixer};
 use crate::layers::mlp::Mlp;
 use crate::layers::moe::Moe;
-use crate::layers::norm::RmsNorm;
-use crate::layers::residual::{Connection, PreNorm, Stream};
+use crate::layers::norm::rms_norm;
+use crate::layers::residual::{Branch, Connection, PreNorm, Stream};
 use crate::layers::router::{Choice, Router, Routing, Scoring};
-use crate::layers::transformer::{Block, Ends, FeedForward, Frame, Mixer, Shared, Transformer};
-use crate::model::{Batch, Compute, ExpertShape, Linear, Role, Scope, Vector, parse};
+use crate::quant::Role;
+use crate::scope::{ExpertShape, Scope};
+use crate::transformer::{Block, EmbeddingAndHead, FeedForward, Transformer};
 
 /// Switches of the publisher's config that only ever have this value.
 const ALWAYS_ON: [&str; 6] = [
@@ -54,7 +61,7 @@ struct Config {
     #[serde(default)]
     dense_mlp_idx: usize,
     dense_intermediate_size: usize,
-    /// Of an expert.
+    /// The inner width of one expert.
     intermediate_size: usize,
     n_routed_experts: usize,
     n_shared_experts: usize,
@@ -62,75 +69,82 @@ struct Config {
     route_scale: f32,
 }
 
-pub fn declare(json: &Value, root: &Scope) -> Result<Transformer> {
+pub fn declare(json: &Value, root: &Scope) -> Result<Model> {
     let json = text_config(json);
     ALWAYS_ON.iter().try_for_each(|key| only(json, key, true))?;
     ["q_bias", "o_bias"].iter().try_for_each(|key| only(json, key, false))?;
     only(json, "hidden_act", "silu")?;
     only(json, "gate_activation", "sigmoid")?;
     only(json, "final_logit_softcapping", Value::Null)?;
-    let (config, mut frame): (Config, Frame) = (parse(json)?, parse(json)?);
+    let (config, mut base): (Config, BaseConfig) = (parse(json)?, parse(json)?);
     let hidden = config.hidden_size;
-    let taps = Taps::new("sconv_kernel_size", config.sconv_kernel_size, Finish::AddInput)?;
+    let conv = conv_shape("sconv_kernel_size", config.sconv_kernel_size, ConvOutput::AddInput)?;
 
     ["visual.", "audio.", "mtp."].iter().for_each(|unused| root.at("model").skip(unused));
     let model = root.at("model.llm");
-    let blocks = model.at("layers").layers(frame.num_hidden_layers, |layer, scope| {
-        let connections = ["attn", "mlp"].map(|name| Convolved {
+    let blocks = model.at("layers").layers(base.num_hidden_layers, |layer, scope| {
+        let [first, second] = ["attn", "mlp"].map(|name| Convolved {
             norm: config.norm(&scope, &format!("{name}_norm"), hidden),
-            convolution: Convolution::new(&scope, &format!("{name}_sconv"), hidden, taps),
+            conv: conv1d(&scope, &format!("{name}_sconv"), hidden, conv),
         });
-        let mixer = RelativeAttention::new(&scope.at("attn"), &config, layer, taps)?;
-        Ok(Block::new(connections, Box::new(mixer), config.feed_forward(&scope.at("mlp"), layer)?))
+        let mixer = RelativeAttention::new(&scope.at("attn"), &config, layer, conv)?;
+        Ok(Block::new(
+            first,
+            Box::new(mixer),
+            second,
+            config.feed_forward(&scope.at("mlp"), layer)?,
+        ))
     })?;
 
     // The tables are padded with rows of no token, though some exports cut them off.
-    let padded = frame.vocab_size;
-    frame.vocab_size = config.unpadded_vocab_size.unwrap_or(padded).min(padded);
-    frame.max_position_embeddings = config.model_max_length.or(frame.max_position_embeddings);
+    let padded = base.vocab_size;
+    base.vocab_size = config.unpadded_vocab_size.unwrap_or(padded).min(padded);
+    base.max_position_embeddings = config.model_max_length.or(base.max_position_embeddings);
     let table = |name, role| {
         let cut = model.shape(name).is_some_and(|shape| shape != [padded, hidden]);
-        let whole = model.slice(name, if cut { frame.vocab_size } else { padded }, hidden);
-        model.matrix(whole.select(0, 1, frame.vocab_size), role)
+        let whole = model.slice(name, if cut { base.vocab_size } else { padded }, hidden);
+        model.matrix(whole.select(0, 1, base.vocab_size), role)
     };
     let exit = PreNorm::from(config.norm(&model, "norm", hidden));
-    let ends = Ends {
+    let ends = EmbeddingAndHead {
         embedding_norm: Some(config.norm(&model, "embed_norm", hidden)),
         logit_divisor: config.logits_mup_width_multiplier,
-        ..Ends::of(
+        ..EmbeddingAndHead::of(
             table("embed.weight", Role::Embedding),
             table("unembed.weight", Role::Sensitive),
             exit,
         )
     };
-    Transformer::new(&frame, ends, blocks)
+    Ok(Transformer::new(&base, ends, blocks)?.into())
 }
 
 impl Config {
-    fn norm(&self, scope: &Scope, name: &str, width: usize) -> RmsNorm {
-        RmsNorm::new(scope, name, width, self.rms_norm_eps.unwrap_or(1e-6))
+    fn norm(&self, scope: &Scope, name: &str, width: usize) -> Norm {
+        rms_norm(scope, name, width, self.rms_norm_eps.unwrap_or(1e-6))
     }
 
     /// Gate and up rows alternate in the first tensor. `place` finds a matrix within its tensor.
     fn mlp(
         &self,
         scope: &Scope,
-        [gate_up, down]: [&str; 2],
+        gate_up: &str,
+        down: &str,
         inner: usize,
         place: impl Fn(Slice) -> Slice,
     ) -> Mlp {
         let half =
             |first| scope.slice(gate_up, 2 * inner, self.hidden_size).select(first, 2, inner);
         let slices = [half(0), half(1), scope.slice(down, self.hidden_size, inner)];
-        let projections = slices.map(|slice| scope.matrix(place(slice), Role::Bulk));
-        Mlp { projections, inner, activation: Activation::Silu, scale: None }
+        let [gate, up, down] = slices.map(|slice| scope.matrix(place(slice), Role::Bulk));
+        Mlp { gate, up, down, activation: Activation::Silu, scale: None }
     }
 
     fn feed_forward(&self, scope: &Scope, layer: usize) -> Result<FeedForward> {
         if layer < self.dense_mlp_idx {
             let mlp = self.mlp(
                 scope,
-                ["w13_dn.weight", "w2_md.weight"],
+                "w13_dn.weight",
+                "w2_md.weight",
                 self.dense_intermediate_size,
                 |whole| whole,
             );
@@ -159,56 +173,51 @@ impl Config {
         let router =
             Router::new(&gate, width, routing, Choice::Biased(gate.vector("bias", &[count])))?
                 .with_learned_scale(gate.vector("global_scale", &[1]));
-        let (scope, names) =
-            (scope.at("shared_experts"), ["shared_w13_weight", "shared_w2_weight"]);
-        let expert = |index| self.mlp(&scope, names, inner, |stack| stack.in_stack(index, shared));
+        let (scope, gate_up, down) =
+            (scope.at("shared_experts"), "shared_w13_weight", "shared_w2_weight");
+        let expert =
+            |index| self.mlp(&scope, gate_up, down, inner, |stack| stack.in_stack(index, shared));
         Ok(Moe::new(router, (0..shared).map(expert)).into())
     }
 }
 
 /// A pre-norm connection that convolves the output before adding it.
 struct Convolved {
-    norm: RmsNorm,
-    convolution: Convolution,
+    norm: Norm,
+    conv: Conv1d,
 }
 
 impl Connection for Convolved {
-    fn read(&self, compute: Compute, stream: &Stream) -> (Rows, Rows) {
-        (self.norm.forward(compute, &stream.rows), Rows::default())
+    fn read(&self, device: &dyn Device, stream: &Stream) -> Branch {
+        device.normed(&self.norm, &stream.hidden).into()
     }
 
-    fn write(
-        &self,
-        compute: Compute,
-        stream: &mut Stream,
-        batch: &mut Batch,
-        _: &Rows,
-        mut output: Rows,
-    ) {
-        self.convolution.apply(compute, batch, &mut output);
-        stream.rows.add(compute.thread_pool, &output);
+    fn write(&self, ctx: &mut Context, stream: &mut Stream, _: &Tensor, mut output: Tensor) {
+        ctx.device.conv1d(&self.conv, ctx.batch, &mut output);
+        ctx.device.add(&mut stream.hidden, &output);
     }
 }
 
+/// GQA with a bias by distance in place of RoPE.
 struct RelativeAttention {
-    /// Query, key, value, and each head's mix of the bias profiles.
-    projections: [Linear; 4],
-    /// Of keys and values.
-    convolutions: [Convolution; 2],
-    /// Of queries and keys.
-    norms: [RmsNorm; 2],
-    /// Each gives a bias for every distance below `extent`.
+    q_proj: Weight,
+    k_proj: Weight,
+    v_proj: Weight,
+    /// This gives each head's weight for each of the bias profiles.
+    profile_proj: Weight,
+    k_conv: Conv1d,
+    v_conv: Conv1d,
+    q_norm: Norm,
+    k_norm: Norm,
     profiles: Vector,
     extent: usize,
-    /// Past this many tokens, scores grow with their logarithm, at this rate.
-    log_scaling: Option<(f64, f64)>,
+    log_scaling: Option<LogScaling>,
     attention: Attention,
-    output: Linear,
-    scratch_values: usize,
+    o_proj: Weight,
 }
 
 impl RelativeAttention {
-    fn new(scope: &Scope, config: &Config, layer: usize, taps: Taps) -> Result<Self> {
+    fn new(scope: &Scope, config: &Config, layer: usize, conv: ConvShape) -> Result<Self> {
         let window = config.local_layer_ids.contains(&layer).then_some(config.sliding_window_size);
         let (heads, kv_heads, head_dim) = match window {
             Some(_) => (
@@ -222,65 +231,47 @@ impl RelativeAttention {
         let (hidden, profiles) = (config.hidden_size, within("d_rel", config.d_rel, 1..=1024)?);
         ensure!(config.log_scaling_n_floor != Some(0), "config.json sets log_scaling_n_floor to 0");
         let floor = config.log_scaling_n_floor.filter(|_| window.is_none());
-        // The scale has no root in it, and this family's activations overflow f16.
-        let (scale, cache) = (1.0 / head_dim as f32, Element::Bf16);
-        let projections = [
-            ("wq_du", heads * head_dim, Role::Bulk),
-            ("wk_dv", kv_heads * head_dim, Role::Sensitive),
-            ("wv_dv", kv_heads * head_dim, Role::Sensitive),
-            ("wr_du", heads * profiles, Role::Sensitive),
-        ];
+        let rate = config.log_scaling_alpha.unwrap_or(0.1);
+        // The scale has no root in it.
+        let shape =
+            AttentionShape { heads, kv_heads, head_dim, scale: 1.0 / head_dim as f32, window };
+        let (q_width, kv_width) = (heads * head_dim, kv_heads * head_dim);
         Ok(Self {
-            projections: projections
-                .map(|(name, rows, role)| scope.linear(name, rows, hidden, role)),
-            convolutions: ["k_sconv", "v_sconv"]
-                .map(|name| Convolution::new(scope, name, kv_heads * head_dim, taps)),
-            norms: ["q_norm", "k_norm"].map(|name| config.norm(scope, name, head_dim)),
+            q_proj: scope.linear("wq_du", q_width, hidden, Role::Bulk),
+            k_proj: scope.linear("wk_dv", kv_width, hidden, Role::Sensitive),
+            v_proj: scope.linear("wv_dv", kv_width, hidden, Role::Sensitive),
+            profile_proj: scope.linear("wr_du", heads * profiles, hidden, Role::Sensitive),
+            k_conv: conv1d(scope, "k_sconv", kv_width, conv),
+            v_conv: conv1d(scope, "v_sconv", kv_width, conv),
+            q_norm: config.norm(scope, "q_norm", head_dim),
+            k_norm: config.norm(scope, "k_norm", head_dim),
             profiles: scope.vector("rel_logits_proj.proj", &[profiles, extent]),
             extent,
-            log_scaling: floor.map(|floor| (floor as f64, config.log_scaling_alpha.unwrap_or(0.1))),
-            attention: Attention::new(
-                scope,
-                AttentionShape { heads, kv_heads, head_dim, scale, window, cache },
-            )?,
-            output: scope.linear("wo_ud", hidden, heads * head_dim, Role::Bulk),
-            scratch_values: heads * (4 * head_dim + profiles),
+            log_scaling: floor.map(|floor| LogScaling { floor: floor as f64, rate }),
+            // This family's activations overflow f16.
+            attention: dense_attention(scope, shape, Element::Bf16)?,
+            o_proj: scope.linear("wo_ud", hidden, q_width, Role::Bulk),
         })
-    }
-
-    /// `scores` end at the query's own position.
-    fn adjust(&self, mix: &[f32], position: usize, scores: &mut [f32]) {
-        let near = self.extent.min(scores.len());
-        let mut by_distance = vec![0.0; near];
-        for (profile, &weight) in self.profiles.chunks(self.extent).zip(mix) {
-            vector::add_scaled(&mut by_distance, weight, &profile[..near]);
-        }
-        scores.iter_mut().rev().zip(by_distance).for_each(|(score, bias)| *score += bias);
-        if let Some((floor, rate)) = self.log_scaling {
-            let excess = ((position + 1) as f64 / floor).max(1.0);
-            vector::scale(scores, (1.0 + rate * excess.ln()) as f32);
-        }
     }
 }
 
 impl Mixer for RelativeAttention {
-    fn forward(&self, compute: Compute, input: &Rows, batch: &mut Batch, _: &mut Shared) -> Rows {
-        let [mut queries, mut keys, mut values, mixes] =
-            Linear::forward_all(compute, self.projections.each_ref(), input);
-        self.convolutions[0].apply(compute, batch, &mut keys);
-        self.convolutions[1].apply(compute, batch, &mut values);
-        self.norms[0].apply_all(compute, &mut queries);
-        self.norms[1].apply_all(compute, &mut keys);
-        let (positions, profiles) = (batch.positions, self.profiles.len() / self.extent);
-        let adjust = |row: usize, head: usize, _, scores: &mut [f32]| {
-            self.adjust(&mixes[row][head * profiles..][..profiles], positions[row], scores);
-        };
-        let attended =
-            self.attention.forward(compute, batch, [&queries, &keys, &values], Some(&adjust));
-        self.output.forward(compute, &attended)
+    fn forward(&self, ctx: &mut Context, x: &Tensor) -> Tensor {
+        let (device, &Self { extent, log_scaling, ref profiles, .. }) = (ctx.device, self);
+        let [mut queries, mut keys, mut values, weights] =
+            device.linears([&self.q_proj, &self.k_proj, &self.v_proj, &self.profile_proj], x);
+        device.conv1d(&self.k_conv, ctx.batch, &mut keys);
+        device.conv1d(&self.v_conv, ctx.batch, &mut values);
+        device.norm(&self.q_norm, &mut queries);
+        device.norm(&self.k_norm, &mut keys);
+        device.kv_append(self.attention.keys, ctx.batch, &keys);
+        device.kv_append(self.attention.values, ctx.batch, &values);
+        let bias = RelativeBias { profiles, extent, profile_weights: &weights, log_scaling };
+        let attended = device.attention(&self.attention, ctx.batch, &queries, Some(bias));
+        device.linear(&self.o_proj, &attended)
     }
 
     fn scratch_values(&self) -> usize {
-        self.scratch_values
+        4 * self.q_proj.rows + self.profile_proj.rows
     }
 }

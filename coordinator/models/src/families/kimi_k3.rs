@@ -1,4 +1,4 @@
-//! Kimi K3: KDA and gated latent attention without positions, attention over the residual stream's
+//! Kimi K3: KDA and gated MLA without positions, attention over the residual stream's
 //! own history, and experts that work in a latent space.
 
 use anyhow::{Result, bail, ensure};
@@ -6,18 +6,21 @@ use coli_kernels::Activation;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::layers::config::{only, text_config};
+use super::Model;
+use crate::config::{BaseConfig, only, parse, positive, text_config};
 use crate::layers::kda::{Kda, KdaConfig};
-use crate::layers::mla::{Mla, MlaConfig, MlaVariant, Sight};
+use crate::layers::mixer::Mixer;
+use crate::layers::mla::{Mla, MlaConfig, MlaVariant, Sparsity};
 use crate::layers::mlp::{Mlp, MlpNames};
 use crate::layers::moe::{Latent, Moe};
-use crate::layers::norm::RmsNorm;
-use crate::layers::residual::{AttentionResidual, BLOCK_NORMS};
+use crate::layers::norm::rms_norm;
+use crate::layers::residual::{AttentionResidual, INPUT_NORM, POST_ATTENTION_NORM};
 use crate::layers::router::{Choice, Router, Routing, Scoring};
-use crate::layers::transformer::{Block, Ends, FeedForward, Frame, Mixer, Transformer};
-use crate::model::{ExpertShape, Role, Scope, parse, positive};
+use crate::quant::Role;
+use crate::scope::{ExpertShape, Scope};
+use crate::transformer::{Block, EmbeddingAndHead, FeedForward, Transformer};
 
-/// The publisher's code fixes this for the norms inside latent attention.
+/// The publisher's code fixes this for the norms inside MLA.
 const LATENT_EPSILON: f32 = 1e-6;
 
 #[derive(Deserialize)]
@@ -63,13 +66,13 @@ pub fn refuse_successor(json: &Value) -> Result<()> {
     Ok(())
 }
 
-pub fn declare(json: &Value, root: &Scope) -> Result<Transformer> {
+pub fn declare(json: &Value, root: &Scope) -> Result<Model> {
     let json = text_config(json);
     only(json, "hidden_act", "situ")?;
     only(json, "mla_use_nope", true)?;
     only(json, "moe_layer_freq", 1)?;
     only(json, "moe_router_activation_func", "sigmoid")?;
-    let (config, frame): (Config, Frame) = (parse(json)?, parse(json)?);
+    let (config, base): (Config, BaseConfig) = (parse(json)?, parse(json)?);
     let (mla, kda): (MlaConfig, KdaConfig) = (parse(json)?, parse(&json["linear_attn_config"])?);
     let (hidden, epsilon, period) =
         (config.hidden_size, config.rms_norm_eps, config.attn_res_block_size);
@@ -79,39 +82,37 @@ pub fn declare(json: &Value, root: &Scope) -> Result<Transformer> {
     root.skip("vision_tower.");
     root.skip("mm_projector.");
     let (text, model) = (root.at("language_model"), root.at("language_model.model"));
-    let blocks = model.at("layers").layers(frame.num_hidden_layers, |layer, scope| {
+    let blocks = model.at("layers").layers(base.num_hidden_layers, |layer, scope| {
         let own = scope.at("self_attn");
         let mixer: Box<dyn Mixer> = if config.linear_attn_config.is_kda(layer)? {
             Box::new(Kda::new(&own, &kda, hidden, epsilon)?)
         } else {
             let gated = config.mla_use_output_gate;
-            let variant =
-                MlaVariant { epsilon: LATENT_EPSILON, rope: None, gated, sight: Sight::All };
+            let variant = MlaVariant {
+                epsilon: LATENT_EPSILON,
+                rope: None,
+                gated,
+                sparsity: Sparsity::Dense,
+            };
             Box::new(Mla::new(&own, &mla, variant)?)
         };
         let feed_forward: FeedForward = if layer < config.first_k_dense_replace {
-            let widths = (hidden, config.intermediate_size);
-            Mlp::new(&scope.at("mlp"), MlpNames::PROJECTIONS, widths, activation).into()
+            let inner = config.intermediate_size;
+            Mlp::new(&scope.at("mlp"), MlpNames::PROJECTIONS, hidden, inner, activation).into()
         } else {
             config.moe(&scope.at("block_sparse_moe"), layer, activation)?.into()
         };
+        let finished = layer / period + 1;
         let residual =
-            |names| AttentionResidual::new(&scope, names, (hidden, epsilon), layer / period + 1);
-        let connections = [
-            residual(("self_attention_res", BLOCK_NORMS[0]))
-                .restarting(layer.is_multiple_of(period)),
-            residual(("mlp_res", BLOCK_NORMS[1])),
-        ];
-        Ok(Block::new(connections, mixer, feed_forward))
+            |name, norm| AttentionResidual::new(&scope, name, norm, hidden, epsilon, finished);
+        let mut first = residual("self_attention_res", INPUT_NORM);
+        first.restarts = layer.is_multiple_of(period);
+        Ok(Block::new(first, mixer, residual("mlp_res", POST_ATTENTION_NORM), feed_forward))
     })?;
     let finished = blocks.len().div_ceil(period);
-    let exit =
-        AttentionResidual::new(&model, ("output_attn_res", "norm"), (hidden, epsilon), finished);
-    Transformer::new(
-        &frame,
-        Ends::new(&frame, (&model, "embed_tokens"), (&text, "lm_head"), exit),
-        blocks,
-    )
+    let exit = AttentionResidual::new(&model, "output_attn_res", "norm", hidden, epsilon, finished);
+    let ends = EmbeddingAndHead::new(&base, &model.at("embed_tokens"), &text.at("lm_head"), exit);
+    Ok(Transformer::new(&base, ends, blocks)?.into())
 }
 
 impl LayerLists {
@@ -149,7 +150,7 @@ impl Config {
             down: scope.linear("routed_expert_down_proj", width, hidden, Role::Bulk),
             norm: self
                 .latent_moe_use_norm
-                .then(|| RmsNorm::new(scope, "routed_expert_norm", width, self.rms_norm_eps)),
+                .then(|| rms_norm(scope, "routed_expert_norm", width, self.rms_norm_eps)),
             up: scope.linear("routed_expert_up_proj", hidden, width, Role::Bulk),
         });
         let routing = Routing {
@@ -169,7 +170,8 @@ impl Config {
             Mlp::new(
                 &scope.at("shared_experts"),
                 MlpNames::PROJECTIONS,
-                (hidden, shared * inner),
+                hidden,
+                shared * inner,
                 activation,
             )
         });

@@ -4,10 +4,12 @@ use anyhow::Result;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::layers::decoder::{self, SoftmaxExperts, Variant};
+use super::Model;
+use super::decoder::{self, Variant};
+use crate::config::parse;
 use crate::layers::mlp::MlpNames;
-use crate::layers::transformer::Transformer;
-use crate::model::{Scope, parse};
+use crate::layers::moe::SoftmaxExperts;
+use crate::scope::Scope;
 
 #[derive(Deserialize)]
 struct Config {
@@ -18,7 +20,7 @@ struct Config {
     sliding_window: Option<usize>,
 }
 
-pub fn declare(json: &Value, root: &Scope) -> Result<Transformer> {
+pub fn declare(json: &Value, root: &Scope) -> Result<Model> {
     let config: Config = parse(json)?;
     let experts = SoftmaxExperts {
         hidden: config.hidden_size,

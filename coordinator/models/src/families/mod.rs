@@ -1,5 +1,6 @@
 //! Model architectures. Each is one module: its config, its tensor names and its layer order.
 
+mod decoder;
 mod deepseek_v4;
 mod glm;
 mod glm5_next;
@@ -17,12 +18,28 @@ mod qwen4_exp;
 use anyhow::{Result, bail};
 use serde_json::Value;
 
-use crate::layers::transformer::Transformer;
-use crate::model::{Blueprint, Program, Scope};
+use crate::scope::Scope;
+use crate::transformer::Transformer;
 
-type Declare = fn(&Value, &Scope) -> Result<Transformer>;
+/// What a family declares.
+pub struct Model {
+    pub transformer: Transformer,
+    /// A small model that guesses the token after next from the model's final state. Its layers
+    /// count from 0, and its experts' layers go on from the model's.
+    pub drafter: Option<Transformer>,
+    /// Past this many tokens these weights depart from the model, for want of its indexer.
+    pub lossy_past: Option<usize>,
+}
 
-/// By the config's `model_type`.
+impl From<Transformer> for Model {
+    fn from(transformer: Transformer) -> Self {
+        Self { transformer, drafter: None, lossy_past: None }
+    }
+}
+
+type Declare = fn(&Value, &Scope) -> Result<Model>;
+
+/// Each family under the `model_type` of its config.
 const FAMILIES: &[(&str, Declare)] = &[
     ("deepseek_v4", deepseek_v4::declare),
     ("glm5_next", glm5_next::declare),
@@ -37,7 +54,7 @@ const FAMILIES: &[(&str, Declare)] = &[
     ("qwen4_exp", qwen4_exp::declare),
 ];
 
-pub(crate) fn declare(model_type: &str, config: &Value, root: &Scope) -> Result<Program> {
+pub fn declare(model_type: &str, config: &Value, root: &Scope) -> Result<Model> {
     kimi_k3::refuse_successor(config)?;
     // An export without the vision tower has the type of the text part.
     let family = model_type.strip_suffix("_text").unwrap_or(model_type);
@@ -48,7 +65,7 @@ pub(crate) fn declare(model_type: &str, config: &Value, root: &Scope) -> Result<
             known.join(", ")
         );
     };
-    declare(config, root).map(Blueprint::program)
+    declare(config, root)
 }
 
 /// Where a model that may have a vision tower keeps its text part. The tower is skipped.

@@ -5,10 +5,12 @@ use anyhow::Result;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::layers::decoder::{self, QueryKeyNorm, SoftmaxExperts, Variant};
+use super::Model;
+use super::decoder::{self, QueryKeyNorm, Variant};
+use crate::config::parse;
 use crate::layers::mlp::MlpNames;
-use crate::layers::transformer::Transformer;
-use crate::model::{Scope, parse};
+use crate::layers::moe::SoftmaxExperts;
+use crate::scope::Scope;
 
 #[derive(Deserialize)]
 struct Config {
@@ -21,7 +23,7 @@ struct Config {
     clip_qkv: Option<f32>,
 }
 
-pub fn declare(json: &Value, root: &Scope) -> Result<Transformer> {
+pub fn declare(json: &Value, root: &Scope) -> Result<Model> {
     let config: Config = parse(json)?;
     let variant = Variant {
         default_epsilon: 1e-5,

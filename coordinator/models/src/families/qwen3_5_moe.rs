@@ -1,34 +1,31 @@
 //! Qwen3.5 and Qwen3.6: the shared Qwen layers on a plain residual stream.
 
 use anyhow::Result;
+use coli_device::Gate;
+use coli_kernels::format::Element;
 use serde_json::Value;
 
-use super::language_model;
 use super::qwen::Qwen;
-use crate::layers::attention::Attention;
-use crate::layers::config::text_config;
-use crate::layers::residual::{BLOCK_NORMS, PreNorm};
-use crate::layers::scalar::Gate;
-use crate::layers::transformer::{Block, Ends, Transformer};
-use crate::model::Scope;
+use super::{Model, language_model};
+use crate::config::text_config;
+use crate::layers::attention::dense_attention;
+use crate::layers::residual::{INPUT_NORM, POST_ATTENTION_NORM, PreNorm};
+use crate::scope::Scope;
+use crate::transformer::{Block, EmbeddingAndHead, Transformer};
 
-pub fn declare(json: &Value, root: &Scope) -> Result<Transformer> {
+pub fn declare(json: &Value, root: &Scope) -> Result<Model> {
     let qwen = Qwen::parse(text_config(json), 0.25)?;
     let pre_norm =
-        |scope: &Scope, name| PreNorm::from(qwen.norm(scope, name, qwen.frame.hidden_size));
+        |scope: &Scope, name| PreNorm::from(qwen.norm(scope, name, qwen.base.hidden_size));
     let model = language_model(root);
     root.skip("mtp.");
-    let blocks = model.at("layers").layers(qwen.frame.num_hidden_layers, |layer, scope| {
-        let mixer =
-            qwen.mixer((layer, &scope), Gate::Silu, |own| Attention::new(own, qwen.attention))?;
-        let connections = BLOCK_NORMS.map(|name| pre_norm(&scope, name));
-        Ok(Block::new(connections, mixer, qwen.moe((layer, &scope), true)?))
+    let blocks = model.at("layers").layers(qwen.base.num_hidden_layers, |layer, scope| {
+        let attention = |own: &Scope| dense_attention(own, qwen.shape, Element::F16);
+        let mixer = qwen.mixer(&scope, layer, Gate::Silu, attention)?;
+        let (first, second) = (pre_norm(&scope, INPUT_NORM), pre_norm(&scope, POST_ATTENTION_NORM));
+        Ok(Block::new(first, mixer, second, qwen.moe(&scope, layer, true)?))
     })?;
-    let ends = Ends::new(
-        &qwen.frame,
-        (&model, "embed_tokens"),
-        (root, "lm_head"),
-        pre_norm(&model, "norm"),
-    );
-    Transformer::new(&qwen.frame, ends, blocks)
+    let (embedding, exit) = (model.at("embed_tokens"), pre_norm(&model, "norm"));
+    let ends = EmbeddingAndHead::new(&qwen.base, &embedding, &root.at("lm_head"), exit);
+    Ok(Transformer::new(&qwen.base, ends, blocks)?.into())
 }

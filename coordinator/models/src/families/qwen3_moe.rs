@@ -5,10 +5,13 @@ use coli_kernels::Activation;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::layers::decoder::{self, QueryKeyNorm, SoftmaxExperts, Variant};
+use super::Model;
+use super::decoder::{self, QueryKeyNorm, Variant};
+use crate::config::{parse, positive};
 use crate::layers::mlp::{Mlp, MlpNames};
-use crate::layers::transformer::{FeedForward, Transformer};
-use crate::model::{Scope, parse, positive};
+use crate::layers::moe::SoftmaxExperts;
+use crate::scope::Scope;
+use crate::transformer::FeedForward;
 
 #[derive(Deserialize)]
 struct Config {
@@ -27,7 +30,7 @@ struct Config {
     sliding_window: Option<usize>,
 }
 
-pub fn declare(json: &Value, root: &Scope) -> Result<Transformer> {
+pub fn declare(json: &Value, root: &Scope) -> Result<Model> {
     let config: Config = parse(json)?;
     let step = config.decoder_sparse_step.unwrap_or(1);
     positive(&[("decoder_sparse_step", step)])?;
@@ -47,8 +50,8 @@ pub fn declare(json: &Value, root: &Scope) -> Result<Transformer> {
         let (scope, names) = (scope.at("mlp"), MlpNames::PROJECTIONS);
         let listed = config.mlp_only_layers.iter().flatten().any(|&dense| dense == layer);
         Ok(if listed || !(layer + 1).is_multiple_of(step) {
-            let widths = (config.hidden_size, config.intermediate_size);
-            Mlp::new(&scope, names, widths, Activation::Silu).into()
+            let (hidden, inner) = (config.hidden_size, config.intermediate_size);
+            Mlp::new(&scope, names, hidden, inner, Activation::Silu).into()
         } else {
             experts.declare(&scope, layer, "gate", names.experts(&scope))?.into()
         })

@@ -2,34 +2,31 @@
 //! of attention and an n-gram memory.
 
 use anyhow::{Result, ensure};
-use coli_kernels::Rows;
+use coli_device::ops::{
+    AttentionShape, KvView, Norm, PoolShape, Rope, Rotation, SparseAttention, TopK,
+};
+use coli_device::{Gate, KvId, KvLayout, KvShape, Tensor, Weight, Workspace};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::language_model;
 use super::qwen::Qwen;
-use crate::layers::attention::AttentionShape;
-use crate::layers::config::{only, text_config, within};
-use crate::layers::gathered::{Gathered, append, owners};
-use crate::layers::hyper::GatedStreams;
-use crate::layers::indexer::{MAX_BUDGET, MAX_GROUP, Ranking};
+use super::{Model, language_model};
+use crate::config::{only, parse, text_config, within};
+use crate::layers::attention::{Attend, Qkv};
+use crate::layers::hyper::{GatedStreams, GatedStreamsConfig};
+use crate::layers::indexer::{MAX_BUDGET, MAX_GROUP};
+use crate::layers::mixer::Context;
 use crate::layers::ngram::NgramMemory;
-use crate::layers::norm::RmsNorm;
-use crate::layers::pool::{Pool, PoolShape};
-use crate::layers::rope::{Angles, Rope};
-use crate::layers::scalar::Gate;
-use crate::layers::self_attention::Attend;
-use crate::layers::transformer::{Block, Ends, Transformer};
-use crate::model::{Batch, Compute, Linear, Role, Scope, parse};
-use crate::state::{LogId, LogShape, Order};
+use crate::layers::pool::{PoolFinish, PooledCache};
+use crate::quant::Role;
+use crate::scope::Scope;
+use crate::transformer::{Block, EmbeddingAndHead, Transformer};
 
 #[derive(Deserialize)]
 struct Config {
-    hc_count: usize,
-    hc_lowrank: usize,
     output_gate_type: Option<Gate>,
     norm_topk_prob: Option<bool>,
-    /// Counted from 1.
+    /// The layers with an n-gram memory, counted from 1.
     ple_layer_ids: Option<Vec<usize>>,
     indexer_n_heads: usize,
     indexer_head_dim: usize,
@@ -37,22 +34,22 @@ struct Config {
     indexer_compress_ratio: usize,
 }
 
-pub fn declare(json: &Value, root: &Scope) -> Result<Transformer> {
+pub fn declare(json: &Value, root: &Scope) -> Result<Model> {
     let json = text_config(json);
     only(json, "indexer_kv_heads", 1)?;
     let (config, qwen) = (parse::<Config>(json)?, Qwen::parse(json, 1.0)?);
-    let (sizes, epsilon) =
-        ([config.hc_count, qwen.frame.hidden_size, config.hc_lowrank], qwen.epsilon);
+    let (hyper, epsilon) = (parse::<GatedStreamsConfig>(json)?, qwen.epsilon);
     let gate = config.output_gate_type.unwrap_or(Gate::Silu);
 
     let (model, mut memories) = (language_model(root), 0);
     root.skip("mtp.");
-    let blocks = model.at("layers").layers(qwen.frame.num_hidden_layers, |layer, scope| {
-        let streams = |name| GatedStreams::new(&scope.at(name), sizes, epsilon);
+    let blocks = model.at("layers").layers(qwen.base.num_hidden_layers, |layer, scope| {
+        let streams = |name| GatedStreams::new(&scope.at(name), &hyper, epsilon);
         let mut block = Block::new(
-            [streams("attn_hyper_connection")?, streams("mlp_hyper_connection")?],
-            qwen.mixer((layer, &scope), gate, |own| IndexedAttention::new(own, &config, &qwen))?,
-            qwen.moe((layer, &scope), config.norm_topk_prob.unwrap_or(true))?,
+            streams("attn_hyper_connection")?,
+            qwen.mixer(&scope, layer, gate, |own| IndexedAttention::new(own, &config, &qwen))?,
+            streams("mlp_hyper_connection")?,
+            qwen.moe(&scope, layer, config.norm_topk_prob.unwrap_or(true))?,
         );
         if config.ple_layer_ids.iter().flatten().any(|&id| id == layer + 1) {
             block.memory =
@@ -61,29 +58,29 @@ pub fn declare(json: &Value, root: &Scope) -> Result<Transformer> {
         }
         Ok(block)
     })?;
-    let exit = GatedStreams::exit(&model.at("hyper_connection_mixer"), sizes, epsilon)?;
-    let ends = Ends::new(&qwen.frame, (&model, "embed_tokens"), (root, "lm_head"), exit);
-    Transformer::new(&qwen.frame, Ends { streams: config.hc_count, ..ends }, blocks)
+    let exit = GatedStreams::exit(&model.at("hyper_connection_mixer"), &hyper, epsilon)?;
+    let (embedding, head) = (model.at("embed_tokens"), root.at("lm_head"));
+    let mut ends = EmbeddingAndHead::new(&qwen.base, &embedding, &head, exit);
+    ends.streams = hyper.hc_count;
+    Ok(Transformer::new(&qwen.base, ends, blocks)?.into())
 }
 
 /// Attention over the groups of tokens whose mean keys rank highest.
 struct IndexedAttention {
-    /// The indexer's queries, and then its one key.
-    projection: Linear,
-    query_norm: RmsNorm,
-    key_norm: RmsNorm,
-    index_dim: usize,
+    /// This gives the indexer's queries, and then its one key.
+    index_proj: Weight,
+    index_q_norm: Norm,
+    index_keys: PooledCache,
     rope: Rope,
-    pool: Pool,
-    ranking: Ranking,
-    /// For each head, its key and then its value.
-    cache: LogId,
-    attention: Gathered,
+    top_k: TopK,
+    /// An entry has each head's key and then its value.
+    cache: KvId,
+    attention: SparseAttention,
 }
 
 impl IndexedAttention {
     fn new(scope: &Scope, config: &Config, qwen: &Qwen) -> Result<Self> {
-        let AttentionShape { heads, kv_heads, head_dim, scale, .. } = qwen.attention;
+        let AttentionShape { heads, kv_heads, head_dim, scale, .. } = qwen.shape;
         let (scope, width) = (scope.at("indexer"), config.indexer_head_dim);
         let index_heads = within("indexer_n_heads", config.indexer_n_heads, 1..=1024)?;
         let group = within("indexer_compress_ratio", config.indexer_compress_ratio, 1..=MAX_GROUP)?;
@@ -92,73 +89,46 @@ impl IndexedAttention {
             heads.is_multiple_of(kv_heads) && qwen.rope.width() <= width,
             "config.json's query heads are no multiple of its key heads, or its indexer_head_dim is too narrow for RoPE"
         );
-        let pool = Pool::new(
-            &scope,
-            PoolShape { group, width, overlapping: false, order: Order::Keys },
-            None,
-        );
-        let rows = (index_heads + 1) * width;
-        Ok(Self {
-            projection: scope.linear(
-                "index_qk_proj",
-                rows,
-                qwen.frame.hidden_size,
-                Role::Sensitive,
-            ),
-            query_norm: qwen.norm(&scope, "q_layernorm", width),
-            key_norm: qwen.norm(&scope, "k_layernorm", width),
-            index_dim: width,
+        let (rows, hidden) = ((index_heads + 1) * width, qwen.base.hidden_size);
+        let index_q_norm = qwen.norm(&scope, "q_layernorm", width);
+        let shape = PoolShape { group, width, overlapping: false };
+        let mut index_keys = PooledCache::new(&scope, shape, KvLayout::Keys, None);
+        index_keys.finish = Some(PoolFinish {
+            norm: qwen.norm(&scope, "k_layernorm", width),
             rope: qwen.rope.clone(),
-            ranking: Ranking { keys: pool.log, group, budget },
-            pool,
-            cache: scope.log(LogShape::new(Order::Values, kv_heads, 2 * head_dim)),
-            attention: Gathered {
-                heads,
-                kv_heads,
-                key: 0..head_dim,
-                value: head_dim..2 * head_dim,
-                scale,
-            },
+            rotation: Rotation::Halves { head_dim: width },
+        });
+        let (key, value) = (0..head_dim, head_dim..2 * head_dim);
+        let attention = SparseAttention { heads, kv_heads, key, value, scale, sinks: None };
+        scope.workspace(Workspace::of_sparse_attention(&attention));
+        Ok(Self {
+            index_proj: scope.linear("index_qk_proj", rows, hidden, Role::Sensitive),
+            index_q_norm,
+            rope: qwen.rope.clone(),
+            top_k: TopK { keys: index_keys.cache, group, budget, drops_tail: false },
+            index_keys,
+            cache: scope.kv_cache(KvShape::new(KvLayout::Values, kv_heads, 2 * head_dim)),
+            attention,
         })
     }
 }
 
 impl Attend for IndexedAttention {
-    fn attend(
-        &self,
-        compute: Compute,
-        batch: &mut Batch,
-        (input, angles): (&Rows, &Angles),
-        [queries, keys, values]: [&Rows; 3],
-    ) -> Rows {
-        let heads = [keys, values].map(|rows| rows.values().chunks(self.attention.key.len()));
-        let [key_heads, value_heads] = heads;
-        let paired: Vec<_> = key_heads.zip(value_heads).flat_map(<[_; 2]>::from).collect();
-        append(batch, self.cache, &Rows::from_values(2 * keys.width(), paired.concat()));
+    fn attend(&self, ctx: &mut Context, x: &Tensor, qkv: Qkv) -> Tensor {
+        let (device, head_dim) = (ctx.device, self.index_q_norm.group);
+        let entries = device.concat(&[&qkv.keys, &qkv.values], self.attention.kv_heads);
+        device.kv_append(self.cache, ctx.batch, &entries);
 
-        let projected = self.projection.forward(compute, input);
-        let key_start = projected.width() - self.index_dim;
-        self.pool.append(
-            batch,
-            (&projected.columns(key_start..projected.width()), None),
-            |first, key| {
-                self.key_norm.apply(key);
-                self.rope.angles(compute, &[first]).rotate_halves(0, key);
-            },
-        );
-        let selection = self.ranking.select(compute, batch, || {
-            let mut queries = projected.columns(0..key_start);
-            queries.update(compute.thread_pool, |row, heads| {
-                self.query_norm.apply(heads);
-                heads.chunks_mut(self.index_dim).for_each(|head| angles.rotate_halves(row, head));
-            });
-            (queries, None)
+        let projected = device.linear(&self.index_proj, x);
+        let key = projected.width() - head_dim..projected.width();
+        self.index_keys.append(ctx, &device.select_columns(&projected, 1, key.clone()), None);
+        let selection = self.top_k.trivial(ctx.batch).unwrap_or_else(|| {
+            let mut queries = device.select_columns(&projected, 1, 0..key.start);
+            device.norm(&self.index_q_norm, &mut queries);
+            device.rope(Rotation::Halves { head_dim }, &ctx.angles(&self.rope), &mut queries);
+            device.top_k(&self.top_k, ctx.batch, &queries, None)
         });
-
-        let owners = owners(batch);
-        self.attention.forward(compute, queries, None, |row| {
-            let tokens = selection.tokens(row, batch.positions[row]);
-            tokens.map(|token| (owners[row].log(self.cache), token)).collect()
-        })
+        let view = KvView::Tokens { cache: self.cache, selection: &selection };
+        device.sparse_attention(&self.attention, ctx.batch, &qkv.queries, &[view])
     }
 }

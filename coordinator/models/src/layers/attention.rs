@@ -1,147 +1,163 @@
-//! Causal grouped-query attention over a sequence's logs. Prefill and decode are the same code.
-
-use std::ops::Range;
+//! Grouped-query attention (GQA) with its projections and RoPE.
 
 use anyhow::{Result, ensure};
-use coli_kernels::format::{Element, PANEL};
-use coli_kernels::simd::Tile;
-use coli_kernels::{Rows, Scratch, vector};
+use coli_device::ops::{Attention, AttentionShape, Norm, Rope, Rotation, Unary};
+use coli_device::{Device, Gate, KvLayout, KvShape, Tensor, Vector, Weight, Workspace};
+use coli_kernels::format::Element;
+use serde::Deserialize;
 
-use crate::model::{Batch, Compute, Scope};
-use crate::state::{LogId, LogShape, Order, Sequence};
+use super::mixer::{Context, Mixer};
+use crate::config::positive;
+use crate::quant::Role;
+use crate::scope::Scope;
 
-/// Queries that share one pass over a head's keys and values.
-const QUERIES_PER_TASK: usize = 24;
-
-#[derive(Clone, Copy)]
-pub struct AttentionShape {
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub head_dim: usize,
-    pub scale: f32,
-    /// A query sees this many tokens, itself included.
-    pub window: Option<usize>,
-    pub cache: Element,
+#[derive(Deserialize)]
+pub struct AttentionConfig {
+    pub hidden_size: usize,
+    num_attention_heads: usize,
+    num_key_value_heads: Option<usize>,
+    head_dim: Option<usize>,
+    #[serde(default)]
+    attention_bias: bool,
 }
 
-/// The attention itself, between its projections.
-pub struct Attention {
+impl AttentionConfig {
+    pub fn shape(&self) -> Result<AttentionShape> {
+        let heads = self.num_attention_heads;
+        positive(&[("num_attention_heads", heads)])?;
+        let head_dim = self.head_dim.unwrap_or(self.hidden_size / heads);
+        let kv_heads = self.num_key_value_heads.unwrap_or(heads);
+        let scale = 1.0 / (head_dim as f32).sqrt();
+        Ok(AttentionShape { heads, kv_heads, head_dim, scale, window: None })
+    }
+}
+
+/// Declares the KV cache of attention over every earlier token, or over a window of them.
+pub fn dense_attention(
+    scope: &Scope,
     shape: AttentionShape,
-    keys: LogId,
-    values: LogId,
+    element: Element,
+) -> Result<Attention> {
+    let AttentionShape { heads, kv_heads, head_dim, window, .. } = shape;
+    ensure!(
+        heads > 0 && heads.is_multiple_of(kv_heads) && head_dim > 0 && window != Some(0),
+        "config.json implies {heads} query heads over {kv_heads} key heads of width {head_dim}, which is impossible"
+    );
+    scope.workspace(Workspace::of_attention(shape));
+    let cache = |layout| {
+        scope.kv_cache(KvShape { window, element, ..KvShape::new(layout, kv_heads, head_dim) })
+    };
+    Ok(Attention { shape, keys: cache(KvLayout::Keys), values: cache(KvLayout::Values) })
 }
 
-/// Changes one query's scaled scores, given its row, its head and the first score's position.
-pub type Adjust<'a> = &'a (dyn Fn(usize, usize, usize, &mut [f32]) + Sync);
-
-/// Some consecutive tokens of one sequence, and the query heads of one key head.
-struct Task<'a> {
-    sequence: &'a Sequence,
-    kv_head: usize,
-    first_row: usize,
-    first_position: usize,
-    out: Tile<'a, f32>,
+pub struct Qkv {
+    pub queries: Tensor,
+    pub keys: Tensor,
+    pub values: Tensor,
 }
 
-impl Attention {
-    pub fn new(scope: &Scope, shape: AttentionShape) -> Result<Self> {
-        let AttentionShape { heads, kv_heads, head_dim, window, cache, .. } = shape;
-        ensure!(
-            heads > 0 && heads.is_multiple_of(kv_heads) && head_dim > 0 && window != Some(0),
-            "config.json implies {heads} query heads over {kv_heads} key heads of width {head_dim}, which is impossible"
-        );
-        let log = |order| {
-            scope.log(LogShape {
-                window,
-                element: cache,
-                ..LogShape::new(order, kv_heads, head_dim)
-            })
+/// What happens between the projections, given the layer's input `x` too.
+pub trait Attend: Send + Sync {
+    fn attend(&self, ctx: &mut Context, x: &Tensor, qkv: Qkv) -> Tensor;
+}
+
+impl Attend for Attention {
+    fn attend(&self, ctx: &mut Context, _: &Tensor, qkv: Qkv) -> Tensor {
+        ctx.device.kv_append(self.keys, ctx.batch, &qkv.keys);
+        ctx.device.kv_append(self.values, ctx.batch, &qkv.values);
+        ctx.device.attention(self, ctx.batch, &qkv.queries, None)
+    }
+}
+
+/// What sets one family's GQA apart.
+pub struct GqaVariant {
+    pub rope: Rope,
+    pub q_norm: Option<Norm>,
+    pub k_norm: Option<Norm>,
+    /// A bound on queries, keys and values.
+    pub clip: Option<f32>,
+    /// In the query projection, each head is followed by a gate for its output.
+    pub gated: bool,
+}
+
+struct Projection {
+    weight: Weight,
+    bias: Option<Vector>,
+}
+
+impl Projection {
+    fn add_bias(&self, device: &dyn Device, mut product: Tensor) -> Tensor {
+        self.bias.iter().for_each(|bias| device.add_bias(bias, &mut product));
+        product
+    }
+}
+
+pub struct Gqa<A> {
+    q_proj: Projection,
+    k_proj: Projection,
+    v_proj: Projection,
+    o_proj: Projection,
+    variant: GqaVariant,
+    shape: AttentionShape,
+    core: A,
+}
+
+impl<A> Gqa<A> {
+    pub fn new(
+        scope: &Scope,
+        config: &AttentionConfig,
+        variant: GqaVariant,
+        core: A,
+    ) -> Result<Self> {
+        let (shape, hidden) = (config.shape()?, config.hidden_size);
+        let (q_width, kv_width) = (shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim);
+        let projection = |name, rows, cols, role| Projection {
+            weight: scope.linear(name, rows, cols, role),
+            bias: config.attention_bias.then(|| scope.at(name).vector("bias", &[rows])),
         };
-        Ok(Self { shape, keys: log(Order::Keys), values: log(Order::Values) })
+        let q_rows = if variant.gated { 2 * q_width } else { q_width };
+        Ok(Self {
+            q_proj: projection("q_proj", q_rows, hidden, Role::Bulk),
+            k_proj: projection("k_proj", kv_width, hidden, Role::Sensitive),
+            v_proj: projection("v_proj", kv_width, hidden, Role::Sensitive),
+            o_proj: projection("o_proj", hidden, q_width, Role::Bulk),
+            variant,
+            shape,
+            core,
+        })
     }
+}
 
-    /// Appends the batch's keys and values, and returns each query's heads side by side.
-    pub fn forward(
-        &self,
-        compute: Compute,
-        batch: &mut Batch,
-        [queries, keys, values]: [&Rows; 3],
-        adjust: Option<Adjust>,
-    ) -> Rows {
-        for part in &mut batch.parts {
-            for (log, entries) in [(self.keys, keys), (self.values, values)] {
-                let log = part.sequence.log_mut(log);
-                part.rows.clone().for_each(|row| log.push(&entries[row]));
+impl<A: Attend> Mixer for Gqa<A> {
+    fn forward(&self, ctx: &mut Context, x: &Tensor) -> Tensor {
+        let (device, AttentionShape { heads, head_dim, .. }) = (ctx.device, self.shape);
+        let GqaVariant { rope, q_norm, k_norm, clip, gated } = &self.variant;
+        let [queries, keys, values] =
+            device.linears([&self.q_proj.weight, &self.k_proj.weight, &self.v_proj.weight], x);
+        let mut queries = self.q_proj.add_bias(device, queries);
+        let mut keys = self.k_proj.add_bias(device, keys);
+        let mut values = self.v_proj.add_bias(device, values);
+        let gates = gated.then(|| device.select_columns(&queries, heads, head_dim..2 * head_dim));
+        if *gated {
+            queries = device.select_columns(&queries, heads, 0..head_dim);
+        }
+        q_norm.iter().for_each(|norm| device.norm(norm, &mut queries));
+        k_norm.iter().for_each(|norm| device.norm(norm, &mut keys));
+        if let Some(bound) = *clip {
+            for tensor in [&mut queries, &mut keys, &mut values] {
+                device.map(Unary::Clamp(bound), tensor);
             }
         }
-        let AttentionShape { heads, kv_heads, head_dim, .. } = self.shape;
-        let (group_width, tokens) =
-            (heads / kv_heads * head_dim, QUERIES_PER_TASK.div_ceil(heads / kv_heads));
-        let mut output = Rows::zeros(queries.len(), heads * head_dim);
-        let (mut rest, mut tasks) = (output.tile(), Vec::new());
-        for part in &batch.parts {
-            for (token, col, out) in rest.take_rows(part.rows.len()).split(tokens, group_width) {
-                let first_row = part.rows.start + token;
-                let first_position = batch.positions[first_row];
-                tasks.push(Task {
-                    sequence: part.sequence,
-                    kv_head: col / group_width,
-                    first_row,
-                    first_position,
-                    out,
-                });
-            }
-        }
-        // A thread then stays with one head, whose keys and values are in its cache.
-        tasks.sort_by_key(|task| task.kv_head);
-        compute.thread_pool.for_each(tasks, |task| self.attend(task, queries, adjust));
-        output
+        let angles = ctx.angles(rope);
+        device.rope(Rotation::Halves { head_dim }, &angles, &mut queries);
+        device.rope(Rotation::Halves { head_dim }, &angles, &mut keys);
+
+        let mut attended = self.core.attend(ctx, x, Qkv { queries, keys, values });
+        gates.iter().for_each(|gates| device.gate(Gate::Sigmoid, &mut attended, gates));
+        self.o_proj.add_bias(device, device.linear(&self.o_proj.weight, &attended))
     }
 
-    fn visible(&self, position: usize) -> Range<usize> {
-        self.shape.window.map_or(0, |window| (position + 1).saturating_sub(window))..position + 1
-    }
-
-    /// Entries that a query cannot see get a weight of exactly zero, and the span starts on a
-    /// multiple of 16. So every sum has the same terms in the same order, whatever the chunk.
-    fn attend(&self, mut task: Task, queries: &Rows, adjust: Option<Adjust>) {
-        let AttentionShape { heads, kv_heads, head_dim, scale, .. } = self.shape;
-        let (group, tokens) = (heads / kv_heads, task.out.rows());
-        let span =
-            self.visible(task.first_position).start / PANEL * PANEL..task.first_position + tokens;
-        let own_heads = |token| {
-            queries[task.first_row + token].chunks(head_dim).skip(task.kv_head * group).take(group)
-        };
-        let queries: Vec<&[f32]> = (0..tokens).flat_map(own_heads).collect();
-
-        let mut scores = Scratch::zeros(queries.len(), span.len().next_multiple_of(PANEL));
-        task.sequence.log(self.keys).scores(
-            task.kv_head,
-            span.clone(),
-            &queries,
-            &mut scores.tile(),
-        );
-        let mut totals = Vec::with_capacity(queries.len());
-        for (query, scores) in scores.iter_mut().enumerate() {
-            let (token, head) = (query / group, task.kv_head * group + query % group);
-            let visible = self.visible(task.first_position + token);
-            let seen = visible.start - span.start..visible.end - span.start;
-            vector::scale(&mut scores[seen.clone()], scale);
-            if let Some(adjust) = adjust {
-                adjust(task.first_row + token, head, visible.start, &mut scores[seen.clone()]);
-            }
-            scores[..seen.start].fill(f32::NEG_INFINITY);
-            scores[seen.end..].fill(f32::NEG_INFINITY);
-            totals.push(vector::exponentiate(scores, vector::max(scores)));
-        }
-
-        let mut mixed = Scratch::zeros(queries.len(), head_dim.next_multiple_of(PANEL));
-        let weights: Vec<&[f32]> = scores.iter().collect();
-        task.sequence.log(self.values).mix(task.kv_head, span, &weights, &mut mixed.tile());
-        for (query, (mixed, total)) in mixed.iter_mut().zip(totals).enumerate() {
-            vector::scale(mixed, 1.0 / total);
-            task.out.row(query / group)[query % group * head_dim..][..head_dim]
-                .copy_from_slice(&mixed[..head_dim]);
-        }
+    fn scratch_values(&self) -> usize {
+        (4 + usize::from(self.variant.gated)) * self.shape.heads * self.shape.head_dim
     }
 }

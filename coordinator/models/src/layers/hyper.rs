@@ -2,255 +2,168 @@
 //! that depend on the token.
 
 use anyhow::Result;
-use coli_kernels::Rows;
-use coli_kernels::vector::{self, sigmoid, silu};
+use coli_device::ops::{HyperGains, HyperShape, Norm, Unary};
+use coli_device::{Device, Gate, Tensor, Weight};
 use serde::Deserialize;
+use serde_json::Value;
 
-use super::config::within;
-use super::norm::{RmsNorm, inverse_rms};
-use super::residual::{Connection, Stream};
-use super::scalar::Gate;
-use crate::model::{Batch, Compute, Linear, Role, Scope, Vector};
+use super::mixer::Context;
+use super::norm::{rms_norm, zero_centred_norm};
+use super::residual::{Branch, Connection, Stream};
+use crate::config::{parse, within};
+use crate::quant::Role;
+use crate::scope::Scope;
 
 const MAX_STREAMS: usize = 64;
 
 #[derive(Deserialize)]
-pub struct HyperConfig {
+struct Config {
     hidden_size: usize,
     hc_mult: usize,
     hc_sinkhorn_iters: Option<usize>,
     hc_eps: Option<f32>,
 }
 
-/// What all manifold-constrained hyper-connections (mHC) of a model have in common.
-#[derive(Clone, Copy)]
-pub struct HyperShape {
-    pub streams: usize,
+/// Declares a model's manifold-constrained hyper-connections (mHC).
+pub struct Mhc {
+    pub shape: HyperShape,
     hidden: usize,
-    iterations: usize,
-    gain_epsilon: f32,
-    norm_epsilon: f32,
 }
 
-impl HyperConfig {
-    pub fn shape(&self, norm_epsilon: f32) -> Result<HyperShape> {
-        Ok(HyperShape {
-            streams: within("hc_mult", self.hc_mult, 1..=MAX_STREAMS)?,
-            hidden: self.hidden_size,
-            iterations: within(
-                "hc_sinkhorn_iters",
-                self.hc_sinkhorn_iters.unwrap_or(20),
-                1..=1000,
-            )?,
-            gain_epsilon: self.hc_eps.unwrap_or(1e-6),
-            norm_epsilon,
-        })
-    }
-}
-
-/// An mHC. A token's gains are one per stream to read, one per stream to write, and then a doubly
-/// stochastic matrix that mixes the streams.
 pub struct HyperConnection {
-    shape: HyperShape,
-    /// Without it the streams are averaged.
-    projection: Option<Projection>,
-    norm: RmsNorm,
+    streams: usize,
+    /// Without a projection to gains, the streams are averaged.
+    projection: Option<(Weight, HyperGains)>,
+    norm: Norm,
 }
 
-struct Projection {
-    matrix: Linear,
-    bias: Vector,
-    /// One for each kind of gain.
-    scales: Vector,
-}
+impl Mhc {
+    pub fn parse(json: &Value, norm_epsilon: f32) -> Result<Self> {
+        let config: Config = parse(json)?;
+        let iterations = config.hc_sinkhorn_iters.unwrap_or(20);
+        let shape = HyperShape {
+            streams: within("hc_mult", config.hc_mult, 1..=MAX_STREAMS)?,
+            sinkhorn_iterations: within("hc_sinkhorn_iters", iterations, 1..=1000)?,
+            gain_epsilon: config.hc_eps.unwrap_or(1e-6),
+            norm_epsilon,
+        };
+        Ok(Self { shape, hidden: config.hidden_size })
+    }
 
-impl HyperShape {
-    /// A block's two connections, given the names of their norms.
-    pub fn connections(self, scope: &Scope, [first, second]: [&str; 2]) -> [HyperConnection; 2] {
-        let gains = (2 + self.streams) * self.streams;
-        [("hc_attn", first), ("hc_ffn", second)].map(|(name, norm)| HyperConnection {
-            projection: Some(self.projection(scope, name, gains, 3)),
-            ..self.mean(scope, norm)
-        })
+    /// A sublayer's connection, whose tensors start with `name`.
+    pub fn connection(&self, scope: &Scope, name: &str, norm: &str) -> HyperConnection {
+        let gains = (2 + self.shape.streams) * self.shape.streams;
+        let projection = Some(self.projection(scope, name, gains, 3));
+        HyperConnection { projection, ..self.mean(scope, norm) }
     }
 
     /// An exit that weighs the streams.
-    pub fn head(self, scope: &Scope, norm: &str) -> HyperConnection {
-        let projection = Some(self.projection(scope, "hc_head", self.streams, 1));
+    pub fn head(&self, scope: &Scope, norm: &str) -> HyperConnection {
+        let projection = Some(self.projection(scope, "hc_head", self.shape.streams, 1));
         HyperConnection { projection, ..self.mean(scope, norm) }
     }
 
     /// An exit that averages the streams.
-    pub fn mean(self, scope: &Scope, norm: &str) -> HyperConnection {
-        let norm = RmsNorm::new(scope, norm, self.hidden, self.norm_epsilon);
-        HyperConnection { shape: self, projection: None, norm }
+    pub fn mean(&self, scope: &Scope, norm: &str) -> HyperConnection {
+        let norm = rms_norm(scope, norm, self.hidden, self.shape.norm_epsilon);
+        HyperConnection { streams: self.shape.streams, projection: None, norm }
     }
 
-    fn projection(self, scope: &Scope, name: &str, gains: usize, kinds: usize) -> Projection {
-        let slice = scope.slice(&format!("{name}_fn"), gains, self.streams * self.hidden);
-        Projection {
-            matrix: scope.matrix(slice, Role::Wide),
-            bias: scope.vector(&format!("{name}_base"), &[gains]),
-            scales: scope.vector(&format!("{name}_scale"), &[kinds]),
-        }
-    }
-
-    /// Sinkhorn's iteration: rows and columns are made to sum to 1 in turn.
-    fn balance(self, matrix: &mut [f32]) {
-        let Self { streams, iterations, gain_epsilon, .. } = self;
-        matrix.chunks_mut(streams).for_each(vector::softmax);
-        matrix.iter_mut().for_each(|gain| *gain += gain_epsilon);
-        let mut normalise = |line_stride: usize, step: usize| {
-            for line in 0..streams {
-                let cells = (0..streams).map(|cell| line * line_stride + cell * step);
-                let total = cells.clone().map(|cell| matrix[cell]).sum::<f32>() + gain_epsilon;
-                cells.for_each(|cell| matrix[cell] /= total);
-            }
-        };
-        normalise(1, streams);
-        for _ in 1..iterations {
-            normalise(streams, 1);
-            normalise(1, streams);
-        }
-    }
-}
-
-impl HyperConnection {
-    fn gains(&self, compute: Compute, rows: &Rows) -> Rows {
-        let HyperShape { streams, gain_epsilon, norm_epsilon, .. } = self.shape;
-        let Some(Projection { matrix, bias, scales }) = &self.projection else {
-            return Rows::from_values(streams, vec![1.0 / streams as f32; rows.len() * streams]);
-        };
-        let mut gains = matrix.forward(compute, rows);
-        compute.thread_pool.for_each(gains.iter_mut().zip(rows.iter()), |(gains, row)| {
-            // The norm has no weight, so it can follow the projection.
-            let normaliser = inverse_rms(row, norm_epsilon);
-            for (index, (gain, bias)) in gains.iter_mut().zip(&bias[..]).enumerate() {
-                let kind = (index / streams).min(2);
-                let logit = *gain * normaliser * scales[kind] + bias;
-                *gain = match kind {
-                    0 => sigmoid(logit) + gain_epsilon,
-                    1 => 2.0 * sigmoid(logit),
-                    _ => logit,
-                };
-            }
-            if let Some(mixing) = gains.get_mut(2 * streams..) {
-                self.shape.balance(mixing);
-            }
-        });
-        gains
+    fn projection(
+        &self,
+        scope: &Scope,
+        name: &str,
+        gains: usize,
+        kinds: usize,
+    ) -> (Weight, HyperGains) {
+        let slice = scope.slice(&format!("{name}_fn"), gains, self.shape.streams * self.hidden);
+        let bias = scope.vector(&format!("{name}_base"), &[gains]);
+        let scales = scope.vector(&format!("{name}_scale"), &[kinds]);
+        (scope.matrix(slice, Role::Wide), HyperGains { shape: self.shape, bias, scales })
     }
 }
 
 impl Connection for HyperConnection {
-    fn read(&self, compute: Compute, stream: &Stream) -> (Rows, Rows) {
-        let (hidden, gains) = (self.shape.hidden, self.gains(compute, &stream.rows));
-        let mut input = Rows::zeros(stream.rows.len(), hidden);
-        input.update(compute.thread_pool, |index, row| {
-            for (stream, &gain) in stream.rows[index].chunks(hidden).zip(&gains[index]) {
-                vector::add_scaled(row, gain, stream);
-            }
-            self.norm.apply(row);
+    fn read(&self, device: &dyn Device, stream: &Stream) -> Branch {
+        let gains = self.projection.as_ref().map(|(weight, op)| {
+            let mut gains = device.linear(weight, &stream.hidden);
+            device.hyper_gains(op, &stream.hidden, &mut gains);
+            gains
         });
-        (input, gains)
+        let mut input = device.sum_streams(&stream.hidden, self.streams, gains.as_ref());
+        device.norm(&self.norm, &mut input);
+        Branch { input, gains: gains.unwrap_or_default() }
     }
 
-    fn write(
-        &self,
-        compute: Compute,
-        stream: &mut Stream,
-        _: &mut Batch,
-        gains: &Rows,
-        output: Rows,
-    ) {
-        let HyperShape { streams, hidden, .. } = self.shape;
-        stream.rows.update(compute.thread_pool, |index, row| {
-            let (before, (written, mixing)) =
-                (row.to_vec(), gains[index][streams..].split_at(streams));
-            for (to, stream) in row.chunks_mut(hidden).enumerate() {
-                let gain = written[to];
-                vector::combine(stream, &output[index], |_, output| gain * output);
-                for (from, before) in before.chunks(hidden).enumerate() {
-                    vector::add_scaled(stream, mixing[from * streams + to], before);
-                }
-            }
-        });
+    fn write(&self, ctx: &mut Context, stream: &mut Stream, gains: &Tensor, output: Tensor) {
+        ctx.device.mix_streams(&mut stream.hidden, gains, &output);
     }
 
     fn scratch_values(&self) -> usize {
-        self.shape.streams * self.shape.hidden
+        self.streams * self.norm.group
     }
+}
+
+#[derive(Deserialize)]
+pub struct GatedStreamsConfig {
+    hidden_size: usize,
+    pub hc_count: usize,
+    hc_lowrank: usize,
 }
 
 /// Streams that never mix. Each value is read through a gate of its own.
 pub struct GatedStreams {
     streams: usize,
-    hidden: usize,
-    norm: RmsNorm,
-    down: Linear,
-    up: Linear,
-    /// An exit has none.
-    write_gains: Option<Linear>,
+    norm: Norm,
+    down: Weight,
+    up: Weight,
+    /// An exit only reads, and has none.
+    write_gains: Option<Weight>,
 }
 
 impl GatedStreams {
-    pub fn exit(scope: &Scope, [streams, hidden, rank]: [usize; 3], epsilon: f32) -> Result<Self> {
-        let width = within("hc_count", streams, 1..=MAX_STREAMS)? * hidden;
+    pub fn exit(scope: &Scope, config: &GatedStreamsConfig, epsilon: f32) -> Result<Self> {
+        let streams = within("hc_count", config.hc_count, 1..=MAX_STREAMS)?;
+        let (group, rank) = (config.hidden_size, config.hc_lowrank);
         Ok(Self {
             streams,
-            hidden,
-            norm: RmsNorm::new(scope, "hc_norm", width, epsilon).plus_one().in_pieces(hidden),
-            down: scope.linear("input_mix_weight_down", rank, width, Role::Sensitive),
-            up: scope.linear("input_mix_weight_up", width, rank, Role::Sensitive),
+            norm: Norm { group, ..zero_centred_norm(scope, "hc_norm", streams * group, epsilon) },
+            down: scope.linear("input_mix_weight_down", rank, streams * group, Role::Sensitive),
+            up: scope.linear("input_mix_weight_up", streams * group, rank, Role::Sensitive),
             write_gains: None,
         })
     }
 
-    /// `sizes` are the streams' count and width, and the rank of the gates.
-    pub fn new(scope: &Scope, sizes: [usize; 3], epsilon: f32) -> Result<Self> {
-        let (exit, [streams, hidden, _]) = (Self::exit(scope, sizes, epsilon)?, sizes);
-        let gains = scope.linear("block_inject_weight", streams, streams * hidden, Role::Wide);
+    pub fn new(scope: &Scope, config: &GatedStreamsConfig, epsilon: f32) -> Result<Self> {
+        let exit = Self::exit(scope, config, epsilon)?;
+        let gains = scope.linear("block_inject_weight", exit.streams, exit.down.cols, Role::Wide);
         Ok(Self { write_gains: Some(gains), ..exit })
     }
 }
 
 impl Connection for GatedStreams {
-    fn read(&self, compute: Compute, stream: &Stream) -> (Rows, Rows) {
-        let share = 1.0 / self.streams as f32;
-        let mut normed = self.norm.forward(compute, &stream.rows);
+    fn read(&self, device: &dyn Device, stream: &Stream) -> Branch {
+        let share = Unary::Scale(1.0 / self.streams as f32);
+        let mut normed = device.normed(&self.norm, &stream.hidden);
         let [mut low_rank, mut gains] = match &self.write_gains {
-            Some(gains) => Linear::forward_all(compute, [&self.down, gains], &normed),
-            None => [self.down.forward(compute, &normed), Rows::default()],
+            Some(gains) => device.linears([&self.down, gains], &normed),
+            None => [device.linear(&self.down, &normed), Tensor::default()],
         };
-        vector::map(low_rank.values_mut(), |value| silu(value * share));
-        vector::map(gains.values_mut(), |value| 2.0 * sigmoid(value * share));
-        let gates = self.up.forward(compute, &low_rank);
-        normed.update(compute.thread_pool, |index, row| Gate::Sigmoid.apply(row, &gates[index]));
-        let mut input = Rows::zeros(normed.len(), self.hidden);
-        input.update(compute.thread_pool, |index, row| {
-            normed[index]
-                .chunks(self.hidden)
-                .for_each(|gated| vector::add_scaled(row, share, gated));
-        });
-        (input, gains)
+        for op in [share, Unary::Silu] {
+            device.map(op, &mut low_rank);
+        }
+        for op in [share, Unary::Sigmoid, Unary::Scale(2.0)] {
+            device.map(op, &mut gains);
+        }
+        device.gate(Gate::Sigmoid, &mut normed, &device.linear(&self.up, &low_rank));
+        Branch { input: device.sum_streams(&normed, self.streams, None), gains }
     }
 
-    fn write(
-        &self,
-        compute: Compute,
-        stream: &mut Stream,
-        _: &mut Batch,
-        gains: &Rows,
-        output: Rows,
-    ) {
-        stream.rows.update(compute.thread_pool, |index, row| {
-            for (stream, &gain) in row.chunks_mut(self.hidden).zip(&gains[index]) {
-                vector::add_scaled(stream, gain, &output[index]);
-            }
-        });
+    fn write(&self, ctx: &mut Context, stream: &mut Stream, gains: &Tensor, output: Tensor) {
+        ctx.device.add_to_streams(&mut stream.hidden, gains, &output);
     }
 
     fn scratch_values(&self) -> usize {
-        2 * self.streams * self.hidden
+        2 * self.down.cols
     }
 }

@@ -1,15 +1,16 @@
 //! Kimi delta attention (KDA): the delta rule with a decay for each key channel.
 
 use anyhow::{Result, ensure};
-use coli_kernels::Rows;
+use coli_device::ops::{Conv1d, ConvOutput, Decay, DeltaInput, DeltaShape};
+use coli_device::{Gate, Tensor, Weight};
 use serde::Deserialize;
 
-use super::convolution::{Convolution, Finish, Taps};
-use super::delta::{Decay, DeltaInput, DeltaRule, DeltaShape};
-use super::norm::RmsNorm;
-use super::scalar::Gate;
-use super::transformer::{Mixer, Shared};
-use crate::model::{Batch, Compute, Linear, Role, Scope};
+use super::conv1d::{conv_shape, conv1d};
+use super::delta_net::GatedDeltaRule;
+use super::mixer::{Context, Mixer};
+use super::norm::rms_norm;
+use crate::quant::Role;
+use crate::scope::Scope;
 
 /// A config's `linear_attn_config`.
 #[derive(Deserialize)]
@@ -23,17 +24,20 @@ pub struct KdaConfig {
 }
 
 pub struct Kda {
-    /// Query, key and value.
-    projections: [Linear; 3],
-    convolutions: [Convolution; 3],
-    /// Down and up.
-    decay: [Linear; 2],
-    strength: Linear,
-    gate: Linear,
-    /// Where `gate` is of low rank.
-    gate_up: Option<Linear>,
-    rule: DeltaRule,
-    output: Linear,
+    q_proj: Weight,
+    k_proj: Weight,
+    v_proj: Weight,
+    q_conv: Conv1d,
+    k_conv: Conv1d,
+    v_conv: Conv1d,
+    decay_down: Weight,
+    decay_up: Weight,
+    beta_proj: Weight,
+    gate: Weight,
+    /// This follows `gate` where that is of low rank.
+    gate_up: Option<Weight>,
+    rule: GatedDeltaRule,
+    o_proj: Weight,
 }
 
 impl Kda {
@@ -46,9 +50,8 @@ impl Kda {
         );
         let shape =
             DeltaShape { key_heads: heads, value_heads: heads, key_dim: dim, value_dim: dim };
-        let width = shape.key_width();
-        let taps =
-            Taps::new("short_conv_kernel_size", config.short_conv_kernel_size, Finish::Silu)?;
+        let (width, taps) = (shape.key_width(), config.short_conv_kernel_size);
+        let conv = conv_shape("short_conv_kernel_size", taps, ConvOutput::Silu)?;
         // Kimi K3 pads `A_log` to the length of a head, but it still holds one rate for each head.
         let padded = dim > heads && scope.shape("A_log") == Some(&[dim]);
         let decay = Decay {
@@ -62,39 +65,40 @@ impl Kda {
         } else {
             (small("g_a_proj", dim, hidden), Some(small("g_b_proj", width, dim)))
         };
-        let norm = RmsNorm::new(scope, "o_norm", dim, epsilon);
+        let norm = rms_norm(scope, "o_norm", dim, epsilon);
         Ok(Self {
-            projections: ["q_proj", "k_proj", "v_proj"]
-                .map(|name| scope.linear(name, width, hidden, Role::Bulk)),
-            convolutions: ["q_conv1d", "k_conv1d", "v_conv1d"]
-                .map(|name| Convolution::new(scope, name, width, taps)),
-            decay: [small("f_a_proj", dim, hidden), small("f_b_proj", width, dim)],
-            strength: small("b_proj", heads, hidden),
+            q_proj: scope.linear("q_proj", width, hidden, Role::Bulk),
+            k_proj: scope.linear("k_proj", width, hidden, Role::Bulk),
+            v_proj: scope.linear("v_proj", width, hidden, Role::Bulk),
+            q_conv: conv1d(scope, "q_conv1d", width, conv),
+            k_conv: conv1d(scope, "k_conv1d", width, conv),
+            v_conv: conv1d(scope, "v_conv1d", width, conv),
+            decay_down: small("f_a_proj", dim, hidden),
+            decay_up: small("f_b_proj", width, dim),
+            beta_proj: small("b_proj", heads, hidden),
             gate,
             gate_up,
-            rule: DeltaRule::new(scope, shape, decay, (norm, Gate::Sigmoid))?,
-            output: scope.linear("o_proj", hidden, width, Role::Bulk),
+            rule: GatedDeltaRule::new(scope, shape, decay, norm, Gate::Sigmoid)?,
+            o_proj: scope.linear("o_proj", hidden, width, Role::Bulk),
         })
     }
 }
 
 impl Mixer for Kda {
-    fn forward(&self, compute: Compute, input: &Rows, batch: &mut Batch, _: &mut Shared) -> Rows {
-        let ([query, key, value], [decay_down, decay_up]) = (&self.projections, &self.decay);
-        let all = [query, key, value, decay_down, &self.strength, &self.gate];
-        let [mut queries, mut keys, mut values, decays, strengths, mut gates] =
-            Linear::forward_all(compute, all, input);
-        for (convolution, rows) in
-            self.convolutions.iter().zip([&mut queries, &mut keys, &mut values])
-        {
-            convolution.apply(compute, batch, rows);
-        }
+    fn forward(&self, ctx: &mut Context, x: &Tensor) -> Tensor {
+        let (device, Self { q_proj, k_proj, v_proj, decay_down, beta_proj, gate, .. }) =
+            (ctx.device, self);
+        let [mut queries, mut keys, mut values, decays, beta_logits, mut gates] =
+            device.linears([q_proj, k_proj, v_proj, decay_down, beta_proj, gate], x);
+        device.conv1d(&self.q_conv, ctx.batch, &mut queries);
+        device.conv1d(&self.k_conv, ctx.batch, &mut keys);
+        device.conv1d(&self.v_conv, ctx.batch, &mut values);
         if let Some(up) = &self.gate_up {
-            gates = up.forward(compute, &gates);
+            gates = device.linear(up, &gates);
         }
-        let decays = decay_up.forward(compute, &decays);
-        let input = DeltaInput { queries, keys, values, decays, strengths, gates };
-        self.output.forward(compute, &self.rule.forward(compute, batch, input))
+        let decay_logits = device.linear(&self.decay_up, &decays);
+        let input = DeltaInput { queries, keys, values, decay_logits, beta_logits };
+        device.linear(&self.o_proj, &self.rule.forward(ctx, input, &gates))
     }
 
     fn scratch_values(&self) -> usize {

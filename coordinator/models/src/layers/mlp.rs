@@ -1,17 +1,24 @@
 //! The gated MLP of dense layers and shared experts.
 
 use coli_checkpoint::expert::ExpertNames;
-use coli_kernels::{Activation, Rows, vector};
+use coli_device::ops::Unary;
+use coli_device::{Device, Tensor, Vector, Weight};
+use coli_kernels::Activation;
 
-use crate::model::{Compute, Linear, Role, Scope, Vector};
+use crate::quant::Role;
+use crate::scope::Scope;
 
-/// What a family calls gate, up and down.
+/// What a family calls an MLP's three matrices.
 #[derive(Clone, Copy)]
-pub struct MlpNames([&'static str; 3]);
+pub struct MlpNames {
+    gate: &'static str,
+    up: &'static str,
+    down: &'static str,
+}
 
 impl MlpNames {
-    pub const PROJECTIONS: Self = Self(["gate_proj", "up_proj", "down_proj"]);
-    pub const NUMBERED: Self = Self(["w1", "w3", "w2"]);
+    pub const PROJECTIONS: Self = Self { gate: "gate_proj", up: "up_proj", down: "down_proj" };
+    pub const NUMBERED: Self = Self { gate: "w1", up: "w3", down: "w2" };
 
     /// The routed experts under `scope`: one by one, or stacked as `transformers` holds them.
     pub fn experts(self, scope: &Scope) -> ExpertNames {
@@ -19,15 +26,19 @@ impl MlpNames {
         if scope.has(&gate_up) == Some(true) {
             return ExpertNames::Stacked { gate_up, down, interleaved: false };
         }
-        let [gate, up, down] = self.0.map(|name| format!("experts.{{e}}.{name}.weight"));
-        ExpertNames::Separate { gate, up, down }
+        let tensor = |name| format!("experts.{{e}}.{name}.weight");
+        ExpertNames::Separate {
+            gate: tensor(self.gate),
+            up: tensor(self.up),
+            down: tensor(self.down),
+        }
     }
 }
 
 pub struct Mlp {
-    /// Gate, up and down.
-    pub projections: [Linear; 3],
-    pub inner: usize,
+    pub gate: Weight,
+    pub up: Weight,
+    pub down: Weight,
     pub activation: Activation,
     /// One number that multiplies the output.
     pub scale: Option<Vector>,
@@ -36,28 +47,30 @@ pub struct Mlp {
 impl Mlp {
     pub fn new(
         scope: &Scope,
-        MlpNames([gate, up, down]): MlpNames,
-        (hidden, inner): (usize, usize),
+        names: MlpNames,
+        hidden: usize,
+        inner: usize,
         activation: Activation,
     ) -> Self {
-        let projections = [(gate, inner, hidden), (up, inner, hidden), (down, hidden, inner)]
-            .map(|(name, rows, cols)| scope.linear(name, rows, cols, Role::Bulk));
-        Self { projections, inner, activation, scale: None }
+        Self {
+            gate: scope.linear(names.gate, inner, hidden, Role::Bulk),
+            up: scope.linear(names.up, inner, hidden, Role::Bulk),
+            down: scope.linear(names.down, hidden, inner, Role::Bulk),
+            activation,
+            scale: None,
+        }
     }
 
-    pub fn forward(&self, compute: Compute, input: &Rows) -> Rows {
-        let [gate, up, down] = &self.projections;
-        let [mut inner, up] = Linear::forward_all(compute, [gate, up], input);
-        inner.update(compute.thread_pool, |index, row| self.activation.apply(row, &up[index]));
+    pub fn forward(&self, device: &dyn Device, x: &Tensor) -> Tensor {
+        let [mut inner, up] = device.linears([&self.gate, &self.up], x);
+        device.glu(self.activation, &mut inner, &up);
         drop(up);
-        let mut output = down.forward(compute, &inner);
-        if let Some(scale) = &self.scale {
-            vector::scale(output.values_mut(), scale[0]);
-        }
+        let mut output = device.linear(&self.down, &inner);
+        self.scale.iter().for_each(|scale| device.map(Unary::Scale(scale[0]), &mut output));
         output
     }
 
     pub fn scratch_values(&self) -> usize {
-        2 * self.inner
+        2 * self.gate.rows
     }
 }

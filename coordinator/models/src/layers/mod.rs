@@ -1,15 +1,12 @@
 //! The building blocks that families share.
 
 pub mod attention;
-pub mod config;
-pub mod convolution;
-pub mod decoder;
-pub mod delta;
-pub mod gathered;
-pub mod grouped;
+pub mod conv1d;
+pub mod delta_net;
 pub mod hyper;
 pub mod indexer;
 pub mod kda;
+pub mod mixer;
 pub mod mla;
 pub mod mlp;
 pub mod moe;
@@ -19,6 +16,3 @@ pub mod pool;
 pub mod residual;
 pub mod rope;
 pub mod router;
-pub mod scalar;
-pub mod self_attention;
-pub mod transformer;

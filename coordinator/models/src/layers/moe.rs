@@ -1,35 +1,28 @@
 //! The coordinator's part of a mixture of experts: the router and the shared experts.
 
 use anyhow::Result;
-use coli_kernels::{Rows, vector};
+use coli_checkpoint::expert::ExpertNames;
+use coli_device::ops::{Norm, Unary};
+use coli_device::{Device, Tensor, Weight};
+use coli_kernels::{Activation, Rows};
 
 use super::mlp::Mlp;
-use super::norm::RmsNorm;
-use super::router::Router;
-use crate::model::{Compute, Linear, Routed, Routes};
+use super::router::{Choice, Route, Router, Routing, Scoring};
+use crate::scope::{ExpertShape, Scope};
 
 pub struct Moe {
     pub router: Router,
     pub shared: Vec<Mlp>,
     /// Its sigmoid weighs the shared experts.
-    pub shared_gate: Option<Linear>,
+    pub shared_gate: Option<Weight>,
     pub latent: Option<Latent>,
 }
 
 /// A narrower space in which the routed experts work.
 pub struct Latent {
-    pub down: Linear,
-    pub norm: Option<RmsNorm>,
-    pub up: Linear,
-}
-
-/// What is kept while the routed experts run.
-#[derive(Default)]
-pub struct Waiting {
-    /// The layer's input, where the routed experts got another.
-    input: Option<Rows>,
-    shared_weights: Rows,
-    shared_sum: Option<Rows>,
+    pub down: Weight,
+    pub norm: Option<Norm>,
+    pub up: Weight,
 }
 
 impl Moe {
@@ -37,59 +30,63 @@ impl Moe {
         Self { router, shared: shared.into_iter().collect(), shared_gate: None, latent: None }
     }
 
-    pub fn route(
-        &self,
-        compute: Compute,
-        input: Rows,
-        tokens: &[u32],
-    ) -> Result<(Routed, Waiting)> {
-        let (routes, shared_weights) = self.router.route(compute, &input, tokens)?;
-        let (input, kept) = match &self.latent {
-            Some(latent) => (latent.down.forward(compute, &input), Some(input)),
-            None => (input, None),
+    /// The weighted sum of the shared experts, if there are any.
+    pub fn run_shared(&self, device: &dyn Device, x: &Tensor, routes: &[Route]) -> Option<Tensor> {
+        let weights = if let Some(gate) = &self.shared_gate {
+            let mut weights = device.linear(gate, x);
+            device.map(Unary::Sigmoid, &mut weights);
+            Some(weights)
+        } else {
+            let routed: Vec<_> = routes.iter().flat_map(|route| &route.shared).copied().collect();
+            (!routed.is_empty()).then(|| device.write(Rows::from_values(self.shared.len(), routed)))
         };
-        Ok((Routed { input, routes }, Waiting { input: kept, shared_weights, shared_sum: None }))
-    }
-
-    pub fn guess(&self, compute: Compute, input: &Rows, tokens: &[u32]) -> Option<Routes> {
-        Some(self.router.route(compute, input, tokens).ok()?.0)
-    }
-
-    pub fn run_shared(&self, compute: Compute, waiting: &mut Waiting, routed_input: &Rows) {
-        let input = waiting.input.as_ref().unwrap_or(routed_input);
-        if let Some(gate) = &self.shared_gate {
-            waiting.shared_weights = gate.forward(compute, input);
-            vector::map(waiting.shared_weights.values_mut(), vector::sigmoid);
-        }
-        let weights = &waiting.shared_weights;
+        let mut sum = None;
         for (expert, mlp) in self.shared.iter().enumerate() {
-            let mut output = mlp.forward(compute, input);
-            output.update(compute.thread_pool, |index, row| {
-                if !weights.is_empty() {
-                    vector::scale(row, weights[index][expert]);
-                }
-                if let Some(sum) = &waiting.shared_sum {
-                    vector::add_scaled(row, 1.0, &sum[index]);
-                }
-            });
-            waiting.shared_sum = Some(output);
+            let mut output = mlp.forward(device, x);
+            weights.iter().for_each(|weights| device.scale_rows(&mut output, weights, expert));
+            sum.iter().for_each(|sum| device.add(&mut output, sum));
+            sum = Some(output);
         }
+        sum
     }
 
-    pub fn merge(&self, compute: Compute, waiting: Waiting, mut routed: Rows) -> Rows {
+    pub fn merge(&self, device: &dyn Device, mut routed: Tensor, shared: Option<Tensor>) -> Tensor {
         if let Some(Latent { norm, up, .. }) = &self.latent {
-            if let Some(norm) = norm {
-                norm.apply_all(compute, &mut routed);
-            }
-            routed = up.forward(compute, &routed);
+            norm.iter().for_each(|norm| device.norm(norm, &mut routed));
+            routed = device.linear(up, &routed);
         }
-        if let Some(shared) = &waiting.shared_sum {
-            routed.add(compute.thread_pool, shared);
-        }
+        shared.iter().for_each(|shared| device.add(&mut routed, shared));
         routed
     }
 
-    pub fn scratch_values(&self, hidden: usize) -> usize {
-        self.shared.first().map_or(0, |mlp| mlp.scratch_values() + 2 * hidden)
+    pub fn scratch_values(&self) -> usize {
+        self.shared.first().map_or(0, |mlp| mlp.scratch_values() + 2 * mlp.down.rows)
+    }
+}
+
+/// A layer's SwiGLU experts, chosen by a softmax.
+#[derive(Clone, Copy)]
+pub struct SoftmaxExperts {
+    pub count: usize,
+    pub top_k: usize,
+    pub hidden: usize,
+    pub inner: usize,
+    pub renormalise: bool,
+}
+
+impl SoftmaxExperts {
+    /// `router` and `names` are relative to `scope`.
+    pub fn declare(
+        self,
+        scope: &Scope,
+        layer: usize,
+        router: &str,
+        names: ExpertNames,
+    ) -> Result<Moe> {
+        let Self { count, top_k, hidden, inner, renormalise } = self;
+        let shape = ExpertShape { count, width: hidden, inner, activation: Activation::Silu };
+        scope.experts(layer, shape, names);
+        let routing = Routing::new(count, top_k, Scoring::Softmax, renormalise);
+        Ok(Moe::new(Router::new(&scope.at(router), hidden, routing, Choice::Scores)?, None))
     }
 }

@@ -1,18 +1,15 @@
-//! Rotary position embedding.
+//! The frequencies of rotary position embedding (RoPE), with YaRN's scaling for long contexts.
 
 use std::f64::consts::TAU;
-use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
-use coli_kernels::Rows;
-use coli_kernels::simd::vectorised;
+use coli_device::ops::Rope;
 use serde::Deserialize;
-
-use crate::model::Compute;
 
 /// The rotary fields of a config, in the older and the newer spelling.
 #[derive(Deserialize)]
 pub struct RopeConfig {
+    max_position_embeddings: Option<usize>,
     rope_theta: Option<f64>,
     partial_rotary_factor: Option<f64>,
     rope_scaling: Option<Parameters>,
@@ -30,7 +27,10 @@ struct Parameters {
     original_max_position_embeddings: Option<f64>,
     beta_fast: Option<f64>,
     beta_slow: Option<f64>,
+    truncate: Option<bool>,
     attention_factor: Option<f64>,
+    mscale: Option<f64>,
+    mscale_all_dim: Option<f64>,
 }
 
 impl RopeConfig {
@@ -60,128 +60,89 @@ impl RopeConfig {
         Ok((head_dim as f64 * share) as usize)
     }
 
-    /// Unscaled rotation of `width` values. Scaling that would be ignored is refused.
+    /// Unscaled RoPE of `width` values. Scaling that would be ignored is refused.
     pub fn plain(&self, width: usize, default_base: f64) -> Result<Rope> {
         if let Some((kind, _)) = self.scaling() {
             bail!(
                 "config.json asks for RoPE scaling of type {kind:?}, which this family does not support; remove it to run at the trained context"
             );
         }
-        Rope::new(width, self.base(default_base))
+        unscaled_rope(width, self.base(default_base))
     }
 
-    /// Rotation with the config's YaRN, if it has one, but without YaRN's magnitude factor.
-    pub fn yarn(&self, width: usize, base: f64) -> Result<Rope> {
-        let plain = Rope::new(width, base)?;
-        let Some((kind, yarn)) = self.scaling() else { return Ok(plain) };
-        let ("yarn", Some(factor @ 1.0..), Some(trained @ 1.0..), None | Some(1.0)) =
-            (kind, yarn.factor, yarn.original_max_position_embeddings, yarn.attention_factor)
-        else {
-            bail!(
-                "config.json's RoPE scaling must be \"yarn\" with a factor, an original_max_position_embeddings and no attention_factor"
-            );
-        };
+    /// RoPE with the config's YaRN, if it has one.
+    pub fn scaled(&self, width: usize, base: f64) -> Result<Rope> {
+        let plain = unscaled_rope(width, base)?;
+        let Some(Yarn { factor, trained, settings }) = self.yarn()? else { return Ok(plain) };
         // Pairs that turned often within the trained context keep their frequency.
         let pair_turning =
             |turns: f64| width as f64 * (trained / (turns * TAU)).ln() / (2.0 * base.ln());
-        let first = pair_turning(yarn.beta_fast.unwrap_or(32.0)).floor().max(0.0);
-        let last = pair_turning(yarn.beta_slow.unwrap_or(1.0)).ceil().min(width as f64 - 1.0);
+        let mut first = pair_turning(settings.beta_fast.unwrap_or(32.0));
+        let mut last = pair_turning(settings.beta_slow.unwrap_or(1.0));
+        if settings.truncate != Some(false) {
+            (first, last) = (first.floor(), last.ceil());
+        }
+        (first, last) = (first.max(0.0), last.min(width as f64 - 1.0));
         let span = if last == first { 0.001 } else { last - first };
         let stretch = |(pair, frequency): (usize, &f32)| {
             let slowed = ((pair as f64 - first) / span).clamp(0.0, 1.0) as f32;
             frequency / factor as f32 * slowed + frequency * (1.0 - slowed)
         };
-        Ok(Rope { frequencies: plain.frequencies.iter().enumerate().map(stretch).collect() })
+        let growth = |mscale: f64| 1.0 + 0.1 * mscale * factor.ln();
+        let magnitude = match (settings.attention_factor, settings.mscale, settings.mscale_all_dim)
+        {
+            (Some(given), ..) => given,
+            (_, Some(own), Some(all)) if own != 0.0 && all != 0.0 => growth(own) / growth(all),
+            _ => growth(1.0),
+        };
+        let frequencies = plain.frequencies.iter().enumerate().map(stretch).collect();
+        Ok(Rope { frequencies, magnitude: magnitude as f32 })
     }
-}
 
-#[derive(Clone, PartialEq)]
-pub struct Rope {
-    frequencies: Arc<[f32]>,
-}
-
-/// The cosines and then the sines of each row's position. Layers share them.
-pub struct Angles(Rows);
-
-impl Rope {
-    /// Turns `width` values of a head.
-    pub fn new(width: usize, base: f64) -> Result<Self> {
+    /// YaRN's frequencies alone, for a family that was trained without its attention factor.
+    pub fn scaled_frequencies(&self, width: usize, base: f64) -> Result<Rope> {
+        let factor = self.yarn()?.and_then(|yarn| yarn.settings.attention_factor);
         ensure!(
-            width.is_multiple_of(2) && base > 0.0,
-            "config.json implies RoPE over {width} values with base {base}, which is impossible"
+            factor.is_none_or(|factor| factor == 1.0),
+            "config.json gives YaRN an attention_factor, which this family does not support; remove it"
         );
-        let frequency = |pair| 1.0 / base.powf(f64::from(2.0 * pair as f32 / width as f32)) as f32;
-        Ok(Self { frequencies: (0..width / 2).map(frequency).collect() })
+        Ok(Rope { magnitude: 1.0, ..self.scaled(width, base)? })
     }
 
-    pub fn width(&self) -> usize {
-        2 * self.frequencies.len()
+    /// The longest context. People who add YaRN to a config leave the trained length in place.
+    pub fn context(&self) -> Result<Option<usize>> {
+        let stretched = self.yarn()?.map(|yarn| (yarn.factor * yarn.trained) as u32 as usize);
+        Ok(self.max_position_embeddings.max(stretched))
     }
 
-    pub fn angles(&self, compute: Compute, positions: &[usize]) -> Angles {
-        let mut angles = Rows::zeros(positions.len(), self.width());
-        angles.update(compute.thread_pool, |index, row| {
-            let (cosines, sines) = row.split_at_mut(self.frequencies.len());
-            for ((cosine, sine), frequency) in cosines.iter_mut().zip(sines).zip(&*self.frequencies)
-            {
-                // The product is rounded to f32, as it was in training.
-                let turn = f64::from(positions[index] as f32 * frequency).sin_cos();
-                (*sine, *cosine) = (turn.0 as f32, turn.1 as f32);
-            }
-        });
-        Angles(angles)
+    fn yarn(&self) -> Result<Option<Yarn<'_>>> {
+        let Some((kind, settings)) = self.scaling() else { return Ok(None) };
+        let longest = self.max_position_embeddings.map(|tokens| tokens as f64);
+        let trained = settings.original_max_position_embeddings.or(longest);
+        let ("yarn", Some(factor @ 1.0..), Some(trained @ 1.0..)) =
+            (kind, settings.factor, trained)
+        else {
+            bail!(
+                "config.json asks for RoPE scaling of type {kind:?}; only \"yarn\" with a factor of 1 or more is supported, so set that or remove the scaling"
+            );
+        };
+        Ok(Some(Yarn { factor, trained, settings }))
     }
 }
 
-impl Angles {
-    /// Rotates the start of `head`, pairing each value of its first half with one of the second.
-    pub fn rotate_halves(&self, row: usize, head: &mut [f32]) {
-        let (cosines, sines) = self.0[row].split_at(self.0.width() / 2);
-        let (firsts, seconds) = head.split_at_mut(cosines.len());
-        vectorised(
-            #[inline(always)]
-            || {
-                for ((first, second), (cosine, sine)) in
-                    firsts.iter_mut().zip(seconds).zip(cosines.iter().zip(sines))
-                {
-                    (*first, *second) =
-                        (*first * cosine - *second * sine, *second * cosine + *first * sine);
-                }
-            },
-        );
-    }
+struct Yarn<'a> {
+    factor: f64,
+    /// The context length before it was stretched.
+    trained: f64,
+    settings: &'a Parameters,
+}
 
-    /// Rotates the start of `head`, pairing neighbours.
-    pub fn rotate_first_pairs(&self, row: usize, head: &mut [f32]) {
-        self.turn_pairs(row, head, 1.0);
-    }
-
-    /// Rotates the end of `head`, pairing neighbours.
-    pub fn rotate_last_pairs(&self, row: usize, head: &mut [f32]) {
-        self.turn_pairs(row, self.last(head), 1.0);
-    }
-
-    /// Undoes [`Self::rotate_last_pairs`].
-    pub fn restore_last_pairs(&self, row: usize, head: &mut [f32]) {
-        self.turn_pairs(row, self.last(head), -1.0);
-    }
-
-    fn last<'a>(&self, head: &'a mut [f32]) -> &'a mut [f32] {
-        let start = head.len() - self.0.width();
-        &mut head[start..]
-    }
-
-    fn turn_pairs(&self, row: usize, values: &mut [f32], direction: f32) {
-        let (cosines, sines) = self.0[row].split_at(self.0.width() / 2);
-        vectorised(
-            #[inline(always)]
-            || {
-                let pairs = values.as_chunks_mut().0.iter_mut();
-                for ([even, odd], (cosine, sine)) in pairs.zip(cosines.iter().zip(sines)) {
-                    let sine = sine * direction;
-                    (*even, *odd) = (*even * cosine - *odd * sine, *odd * cosine + *even * sine);
-                }
-            },
-        );
-    }
+/// RoPE that turns `width` values of a head.
+pub fn unscaled_rope(width: usize, base: f64) -> Result<Rope> {
+    ensure!(
+        width.is_multiple_of(2) && base > 0.0,
+        "config.json implies RoPE over {width} values with base {base}, which is impossible"
+    );
+    let frequency = |pair| 1.0 / base.powf(f64::from(2.0 * pair as f32 / width as f32)) as f32;
+    Ok(Rope { frequencies: (0..width / 2).map(frequency).collect(), magnitude: 1.0 })
 }

@@ -1,16 +1,32 @@
-//! Choosing a token's experts.
+//! Choosing a token's experts. The device computes the router's logits, and the host does the rest.
 
 use anyhow::{Result, ensure};
+use coli_device::{Device, Integers, Tensor, Vector, Weight, softplus};
 use coli_kernels::{Rows, vector};
 use serde::Deserialize;
 
-use super::scalar::softplus;
-use crate::model::{Compute, Integers, Linear, Role, Routes, Scope, Vector};
+use crate::quant::Role;
+use crate::scope::Scope;
 
-const ROWS_PER_TASK: usize = 64;
 const DAMAGED: &str = "download or convert the model again";
 
-type Route = Vec<(u32, f32)>;
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct WeightedExpert {
+    pub expert: u32,
+    pub weight: f32,
+}
+
+/// One token's experts.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Route {
+    /// These are in rising order of expert.
+    pub routed: Vec<WeightedExpert>,
+    /// The weight of each shared expert, in a family whose router gives one.
+    pub shared: Vec<f32>,
+}
+
+/// Picks so many experts by their scores, in rising order. Normally it takes the highest.
+pub type ChooseExperts<'a> = &'a dyn Fn(&[f32], usize) -> Vec<usize>;
 
 /// How a router's outputs become scores.
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
@@ -54,15 +70,15 @@ impl Routing {
 /// What picks the experts, besides their scores.
 pub enum Choice {
     Scores,
-    /// Added to the scores for the choice, but not for the weights.
+    /// The bias is added to the scores for the choice, but not for the weights.
     Biased(Vector),
-    /// Each token's experts, whatever the scores.
+    /// A table lists each token's experts, whatever the scores.
     Table(Integers),
 }
 
 pub struct Router {
     name: String,
-    gate: Linear,
+    gate: Weight,
     routing: Routing,
     choice: Choice,
     learned_scale: Option<Vector>,
@@ -94,35 +110,25 @@ impl Router {
         self.routing.top_k
     }
 
-    /// Each row's routes, and its weights for the [`Routing::shared`] experts.
-    pub fn route(&self, compute: Compute, input: &Rows, tokens: &[u32]) -> Result<(Routes, Rows)> {
-        let Routing { experts, shared, .. } = self.routing;
-        let logits = self.gate.forward(compute, input);
+    pub fn logits(
+        &self,
+        device: &dyn Device,
+        x: &Tensor,
+        tokens: &[u32],
+    ) -> Result<RouterLogits<'_>> {
+        let logits = device.read(device.linear(&self.gate, x))?;
         ensure!(
             vector::sum(logits.values()).is_finite(),
             "the router {} gave NaN or infinity, so its weights or earlier ones are damaged; {DAMAGED}",
             self.name
         );
-        let listed = |&token| self.listed(token).unwrap_or_default();
+        let mut listed = tokens.iter().flat_map(|&token| self.listed(token).unwrap_or_default());
         ensure!(
-            tokens.iter().flat_map(listed).all(|expert| (0..experts as i64).contains(expert)),
+            listed.all(|expert| (0..self.routing.experts as i64).contains(expert)),
             "the table of the router {} names an expert that does not exist; {DAMAGED}",
             self.name
         );
-        let mut routes = vec![Vec::new(); input.len()];
-        compute.thread_pool.for_each(
-            routes.chunks_mut(ROWS_PER_TASK).enumerate(),
-            |(band, routes)| {
-                for (row, route) in (band * ROWS_PER_TASK..).zip(routes) {
-                    *route = self.route_row(compute, &logits[row], tokens[row]);
-                }
-            },
-        );
-        let mut shared_weights = Vec::with_capacity(routes.len() * shared);
-        for route in &mut routes {
-            shared_weights.extend(route.drain(route.len() - shared..).map(|(_, weight)| weight));
-        }
-        Ok((Routes(routes), Rows::from_values(shared, shared_weights)))
+        Ok(RouterLogits { router: self, logits })
     }
 
     fn listed(&self, token: u32) -> Option<&[i64]> {
@@ -130,58 +136,70 @@ impl Router {
         table.chunks(self.routing.top_k).nth(token as usize)
     }
 
-    /// The shared experts come last, numbered on from the routed ones.
-    fn route_row(&self, compute: Compute, logits: &[f32], token: u32) -> Route {
-        let Routing { experts, scoring, renormalise, scale, shared, .. } = self.routing;
+    /// Bars the experts outside the best groups, and chooses among the rest.
+    fn best(&self, mut scores: Vec<f32>, choose: ChooseExperts) -> Vec<usize> {
+        let Routing { experts, top_k, groups, top_groups, .. } = self.routing;
+        if top_groups < groups {
+            let best_two = |group: &[f32]| {
+                vector::top_indices(group, 2).into_iter().map(|index| group[index]).sum()
+            };
+            let group_scores: Vec<f32> = scores.chunks(experts / groups).map(best_two).collect();
+            let kept = vector::top_indices(&group_scores, top_groups);
+            for (group, scores) in scores.chunks_mut(experts / groups).enumerate() {
+                if !kept.contains(&group) {
+                    scores.fill(f32::NEG_INFINITY);
+                }
+            }
+        }
+        choose(&scores, top_k)
+    }
+}
+
+/// A router's output for each row of a batch.
+pub struct RouterLogits<'m> {
+    router: &'m Router,
+    logits: Rows,
+}
+
+impl RouterLogits<'_> {
+    pub fn route(&self, row: usize, token: u32, choose: ChooseExperts) -> Route {
+        let (router, logits) = (self.router, &self.logits[row]);
+        let Routing { experts, scoring, renormalise, scale, shared, .. } = router.routing;
         let mut scores = logits[..experts].to_vec();
         match scoring {
             Scoring::Softmax => vector::softmax(&mut scores),
             Scoring::Sigmoid => vector::map(&mut scores, vector::sigmoid),
             Scoring::SqrtSoftplus => vector::map(&mut scores, |logit| softplus(logit).sqrt()),
         }
-        let mut chosen = match (&self.choice, self.listed(token)) {
+        let mut chosen = match (&router.choice, router.listed(token)) {
             (_, Some(listed)) => listed.iter().map(|&expert| expert as usize).collect(),
-            (Choice::Biased(bias), _) => self.best(
-                compute,
-                scores.iter().zip(&bias[..]).map(|(score, bias)| score + bias).collect(),
-            ),
-            _ => self.best(compute, logits[..experts].to_vec()),
+            (Choice::Biased(bias), _) => {
+                let biased = scores.iter().zip(&bias[..]).map(|(score, bias)| score + bias);
+                router.best(biased.collect(), choose)
+            }
+            _ => router.best(logits[..experts].to_vec(), choose),
         };
+        // The shared experts are numbered on from the routed ones.
         chosen.extend(experts..experts + shared);
         chosen.sort_unstable();
-        let weights = if shared > 0 {
+        let mut weights = if shared > 0 {
             normalised_sigmoids(chosen.iter().map(|&expert| logits[expert]))
         } else {
             let total: f32 = chosen.iter().map(|&expert| scores[expert]).sum();
             let divisor = if renormalise { total + 1e-20 } else { 1.0 };
             chosen.iter().map(|&expert| scores[expert] / divisor).collect()
         };
-        let scale = scale * self.learned_scale.as_ref().map_or(1.0, |learned| learned[0]);
-        let weigh = |(expert, weight): (usize, f32)| (expert as u32, weight * scale);
-        let mut route: Route = chosen.into_iter().zip(weights).map(weigh).collect();
+        let scale = scale * router.learned_scale.as_ref().map_or(1.0, |learned| learned[0]);
+        vector::scale(&mut weights, scale);
+        let shared = weights.split_off(weights.len() - shared);
+        let weigh = |(expert, weight)| WeightedExpert { expert: expert as u32, weight };
+        let mut routed: Vec<_> = chosen.into_iter().zip(weights).map(weigh).collect();
         // The table of a pruned model can name an expert twice.
-        route.dedup_by(|again, first| {
-            first.1 += if again.0 == first.0 { again.1 } else { 0.0 };
-            again.0 == first.0
+        routed.dedup_by(|again, first| {
+            first.weight += if again.expert == first.expert { again.weight } else { 0.0 };
+            again.expert == first.expert
         });
-        route
-    }
-
-    fn best(&self, compute: Compute, mut merits: Vec<f32>) -> Vec<usize> {
-        let Routing { experts, top_k, groups, top_groups, .. } = self.routing;
-        if top_groups < groups {
-            let best_two = |group: &[f32]| {
-                vector::top_indices(group, 2).into_iter().map(|index| group[index]).sum()
-            };
-            let group_merits: Vec<f32> = merits.chunks(experts / groups).map(best_two).collect();
-            let kept = vector::top_indices(&group_merits, top_groups);
-            for (group, merits) in merits.chunks_mut(experts / groups).enumerate() {
-                if !kept.contains(&group) {
-                    merits.fill(f32::NEG_INFINITY);
-                }
-            }
-        }
-        compute.choose_experts(&merits, top_k)
+        Route { routed, shared }
     }
 }
 

@@ -6,16 +6,19 @@ mod table;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
 
-use anyhow::{Context, Result, ensure};
-use coli_kernels::{Rows, vector};
+use anyhow::{Context as _, Result, ensure};
+use coli_device::ops::{Conv1d, ConvOutput, ConvShape, Norm};
+use coli_device::{Batch, Integers, Tensor, Weight};
+use coli_kernels::Rows;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::config::within;
-use super::convolution::{Convolution, Finish, Taps};
-use super::gathered::owners;
-use super::norm::RmsNorm;
-use crate::model::{Batch, Compute, Integers, Linear, Role, Scope};
+use super::conv1d::{conv_shape, conv1d};
+use super::mixer::Context;
+use super::norm::zero_centred_norm;
+use crate::config::within;
+use crate::quant::Role;
+use crate::scope::Scope;
 use table::Table;
 
 const MAX_HEADS: usize = 1024;
@@ -44,11 +47,12 @@ pub struct NgramMemory {
     /// No n-gram reaches back past this token.
     boundary: u32,
     table: Arc<Table>,
-    key: Linear,
-    value: Linear,
-    /// Of the key, the query and the convolution's input.
-    norms: [RmsNorm; 3],
-    convolution: Convolution,
+    key: Weight,
+    value: Weight,
+    key_norm: Norm,
+    query_norm: Norm,
+    conv_norm: Norm,
+    conv: Conv1d,
     scratch_values: usize,
 }
 
@@ -79,11 +83,9 @@ impl NgramMemory {
         let shards =
             within("split_ngram_parts", config.split_ngram_parts.unwrap_or(512), 1..=4096)?;
         let hash = scope.at("ple_embedding");
-        let taps = Taps::new(
-            "ple_conv_kernel_size",
-            config.ple_conv_kernel_size.unwrap_or(4),
-            Finish::Silu,
-        )?;
+        let taps = config.ple_conv_kernel_size.unwrap_or(4);
+        let conv = conv_shape("ple_conv_kernel_size", taps, ConvOutput::Silu)?;
+        let norm = |name| Norm { group: hidden, ..zero_centred_norm(scope, name, width, epsilon) };
         Ok(Self {
             multipliers: hash.integers("layer_multipliers", &[longest]),
             moduli: hash.integers("ngram_heads_vocab_sizes", &[heads]),
@@ -93,19 +95,16 @@ impl NgramMemory {
             )?,
             table: Arc::new(Table::new(
                 &hash.at("ngram_embedding"),
-                (rows, embedded / heads),
+                rows,
+                embedded / heads,
                 shards,
             )?),
             key: scope.linear("key_proj", width, embedded, Role::Sensitive),
             value: scope.linear("value_proj", hidden, embedded, Role::Sensitive),
-            norms: ["norm_key", "norm_query", "norm_conv"]
-                .map(|name| RmsNorm::new(scope, name, width, epsilon).plus_one().in_pieces(hidden)),
-            convolution: Convolution::new(
-                scope,
-                "conv1d",
-                width,
-                Taps { dilation: longest, ..taps },
-            ),
+            key_norm: norm("norm_key"),
+            query_norm: norm("norm_query"),
+            conv_norm: norm("norm_conv"),
+            conv: conv1d(scope, "conv1d", width, ConvShape { dilation: longest, ..conv }),
             scratch_values: 2 * embedded + hidden + 2 * width,
         })
     }
@@ -121,9 +120,9 @@ impl NgramMemory {
             offsets: &self.offsets,
             boundary: self.boundary,
         };
-        let histories = owners(batch).into_iter().zip(batch.positions);
+        let histories = batch.sequences().into_iter().zip(batch.positions);
         let rows: Vec<_> = histories
-            .flat_map(|(owner, &position)| hash.rows(&owner.tokens()[..=position]))
+            .flat_map(|(sequence, &position)| hash.rows(&sequence.tokens()[..=position]))
             .collect();
         let (table, heads, (sender, receiver)) =
             (Arc::clone(&self.table), self.moduli.len(), channel());
@@ -133,31 +132,15 @@ impl NgramMemory {
     }
 
     /// Adds what was looked up to each stream, as far as it agrees with that stream.
-    pub fn add_to(
-        &self,
-        compute: Compute,
-        lookup: Lookup,
-        streams: &mut Rows,
-        batch: &mut Batch,
-    ) -> Result<()> {
-        let embedded = lookup.0.recv()??;
-        let [key_norm, query_norm, convolution_norm] = &self.norms;
-        let [mut gated, values] = Linear::forward_all(compute, [&self.key, &self.value], &embedded);
-        let (queries, hidden) = (query_norm.forward(compute, streams), values.width());
-        gated.update(compute.thread_pool, |index, keys| {
-            key_norm.apply(keys);
-            for (key, query) in keys.chunks_mut(hidden).zip(queries[index].chunks(hidden)) {
-                let score = vector::dot(key, query) / (hidden as f32).sqrt();
-                let root =
-                    if score == 0.0 { 0.0 } else { score.abs().max(1e-6).sqrt().copysign(score) };
-                let gate = vector::sigmoid(root);
-                vector::combine(key, &values[index], |_, value| gate * value);
-            }
-        });
-        streams.add(compute.thread_pool, &gated);
-        convolution_norm.apply_all(compute, &mut gated);
-        self.convolution.apply(compute, batch, &mut gated);
-        streams.add(compute.thread_pool, &gated);
+    pub fn add_to(&self, ctx: &mut Context, lookup: Lookup, streams: &mut Tensor) -> Result<()> {
+        let (device, embedded) = (ctx.device, lookup.0.recv()??);
+        let [mut gated, values] = device.linears([&self.key, &self.value], &device.write(embedded));
+        device.norm(&self.key_norm, &mut gated);
+        device.gate_by_agreement(&mut gated, &device.normed(&self.query_norm, streams), &values);
+        device.add(streams, &gated);
+        device.norm(&self.conv_norm, &mut gated);
+        device.conv1d(&self.conv, ctx.batch, &mut gated);
+        device.add(streams, &gated);
         Ok(())
     }
 }
@@ -167,9 +150,9 @@ fn is_prime(number: usize) -> bool {
 }
 
 struct Hash<'a> {
-    /// One for each token of the longest n-gram, latest first.
+    /// There is one for each token of the longest n-gram, the latest first.
     multipliers: &'a [i64],
-    /// One for each head; the heads of bigrams come first.
+    /// There is one for each head; the heads of bigrams come first.
     moduli: &'a [i64],
     offsets: &'a [i64],
     boundary: u32,

@@ -1,11 +1,13 @@
 //! An embedding table that is read from disk a row at a time.
 
 use anyhow::{Context, Result, ensure};
+use coli_device::Vector;
 use coli_kernels::format::{Element, FP8_FACTOR};
 use coli_kernels::{Rows, vector};
 use rayon::prelude::*;
 
-use crate::model::{OnDisk, Scope, Vector};
+use crate::on_disk::OnDisk;
+use crate::scope::Scope;
 
 pub struct Table {
     shards: Vec<OnDisk>,
@@ -16,7 +18,7 @@ pub struct Table {
 }
 
 impl Table {
-    pub fn new(scope: &Scope, (rows, width): (usize, usize), shards: usize) -> Result<Self> {
+    pub fn new(scope: &Scope, rows: usize, width: usize, shards: usize) -> Result<Self> {
         let whole = scope.has("weight") == Some(true);
         let rows_per_shard = if whole { rows } else { rows.div_ceil(shards) };
         let shard = |(index, first): (usize, usize)| {

@@ -1,0 +1,132 @@
+//! The gated delta rule, with one task for each head of each sequence.
+
+use coli_kernels::simd::{Tile, vectorised};
+use coli_kernels::{Rows, vector};
+
+use super::Cpu;
+use crate::batch::Batch;
+use crate::gate::softplus;
+use crate::ops::{DeltaInput, DeltaRule, DeltaShape};
+
+const STRIP: usize = DeltaShape::STRIP;
+const LENGTH_EPSILON: f32 = 1e-6;
+
+type Strip = [f32; STRIP];
+
+struct Task<'a> {
+    first_row: usize,
+    head: usize,
+    state: &'a mut [Strip],
+    out: Tile<'a, f32>,
+}
+
+pub(super) fn run(cpu: &Cpu, op: &DeltaRule, batch: &mut Batch, input: &DeltaInput) -> Rows {
+    let mut output = Rows::zeros(batch.tokens.len(), op.shape.value_width());
+    let (mut rest, mut tasks) = (output.tile(), Vec::new());
+    for segment in &mut batch.segments {
+        let (first_row, mut own) = (segment.rows.start, rest.take_rows(segment.rows.len()));
+        let state = segment.sequence.recurrent_state(op.state).as_chunks_mut().0;
+        for (head, state) in state.chunks_mut(state.len() / op.shape.value_heads).enumerate() {
+            tasks.push(Task { first_row, head, state, out: own.take_cols(op.shape.value_dim) });
+        }
+    }
+    cpu.threads.for_each(tasks, |task| run_head(op, input, task));
+    output
+}
+
+fn run_head(op: &DeltaRule, input: &DeltaInput, Task { first_row, head, state, mut out }: Task) {
+    let DeltaShape { key_heads, value_heads, key_dim, value_dim } = op.shape;
+    let key_head = head / (value_heads / key_heads);
+    let keys = key_head * key_dim..(key_head + 1) * key_dim;
+    let [mut query, mut key, mut decays] = [(); 3].map(|()| vec![0.0; key_dim]);
+    let mut strips = vec![[0.0; STRIP]; value_dim.div_ceil(STRIP)];
+    for (index, row) in (first_row..first_row + out.rows()).enumerate() {
+        set_length(&mut query, &input.queries.0[row][keys.clone()], 1.0 / (key_dim as f32).sqrt());
+        set_length(&mut key, &input.keys.0[row][keys.clone()], 1.0);
+        fill_decays(op, head, &input.decay_logits.0[row], &mut decays);
+        let token = Token {
+            alignment: vector::dot(&query, &key),
+            beta: vector::sigmoid(input.beta_logits.0[row][head]),
+            query: &query,
+            key: &key,
+            decays: &decays,
+        };
+        strips.as_flattened_mut()[..value_dim]
+            .copy_from_slice(&input.values.0[row][head * value_dim..][..value_dim]);
+        for (state, strip) in state.chunks_mut(key_dim).zip(&mut strips) {
+            *strip = vectorised(
+                #[inline(always)]
+                || token.advance(state, strip),
+            );
+        }
+        out.row(index).copy_from_slice(&strips.as_flattened()[..value_dim]);
+    }
+}
+
+/// Fills a head's decay for each key channel, from that head's part of `logits`.
+fn fill_decays(op: &DeltaRule, head: usize, logits: &[f32], decays: &mut [f32]) {
+    let (rate, count) = (vector::exp(op.decay.rates[head]), logits.len() / op.shape.value_heads);
+    let own = &mut decays[..count];
+    own.copy_from_slice(&logits[head * count..][..count]);
+    let bias = &op.decay.bias[head * count..][..count];
+    match op.decay.lower_bound {
+        Some(bound) => vector::combine(
+            own,
+            bias,
+            #[inline(always)]
+            |logit, bias| vector::exp(bound * vector::sigmoid(rate * (logit + bias))),
+        ),
+        None => vector::combine(
+            own,
+            bias,
+            #[inline(always)]
+            |logit, bias| vector::exp(-rate * softplus(logit + bias)),
+        ),
+    }
+    if count == 1 {
+        decays.fill(decays[0]);
+    }
+}
+
+fn set_length(out: &mut [f32], direction: &[f32], length: f32) {
+    let factor = length / (vector::dot(direction, direction) + LENGTH_EPSILON).sqrt();
+    vector::combine(out, direction, |_, value| value * factor);
+}
+
+/// One token, as one head sees it.
+struct Token<'a> {
+    query: &'a [f32],
+    key: &'a [f32],
+    decays: &'a [f32],
+    /// The dot product of query and key.
+    alignment: f32,
+    beta: f32,
+}
+
+impl Token<'_> {
+    /// Updates one strip of the state and returns its output. The query is applied to the old
+    /// state and then corrected, so that one pass only reads and the other has no running sum.
+    #[inline(always)]
+    fn advance(&self, state: &mut [Strip], values: &Strip) -> Strip {
+        let (mut recalled, mut output) = ([0.0; STRIP], [0.0; STRIP]);
+        let channels = self.key.iter().zip(self.decays);
+        for ((row, (key, decay)), query) in state.iter().zip(channels.clone()).zip(self.query) {
+            let (key, query) = (key * decay, query * decay);
+            for lane in 0..STRIP {
+                recalled[lane] = row[lane].mul_add(key, recalled[lane]);
+                output[lane] = row[lane].mul_add(query, output[lane]);
+            }
+        }
+        let mut delta = [0.0; STRIP];
+        for lane in 0..STRIP {
+            delta[lane] = (values[lane] - recalled[lane]) * self.beta;
+            output[lane] = delta[lane].mul_add(self.alignment, output[lane]);
+        }
+        for (row, (&key, &decay)) in state.iter_mut().zip(channels) {
+            for lane in 0..STRIP {
+                row[lane] = delta[lane].mul_add(key, row[lane] * decay);
+            }
+        }
+        output
+    }
+}

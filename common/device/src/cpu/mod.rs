@@ -1,0 +1,266 @@
+//! The CPU as a device. Its operations run at once, on the thread pool.
+
+mod attention;
+mod conv1d;
+mod delta_rule;
+mod matmul;
+mod norm;
+mod pool;
+mod rope;
+mod sparse_attention;
+mod streams;
+#[cfg(test)]
+mod tests;
+mod top_k;
+mod workspace;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::Result;
+use coli_host::Buffer;
+use coli_kernels::{Activation, Activations, Form, Rows, ThreadPool, vector};
+
+use crate::ops::{
+    Attention, Conv1d, DeltaInput, DeltaRule, HyperGains, KvView, LatentAttention, Norm, Pooling,
+    RelativeBias, ResidualAttention, Rope, Rotation, Selection, SparseAttention, TopK, Unary,
+};
+use crate::{Arena, Batch, Device, Gate, KvId, Tensor, Vector, Weight};
+pub use workspace::Workspace;
+
+pub struct Cpu {
+    threads: Arc<ThreadPool>,
+    /// Activations stay in f32, and are multiplied by dequantised weights.
+    exact: bool,
+}
+
+impl Cpu {
+    pub fn new(threads: Arc<ThreadPool>, exact: bool) -> Self {
+        Self { threads, exact }
+    }
+
+    fn update(&self, x: &mut Tensor, task: impl Fn(usize, &mut [f32]) + Sync) {
+        x.0.update(&self.threads, task);
+    }
+
+    /// A new tensor, whose zeroed rows `task` fills.
+    fn fill(&self, rows: usize, width: usize, task: impl Fn(usize, &mut [f32]) + Sync) -> Tensor {
+        let mut output = Tensor(Rows::zeros(rows, width));
+        self.update(&mut output, task);
+        output
+    }
+
+    /// Shares out the items if there are enough for every thread. Otherwise they run in turn, so
+    /// that each can use the whole pool.
+    fn across_or_within<T: Send>(&self, items: Vec<T>, task: impl Fn(T) + Sync) {
+        if items.len() >= 2 * self.threads.threads() {
+            self.threads.for_each(items, task);
+        } else {
+            items.into_iter().for_each(task);
+        }
+    }
+}
+
+impl Device for Cpu {
+    fn upload(&self, arena: &Arena, bytes: Buffer) -> Result<()> {
+        arena.fill(bytes);
+        Ok(())
+    }
+
+    fn write(&self, rows: Rows) -> Tensor {
+        Tensor(rows)
+    }
+
+    fn read(&self, tensor: Tensor) -> Result<Rows> {
+        Ok(tensor.0)
+    }
+
+    fn read_rounded(&self, tensor: &Tensor, form: Form) -> Result<Activations> {
+        Ok(Activations::new(&self.threads, &tensor.0, form))
+    }
+
+    fn copy(&self, x: &Tensor) -> Tensor {
+        Tensor(x.0.clone())
+    }
+
+    fn select_rows(&self, x: &Tensor, rows: &[usize]) -> Tensor {
+        Tensor(x.0.select(rows.iter().copied()))
+    }
+
+    fn select_columns(&self, x: &Tensor, heads: usize, columns: Range<usize>) -> Tensor {
+        let kept = x.0.values().chunks(x.width() / heads).map(|head| &head[columns.clone()]);
+        Tensor(Rows::from_values(heads * columns.len(), kept.collect::<Vec<_>>().concat()))
+    }
+
+    fn concat(&self, parts: &[&Tensor], heads: usize) -> Tensor {
+        let (rows, width) = (parts[0].0.len(), parts.iter().map(|part| part.width()).sum());
+        let mut values = Vec::with_capacity(rows * width);
+        for head in 0..rows * heads {
+            for part in parts {
+                let head_dim = part.width() / heads;
+                values.extend_from_slice(&part.0.values()[head * head_dim..][..head_dim]);
+            }
+        }
+        Tensor(Rows::from_values(width, values))
+    }
+
+    fn embed(&self, table: &Weight, tokens: &[u32]) -> Tensor {
+        let matrix = table.matrix();
+        self.fill(tokens.len(), table.cols, |row, out| matrix.read_row(tokens[row] as usize, out))
+    }
+
+    fn matmul(&self, products: &[(&Weight, &Tensor)]) -> Vec<Tensor> {
+        matmul::run(self, products.iter().copied())
+    }
+
+    fn matmul_heads(&self, weights: &[Weight], x: &Tensor) -> Tensor {
+        matmul::by_head(self, weights, x)
+    }
+
+    fn map(&self, op: Unary, x: &mut Tensor) {
+        self.update(x, |_, row| match op {
+            Unary::Scale(factor) => vector::scale(row, factor),
+            Unary::Clamp(bound) => vector::map(row, |value| value.clamp(-bound, bound)),
+            Unary::Sigmoid => vector::map(row, vector::sigmoid),
+            Unary::Silu => vector::map(row, vector::silu),
+        });
+    }
+
+    fn add_bias(&self, bias: &Vector, x: &mut Tensor) {
+        self.update(x, |_, row| vector::add_scaled(row, 1.0, bias));
+    }
+
+    fn add_scaled(&self, x: &mut Tensor, scale: f32, other: &Tensor) {
+        x.0.add_scaled(&self.threads, scale, &other.0);
+    }
+
+    fn scale_rows(&self, x: &mut Tensor, factors: &Tensor, column: usize) {
+        self.update(x, |row, values| vector::scale(values, factors.0[row][column]));
+    }
+
+    fn glu(&self, activation: Activation, gate: &mut Tensor, up: &Tensor) {
+        self.update(gate, |row, gate| activation.apply(gate, &up.0[row]));
+    }
+
+    fn gate(&self, function: Gate, x: &mut Tensor, gates: &Tensor) {
+        self.update(x, |row, values| function.apply(values, &gates.0[row]));
+    }
+
+    fn norm(&self, norm: &Norm, x: &mut Tensor) {
+        self.update(x, |_, row| norm::apply(norm, row));
+    }
+
+    fn rope_angles(&self, rope: &Rope, positions: &[usize]) -> Tensor {
+        self.fill(positions.len(), rope.width(), |row, out| rope::angles(rope, positions[row], out))
+    }
+
+    fn rope(&self, rotation: Rotation, angles: &Tensor, x: &mut Tensor) {
+        self.update(x, |row, heads| rope::rotate(rotation, &angles.0[row], heads));
+    }
+
+    fn kv_append(&self, cache: KvId, batch: &mut Batch, entries: &Tensor) {
+        let mut entries = entries.0.iter();
+        for segment in &mut batch.segments {
+            let cache = segment.sequence.kv_mut(cache);
+            let tokens = batch.positions[segment.rows.end - 1] + 1;
+            let completed = tokens / cache.shape().tokens_per_entry - cache.len();
+            entries.by_ref().take(completed).for_each(|entry| cache.push(entry));
+        }
+    }
+
+    fn attention(
+        &self,
+        op: &Attention,
+        batch: &Batch,
+        queries: &Tensor,
+        bias: Option<RelativeBias>,
+    ) -> Tensor {
+        Tensor(attention::run(self, op, batch, &queries.0, bias))
+    }
+
+    fn sparse_attention(
+        &self,
+        op: &SparseAttention,
+        batch: &Batch,
+        queries: &Tensor,
+        views: &[KvView],
+    ) -> Tensor {
+        Tensor(sparse_attention::run(self, op, batch, 0, &queries.0, views))
+    }
+
+    fn latent_attention(
+        &self,
+        op: &LatentAttention,
+        batch: &Batch,
+        queries: &Tensor,
+        view: KvView,
+    ) -> Tensor {
+        Tensor(sparse_attention::latent(self, op, batch, &queries.0, view))
+    }
+
+    fn top_k(
+        &self,
+        op: &TopK,
+        batch: &Batch,
+        queries: &Tensor,
+        head_weights: Option<&Tensor>,
+    ) -> Selection {
+        top_k::run(self, op, batch, &queries.0, head_weights.map(|weights| &weights.0))
+    }
+
+    fn pool(
+        &self,
+        op: &Pooling,
+        batch: &mut Batch,
+        values: &Tensor,
+        gates: Option<&Tensor>,
+    ) -> Tensor {
+        Tensor(pool::run(op, batch, &values.0, gates.map(|gates| &gates.0)))
+    }
+
+    fn conv1d(&self, op: &Conv1d, batch: &mut Batch, x: &mut Tensor) {
+        conv1d::run(self, op, batch, &mut x.0);
+    }
+
+    fn delta_rule(&self, op: &DeltaRule, batch: &mut Batch, input: DeltaInput) -> Tensor {
+        Tensor(delta_rule::run(self, op, batch, &input))
+    }
+
+    fn hyper_gains(&self, op: &HyperGains, streams: &Tensor, projection: &mut Tensor) {
+        let rows = projection.0.iter_mut().zip(streams.0.iter());
+        self.threads.for_each(rows, |(gains, streams)| streams::hyper_gains(op, streams, gains));
+    }
+
+    fn sum_streams(&self, streams: &Tensor, count: usize, gains: Option<&Tensor>) -> Tensor {
+        self.fill(streams.0.len(), streams.width() / count, |row, sum| {
+            streams::sum(&streams.0[row], gains.map(|gains| &gains.0[row]), sum);
+        })
+    }
+
+    fn mix_streams(&self, streams: &mut Tensor, gains: &Tensor, output: &Tensor) {
+        self.update(streams, |row, streams| streams::mix(streams, &gains.0[row], &output.0[row]));
+    }
+
+    fn add_to_streams(&self, streams: &mut Tensor, gains: &Tensor, output: &Tensor) {
+        self.update(streams, |row, streams| {
+            for (stream, &gain) in streams.chunks_mut(output.width()).zip(&gains.0[row]) {
+                vector::add_scaled(stream, gain, &output.0[row]);
+            }
+        });
+    }
+
+    fn gate_by_agreement(&self, keys: &mut Tensor, queries: &Tensor, values: &Tensor) {
+        self.update(keys, |row, keys| {
+            streams::gate_by_agreement(keys, &queries.0[row], &values.0[row]);
+        });
+    }
+
+    fn residual_attention(&self, op: &ResidualAttention, residuals: &[&Tensor]) -> Tensor {
+        let mut query = op.query.to_vec();
+        vector::multiply(&mut query, &op.key_norm_weight);
+        self.fill(residuals[0].0.len(), query.len(), |row, out| {
+            let own = residuals.iter().map(|residual| &residual.0[row]);
+            streams::attend(own, &query, op.epsilon, out);
+        })
+    }
+}

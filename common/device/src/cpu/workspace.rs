@@ -1,0 +1,57 @@
+//! The memory that attention takes beside its inputs and outputs, for the RAM budget.
+
+use coli_kernels::format::PANEL;
+
+use super::attention::tokens_per_task;
+use super::sparse_attention::{BLOCK, KvEntry, LATENT_ROWS_AT_ONCE, MAX_SPLITS};
+use crate::ops::{AttentionShape, LatentAttention, SparseAttention};
+
+/// Bytes that do not grow with the tokens in a step.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Workspace {
+    shared: usize,
+    per_thread: usize,
+    /// What each thread holds for each position of the longest sequence.
+    per_position: usize,
+}
+
+impl Workspace {
+    /// A task holds every score of its queries.
+    pub fn of_attention(shape: AttentionShape) -> Self {
+        let queries = tokens_per_task(shape) * (shape.heads / shape.kv_heads);
+        let per_thread = 4 * queries * (shape.head_dim + 3 * PANEL + shape.window.unwrap_or(0));
+        let per_position = if shape.window.is_some() { 0 } else { 4 * queries };
+        Self { shared: 0, per_thread, per_position }
+    }
+
+    /// A task lists its entries, in a vector that may have doubled. That is more than an indexer's
+    /// scores and their order take.
+    pub fn of_sparse_attention(op: &SparseAttention) -> Self {
+        let (group, width) = (op.heads / op.kv_heads + PANEL, op.key.end.max(op.value.end));
+        let values = (group + BLOCK) * (width + 3 * BLOCK) + MAX_SPLITS * group * width;
+        Self { shared: 0, per_thread: 4 * values, per_position: 2 * size_of::<KvEntry>() }
+    }
+
+    /// The absorbed queries and the attended latents each exist twice while heads are multiplied.
+    pub fn of_latent_attention(LatentAttention { attention, .. }: &LatentAttention) -> Self {
+        let row = 2 * attention.heads * (attention.key.len() + attention.value.len());
+        Self { shared: 4 * LATENT_ROWS_AT_ONCE * row, ..Self::of_sparse_attention(attention) }
+    }
+
+    /// Layers run in turn, so together they need only the most that any does.
+    pub fn max(self, other: Self) -> Self {
+        Self {
+            shared: self.shared.max(other.shared),
+            per_thread: self.per_thread.max(other.per_thread),
+            per_position: self.per_position.max(other.per_position),
+        }
+    }
+
+    pub fn fixed_bytes(&self, threads: usize) -> u64 {
+        self.per_thread.saturating_mul(threads).saturating_add(self.shared) as u64
+    }
+
+    pub fn bytes_per_position(&self, threads: usize) -> u64 {
+        self.per_position.saturating_mul(threads) as u64
+    }
+}

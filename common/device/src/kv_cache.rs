@@ -1,0 +1,246 @@
+//! The paged KV cache: the part of a sequence's state that grows, such as keys, values or latents.
+
+use std::io::{Read, Write};
+use std::ops::Range;
+use std::sync::Arc;
+
+use coli_kernels::format::{Element, PANEL};
+use coli_kernels::simd::{Kernel, Lanes, Tile};
+
+use crate::page::Page;
+
+/// How many entries a page holds.
+pub(crate) const PAGE: usize = 64;
+
+/// Which product a cache's layout serves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KvLayout {
+    /// Sixteen entries lie side by side, for their dot products with a query.
+    Keys,
+    /// One entry follows another, for weighted sums and for reading single entries.
+    Values,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct KvShape {
+    pub layout: KvLayout,
+    pub heads: usize,
+    /// How many values one head's entry has.
+    pub width: usize,
+    /// F16, or Bf16 where values may overflow it. `--exact` overrides it with F32.
+    pub element: Element,
+    /// An entry is complete after this many tokens.
+    pub tokens_per_entry: usize,
+    /// Only this many of the latest entries are ever read, and older pages are freed.
+    pub window: Option<usize>,
+}
+
+impl KvShape {
+    pub fn new(layout: KvLayout, heads: usize, width: usize) -> Self {
+        Self { layout, heads, width, element: Element::F16, tokens_per_entry: 1, window: None }
+    }
+
+    /// A weighted sum takes sixteen values at a time.
+    fn padded_width(&self) -> usize {
+        if self.layout == KvLayout::Values {
+            self.width.next_multiple_of(PANEL)
+        } else {
+            self.width
+        }
+    }
+
+    fn entry_bytes(&self) -> usize {
+        self.padded_width() * self.element.bytes()
+    }
+
+    pub(crate) fn page_bytes(&self) -> usize {
+        self.heads * PAGE * self.entry_bytes()
+    }
+
+    /// The pages that are kept at a length of `entries`.
+    pub(crate) fn kept_pages(&self, entries: usize) -> Range<usize> {
+        self.window.map_or(0, |window| entries.saturating_sub(window) / PAGE)
+            ..entries.div_ceil(PAGE)
+    }
+}
+
+/// Append-only entries in pages, which clones share until one of them writes.
+#[derive(Clone)]
+pub(crate) struct KvCache {
+    shape: KvShape,
+    len: usize,
+    /// Pages before this one fell out of the window.
+    first_page: usize,
+    pages: Vec<Arc<Page>>,
+}
+
+impl KvCache {
+    pub(crate) fn new(shape: KvShape) -> Self {
+        Self { shape, len: 0, first_page: 0, pages: Vec::new() }
+    }
+
+    pub fn shape(&self) -> &KvShape {
+        &self.shape
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.pages.len() * self.shape.page_bytes()
+    }
+
+    /// Appends one entry: each head's values in turn.
+    pub fn push(&mut self, entry: &[f32]) {
+        let (shape, slot) = (self.shape, self.len % PAGE);
+        assert_eq!(entry.len(), shape.heads * shape.width);
+        if slot == 0 {
+            self.pages.push(Arc::new(Page::zeroed(shape.page_bytes())));
+        }
+        let page = Arc::make_mut(&mut self.pages[self.len / PAGE - self.first_page]);
+        let entry_bytes = shape.entry_bytes();
+        for (values, head) in entry.chunks(shape.width).zip(page.chunks_mut(PAGE * entry_bytes)) {
+            match shape.layout {
+                KvLayout::Values => shape.element.encode(values, &mut head[slot * entry_bytes..]),
+                KvLayout::Keys => shape.element.encode_lane(
+                    values,
+                    slot % PANEL,
+                    &mut head[slot / PANEL * PANEL * entry_bytes..],
+                ),
+            }
+        }
+        self.len += 1;
+    }
+
+    /// One head's bytes in the page of `entry`, and the distance to the same in the next page.
+    fn head_bytes(&self, head: usize, entry: usize) -> (&[u8], usize) {
+        let index = entry / PAGE - self.first_page;
+        let (page, size) = (&self.pages[index], PAGE * self.shape.entry_bytes());
+        let to_next = self
+            .pages
+            .get(index + 1)
+            .map_or(0, |next| next.as_ptr().addr().wrapping_sub(page.as_ptr().addr()));
+        (&page[head * size..][..size], to_next)
+    }
+
+    /// The start of one head's entry, as stored.
+    pub fn read(&self, head: usize, entry: usize, out: &mut [f32]) {
+        assert!(
+            self.shape.layout == KvLayout::Values
+                && entry < self.len
+                && out.len() <= self.shape.width
+        );
+        self.shape.element.decode(
+            &self.head_bytes(head, entry).0[entry % PAGE * self.shape.entry_bytes()..],
+            out,
+        );
+    }
+
+    /// Adds each query's dot product with each of `entries`, which start on a multiple of 16.
+    /// `out` is as wide as their count rounded up to 16; what lands in the excess means nothing.
+    pub fn scores(
+        &self,
+        head: usize,
+        entries: Range<usize>,
+        queries: &[&[f32]],
+        out: &mut Tile<f32>,
+    ) {
+        assert!(self.shape.layout == KvLayout::Keys && entries.start.is_multiple_of(PANEL));
+        let (element, entry_bytes) = (self.shape.element, self.shape.entry_bytes());
+        for run in self.runs(entries.clone()) {
+            let (bytes, prefetch) = self.head_bytes(head, run.start);
+            let keys = Lanes {
+                element,
+                bytes: &bytes[run.start % PAGE * entry_bytes..],
+                depth: self.shape.width,
+                groups: run.len().div_ceil(PANEL),
+                depth_stride: PANEL * element.bytes(),
+                group_stride: PANEL * entry_bytes,
+                prefetch,
+            };
+            Kernel::selected().accumulate(
+                &keys,
+                queries,
+                0,
+                &mut out.skip_cols(run.start - entries.start),
+            );
+        }
+    }
+
+    /// Adds, for each row of `weights`, the weighted sum of `entries`. `out` is a multiple of 16
+    /// wide, and receives that many of each entry's leading values.
+    pub fn weighted_sum(
+        &self,
+        head: usize,
+        entries: Range<usize>,
+        weights: &[&[f32]],
+        out: &mut Tile<f32>,
+    ) {
+        assert!(self.shape.layout == KvLayout::Values && out.cols() <= self.shape.padded_width());
+        let (element, entry_bytes) = (self.shape.element, self.shape.entry_bytes());
+        for run in self.runs(entries.clone()) {
+            let (bytes, prefetch) = self.head_bytes(head, run.start);
+            let values = Lanes {
+                element,
+                bytes: &bytes[run.start % PAGE * entry_bytes..],
+                depth: run.len(),
+                groups: out.cols() / PANEL,
+                depth_stride: entry_bytes,
+                group_stride: PANEL * element.bytes(),
+                prefetch,
+            };
+            Kernel::selected().accumulate(&values, weights, run.start - entries.start, out);
+        }
+    }
+
+    /// Cuts a range at the page boundaries.
+    fn runs(&self, entries: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        assert!(entries.end <= self.len);
+        let pages = entries.start / PAGE..entries.end.div_ceil(PAGE);
+        pages.map(move |page| entries.start.max(page * PAGE)..entries.end.min((page + 1) * PAGE))
+    }
+
+    pub(crate) fn truncate(&mut self, tokens: usize) {
+        self.len = self.len.min(tokens / self.shape.tokens_per_entry);
+        self.pages.truncate(self.len.div_ceil(PAGE) - self.first_page);
+    }
+
+    pub(crate) fn forget_past_window(&mut self) {
+        let first = self.shape.kept_pages(self.len).start.max(self.first_page);
+        self.pages.drain(..first - self.first_page);
+        self.first_page = first;
+    }
+
+    pub(crate) fn write_to(&self, out: &mut impl Write) -> std::io::Result<()> {
+        out.write_all(&(self.len as u64).to_le_bytes())?;
+        let kept = self.shape.kept_pages(self.len);
+        self.pages[kept.start - self.first_page..].iter().try_for_each(|page| out.write_all(page))
+    }
+
+    pub(crate) fn read_from(
+        shape: KvShape,
+        tokens: usize,
+        input: &mut impl Read,
+    ) -> anyhow::Result<Self> {
+        let len = tokens / shape.tokens_per_entry;
+        let count = read_count(input)?;
+        anyhow::ensure!(count == len as u64, "a KV cache's length contradicts the tokens");
+        let kept = shape.kept_pages(len);
+        let read_page = |_| {
+            let mut page = Page::zeroed(shape.page_bytes());
+            input.read_exact(&mut page).map(|()| Arc::new(page))
+        };
+        Ok(Self {
+            shape,
+            len,
+            first_page: kept.start,
+            pages: kept.map(read_page).collect::<Result<_, _>>()?,
+        })
+    }
+}
+
+pub(crate) fn read_count(input: &mut impl Read) -> std::io::Result<u64> {
+    let mut bytes = [0; 8];
+    input.read_exact(&mut bytes).map(|()| u64::from_le_bytes(bytes))
+}

@@ -1,0 +1,184 @@
+//! The operations that layers are made of, the state that they keep, and the devices that run them.
+//!
+//! This crate knows no model family, file or expert.
+
+mod batch;
+mod cpu;
+mod gate;
+mod kv_cache;
+pub mod ops;
+mod page;
+mod sequence;
+mod tensor;
+mod weights;
+
+use std::ops::Range;
+
+use anyhow::Result;
+use coli_host::Buffer;
+use coli_kernels::{Activation, Activations, Form, Rows};
+
+pub use batch::{Batch, Segment};
+pub use cpu::{Cpu, Workspace};
+pub use gate::{Gate, softplus};
+pub use kv_cache::{KvLayout, KvShape};
+use ops::{
+    Attention, Conv1d, DeltaInput, DeltaRule, HyperGains, KvView, LatentAttention, Norm, Pooling,
+    RelativeBias, ResidualAttention, Rope, Rotation, Selection, SparseAttention, TopK, Unary,
+};
+pub use page::live_bytes;
+pub use sequence::{KvId, RecurrentId, Sequence, StateLayout};
+pub use tensor::Tensor;
+pub use weights::{Arena, Integers, Region, Vector, Weight};
+
+/// Something that computes. Every device gives the scalar kernel's bits, and a row's result depends
+/// on its own sequence alone, however that is cut into steps.
+///
+/// Operations may only be queued, so they cannot fail. [`Self::read`] and [`Self::read_rounded`]
+/// wait for them, and report any error.
+pub trait Device: Send + Sync {
+    /// Takes over the bytes of every weight in `arena`.
+    fn upload(&self, arena: &Arena, bytes: Buffer) -> Result<()>;
+
+    fn write(&self, rows: Rows) -> Tensor;
+
+    fn read(&self, tensor: Tensor) -> Result<Rows>;
+
+    /// Reads a tensor as the activations that experts multiply.
+    fn read_rounded(&self, tensor: &Tensor, form: Form) -> Result<Activations>;
+
+    fn copy(&self, x: &Tensor) -> Tensor;
+
+    fn select_rows(&self, x: &Tensor, rows: &[usize]) -> Tensor;
+
+    /// Cuts each row into `heads` equal parts, and keeps these columns of each.
+    fn select_columns(&self, x: &Tensor, heads: usize, columns: Range<usize>) -> Tensor;
+
+    /// Joins tensors side by side, head by head: first every tensor's first head, and so on.
+    fn concat(&self, parts: &[&Tensor], heads: usize) -> Tensor;
+
+    /// Each token's row of an embedding table.
+    fn embed(&self, table: &Weight, tokens: &[u32]) -> Tensor;
+
+    /// Multiplies each weight by its input. Products that share an input round it once.
+    fn matmul(&self, products: &[(&Weight, &Tensor)]) -> Vec<Tensor>;
+
+    /// A block-diagonal matmul, with one weight for each head of a row. A weight takes the start of
+    /// its head, and the rest of that head follows the product unchanged.
+    fn matmul_heads(&self, weights: &[Weight], x: &Tensor) -> Tensor;
+
+    fn map(&self, op: Unary, x: &mut Tensor);
+
+    fn add_bias(&self, bias: &Vector, x: &mut Tensor);
+
+    /// `x += scale * other`
+    fn add_scaled(&self, x: &mut Tensor, scale: f32, other: &Tensor);
+
+    /// Multiplies each row by its own number in one column of `factors`.
+    fn scale_rows(&self, x: &mut Tensor, factors: &Tensor, column: usize);
+
+    /// The gated linear unit of an MLP, such as SwiGLU. The result replaces `gate`.
+    fn glu(&self, activation: Activation, gate: &mut Tensor, up: &Tensor);
+
+    /// `x *= function(gates)`
+    fn gate(&self, function: Gate, x: &mut Tensor, gates: &Tensor);
+
+    fn norm(&self, norm: &Norm, x: &mut Tensor);
+
+    /// The cosines and then the sines of each position, for [`Self::rope`].
+    fn rope_angles(&self, rope: &Rope, positions: &[usize]) -> Tensor;
+
+    fn rope(&self, rotation: Rotation, angles: &Tensor, x: &mut Tensor);
+
+    /// Appends a row of `entries` for each token of the batch that completes an entry of the cache.
+    fn kv_append(&self, cache: KvId, batch: &mut Batch, entries: &Tensor);
+
+    /// Causal grouped-query attention (GQA) over keys and values that have been appended.
+    fn attention(
+        &self,
+        op: &Attention,
+        batch: &Batch,
+        queries: &Tensor,
+        bias: Option<RelativeBias>,
+    ) -> Tensor;
+
+    /// Attention over the entries that `views` show to each token, in that order.
+    fn sparse_attention(
+        &self,
+        op: &SparseAttention,
+        batch: &Batch,
+        queries: &Tensor,
+        views: &[KvView],
+    ) -> Tensor;
+
+    fn latent_attention(
+        &self,
+        op: &LatentAttention,
+        batch: &Batch,
+        queries: &Tensor,
+        view: KvView,
+    ) -> Tensor;
+
+    /// An indexer's choice of keys. Without `head_weights` every head counts alike.
+    fn top_k(
+        &self,
+        op: &TopK,
+        batch: &Batch,
+        queries: &Tensor,
+        head_weights: Option<&Tensor>,
+    ) -> Selection;
+
+    /// Gives a row for each group of tokens that the batch completes. Without gates it is a mean.
+    fn pool(
+        &self,
+        op: &Pooling,
+        batch: &mut Batch,
+        values: &Tensor,
+        gates: Option<&Tensor>,
+    ) -> Tensor;
+
+    fn conv1d(&self, op: &Conv1d, batch: &mut Batch, x: &mut Tensor);
+
+    fn delta_rule(&self, op: &DeltaRule, batch: &mut Batch, input: DeltaInput) -> Tensor;
+
+    /// Turns a projection of `streams` into the gains of a hyper-connection, in place.
+    fn hyper_gains(&self, op: &HyperGains, streams: &Tensor, projection: &mut Tensor);
+
+    /// Adds up a row's `count` residual streams, weighted by its first gains, or else averages them.
+    fn sum_streams(&self, streams: &Tensor, count: usize, gains: Option<&Tensor>) -> Tensor;
+
+    /// Mixes the residual streams and adds `output` to each, by the gains of [`Self::hyper_gains`].
+    fn mix_streams(&self, streams: &mut Tensor, gains: &Tensor, output: &Tensor);
+
+    /// Adds `output` to each residual stream, times that stream's gain.
+    fn add_to_streams(&self, streams: &mut Tensor, gains: &Tensor, output: &Tensor);
+
+    /// Replaces each stream's key by the row's value, gated by how well key and query agree.
+    fn gate_by_agreement(&self, keys: &mut Tensor, queries: &Tensor, values: &Tensor);
+
+    /// A softmax-weighted mix of the same row of each of `residuals`.
+    fn residual_attention(&self, op: &ResidualAttention, residuals: &[&Tensor]) -> Tensor;
+}
+
+impl dyn Device + '_ {
+    pub fn linear(&self, weight: &Weight, x: &Tensor) -> Tensor {
+        let [output] = self.linears([weight], x);
+        output
+    }
+
+    /// Several matmuls of one input, which a device runs together.
+    pub fn linears<const N: usize>(&self, weights: [&Weight; N], x: &Tensor) -> [Tensor; N] {
+        let mut outputs = self.matmul(&weights.map(|weight| (weight, x))).into_iter();
+        std::array::from_fn(|_| outputs.next().unwrap_or_default())
+    }
+
+    pub fn normed(&self, norm: &Norm, x: &Tensor) -> Tensor {
+        let mut copy = self.copy(x);
+        self.norm(norm, &mut copy);
+        copy
+    }
+
+    pub fn add(&self, x: &mut Tensor, other: &Tensor) {
+        self.add_scaled(x, 1.0, other);
+    }
+}

@@ -1,0 +1,173 @@
+//! What a model remembers of a sequence: KV caches, which can be cut, and recurrent state, which
+//! cannot.
+
+use std::io::{Read, Write};
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+
+use crate::kv_cache::{KvCache, KvShape, PAGE, read_count};
+use crate::page::Page;
+
+#[derive(Clone, Copy, Debug)]
+pub struct KvId(usize);
+
+#[derive(Clone, Copy, Debug)]
+pub struct RecurrentId(usize);
+
+/// The parts that a family's layers asked for.
+#[derive(Clone, Debug, Default)]
+pub struct StateLayout {
+    kv_caches: Vec<KvShape>,
+    /// How many f32 values each recurrent state has.
+    recurrent: Vec<usize>,
+}
+
+impl StateLayout {
+    pub fn add_kv_cache(&mut self, shape: KvShape) -> KvId {
+        self.kv_caches.push(shape);
+        KvId(self.kv_caches.len() - 1)
+    }
+
+    pub fn add_recurrent(&mut self, values: usize) -> RecurrentId {
+        self.recurrent.push(values);
+        RecurrentId(self.recurrent.len() - 1)
+    }
+
+    /// The size of a sequence of `tokens`.
+    pub fn bytes(&self, tokens: usize) -> u64 {
+        let cache = |shape: &KvShape| {
+            shape.kept_pages(tokens / shape.tokens_per_entry).len() * shape.page_bytes()
+        };
+        (self.kv_caches.iter().map(cache).sum::<usize>() + 4 * self.recurrent.iter().sum::<usize>())
+            as u64
+    }
+
+    /// Together with [`Self::bytes_per_token`], this gives an upper bound of [`Self::bytes`].
+    pub fn fixed_bytes(&self) -> u64 {
+        let slack = |shape: &KvShape| {
+            (1 + shape.window.map_or(0, |window| window.div_ceil(PAGE))) * shape.page_bytes()
+        };
+        self.bytes(0) + self.kv_caches.iter().map(slack).sum::<usize>() as u64
+    }
+
+    pub fn bytes_per_token(&self) -> u64 {
+        self.growth(|shape| shape.window.is_none())
+    }
+
+    /// What windows grow by during a step, before their old pages are freed.
+    pub fn window_bytes_per_token(&self) -> u64 {
+        self.growth(|shape| shape.window.is_some())
+    }
+
+    fn growth(&self, counts: impl Fn(&&KvShape) -> bool) -> u64 {
+        let per_token =
+            |shape: &KvShape| shape.page_bytes().div_ceil(PAGE * shape.tokens_per_entry) as u64;
+        self.kv_caches.iter().filter(counts).map(per_token).sum()
+    }
+}
+
+/// One sequence's tokens and state. A clone is a snapshot, and copies only what is later changed.
+#[derive(Clone)]
+pub struct Sequence {
+    layout: Arc<StateLayout>,
+    tokens: Vec<u32>,
+    kv_caches: Vec<KvCache>,
+    /// Each is allocated when it is first used.
+    recurrent: Vec<Option<Arc<Page>>>,
+}
+
+impl Sequence {
+    pub fn new(layout: Arc<StateLayout>) -> Self {
+        let kv_caches = layout.kv_caches.iter().copied().map(KvCache::new).collect();
+        Self {
+            tokens: Vec::new(),
+            kv_caches,
+            recurrent: vec![None; layout.recurrent.len()],
+            layout,
+        }
+    }
+
+    /// During a step, this includes the step's tokens.
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    /// Pages shared with snapshots are counted in full.
+    pub fn bytes(&self) -> u64 {
+        let recurrent = self.recurrent.iter().flatten().map(|page| page.len());
+        self.kv_caches.iter().map(KvCache::bytes).chain(recurrent).sum::<usize>() as u64
+    }
+
+    /// This is false where going back needs a snapshot.
+    pub fn can_truncate(&self) -> bool {
+        self.recurrent.is_empty()
+            && self.layout.kv_caches.iter().all(|shape| shape.window.is_none())
+    }
+
+    pub fn truncate(&mut self, len: usize) {
+        assert!(self.can_truncate() || len >= self.tokens.len());
+        self.tokens.truncate(len);
+        self.kv_caches.iter_mut().for_each(|cache| cache.truncate(len));
+    }
+
+    pub(crate) fn kv(&self, id: KvId) -> &KvCache {
+        &self.kv_caches[id.0]
+    }
+
+    pub(crate) fn kv_mut(&mut self, id: KvId) -> &mut KvCache {
+        &mut self.kv_caches[id.0]
+    }
+
+    /// The state is all zeros before the first token.
+    pub(crate) fn recurrent_state(&mut self, id: RecurrentId) -> &mut [f32] {
+        let page = self.recurrent[id.0]
+            .get_or_insert_with(|| Arc::new(Page::zeroed(4 * self.layout.recurrent[id.0])));
+        bytemuck::cast_slice_mut(&mut Arc::<Page>::make_mut(page)[..])
+    }
+
+    pub fn begin_step(&mut self, tokens: &[u32]) {
+        self.tokens.extend_from_slice(tokens);
+    }
+
+    pub fn end_step(&mut self) {
+        self.kv_caches.iter_mut().for_each(KvCache::forget_past_window);
+    }
+
+    /// The token count and ids, each KV cache's length and pages, then the recurrent states; all
+    /// little-endian. The file around it supplies version and checksum.
+    pub fn write_to(&self, out: &mut impl Write) -> std::io::Result<()> {
+        out.write_all(&(self.tokens.len() as u64).to_le_bytes())?;
+        out.write_all(bytemuck::cast_slice(&self.tokens))?;
+        self.kv_caches.iter().try_for_each(|cache| cache.write_to(out))?;
+        self.recurrent.iter().zip(&self.layout.recurrent).try_for_each(
+            |(page, values)| match page {
+                Some(page) => out.write_all(page),
+                None => out.write_all(&vec![0; 4 * values]),
+            },
+        )
+    }
+
+    pub fn read_from(
+        layout: Arc<StateLayout>,
+        context: usize,
+        input: &mut impl Read,
+    ) -> Result<Self> {
+        let count = read_count(input)?;
+        ensure!(count <= context as u64, "its {count} tokens exceed the context of {context}");
+        let mut tokens = vec![0_u32; count as usize];
+        input.read_exact(bytemuck::cast_slice_mut(&mut tokens))?;
+        let kv_caches = layout
+            .kv_caches
+            .iter()
+            .map(|&shape| KvCache::read_from(shape, tokens.len(), input))
+            .collect::<Result<_>>()?;
+        let mut sequence = Self { tokens, kv_caches, ..Self::new(layout) };
+        for index in 0..sequence.recurrent.len() {
+            input.read_exact(bytemuck::cast_slice_mut(
+                sequence.recurrent_state(RecurrentId(index)),
+            ))?;
+        }
+        Ok(sequence)
+    }
+}

@@ -1,0 +1,13 @@
+//! Activations as layers see them.
+
+use coli_kernels::Rows;
+
+/// A row of f32 values for each token, which only a device can read or change.
+#[derive(Default)]
+pub struct Tensor(pub(crate) Rows);
+
+impl Tensor {
+    pub fn width(&self) -> usize {
+        self.0.width()
+    }
+}

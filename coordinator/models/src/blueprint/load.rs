@@ -1,0 +1,103 @@
+//! Reading the dense weights that a blueprint lists.
+
+use anyhow::Result;
+use coli_checkpoint::{Checkpoint, Dtype};
+use coli_device::Device;
+use coli_host::Buffer;
+use coli_host::progress::Progress;
+use coli_kernels::Matrix;
+use rayon::prelude::*;
+
+use super::{Blueprint, Stage};
+use crate::inventory::{MatrixPlan, TensorPlan};
+
+/// A container needs no repacking, so its threads mostly wait, and a drive wants several reads.
+const CONTAINER_READERS: usize = 8;
+
+impl Blueprint {
+    /// Reads the dense weights on every core, from the checkpoint that was described.
+    pub fn load(&self, checkpoint: &Checkpoint, device: &dyn Device) -> Result<()> {
+        let load = || {
+            device.upload(&self.model.arena, self.read_stage(checkpoint, &self.model, false)?)?;
+            let Some(drafter) = self.drafter() else { return Ok(()) };
+            device.upload(&drafter.arena, self.read_stage(checkpoint, drafter, true)?)
+        };
+        if checkpoint.manifest().is_none() || rayon::current_num_threads() >= CONTAINER_READERS {
+            return load();
+        }
+        let readers = rayon::ThreadPoolBuilder::new().num_threads(CONTAINER_READERS).build();
+        readers.map_or_else(|_| load(), |readers| readers.install(load))
+    }
+
+    fn read_stage(&self, checkpoint: &Checkpoint, stage: &Stage, draft: bool) -> Result<Buffer> {
+        enum Item<'a> {
+            Matrix(&'a MatrixPlan),
+            Tensor(&'a TensorPlan),
+        }
+        let matrices = self
+            .matrices
+            .iter()
+            .filter(|plan| plan.draft == draft)
+            .map(|plan| (plan.range.clone(), Item::Matrix(plan)));
+        let tensors = self
+            .tensors
+            .iter()
+            .filter(|plan| plan.draft == draft)
+            .map(|plan| (plan.range.clone(), Item::Tensor(plan)));
+        let mut items: Vec<_> =
+            matrices.chain(tensors).filter(|(range, _)| !range.is_empty()).collect();
+        items.sort_by_key(|(range, _)| range.start);
+
+        let mut buffer = Buffer::zeroed(stage.arena.bytes())?;
+        let (mut rest, mut end) = (&mut buffer[..], 0);
+        let mut tasks = Vec::new();
+        for (range, item) in items {
+            let (own, tail) = rest[range.start - end..].split_at_mut(range.len());
+            tasks.push((item, own));
+            (rest, end) = (tail, range.end);
+        }
+        let progress = Progress::bytes("loading dense weights", stage.arena.bytes() as u64);
+        tasks.into_par_iter().try_for_each(|(item, out)| {
+            match item {
+                Item::Matrix(plan) => plan.load(checkpoint, self.exact, out),
+                Item::Tensor(plan) => plan.load(checkpoint, out),
+            }
+            .inspect(|()| progress.add(out.len() as u64))
+        })?;
+        Ok(buffer)
+    }
+}
+
+impl MatrixPlan {
+    fn load(&self, checkpoint: &Checkpoint, exact: bool, out: &mut [u8]) -> Result<()> {
+        let stored = self.stored.as_ref().expect("a checked blueprint has located every matrix");
+        let format = stored.encoding.format();
+        if !self.transposed {
+            return stored.load(checkpoint, format, out);
+        }
+        let mut panels = vec![0; format.matrix_bytes(stored.rows, stored.cols)];
+        stored.load(checkpoint, format, &mut panels)?;
+        Matrix::new(format, stored.rows, stored.cols, &panels)
+            .transpose_into(self.resident_format(format, exact), out);
+        Ok(())
+    }
+}
+
+impl TensorPlan {
+    fn load(&self, checkpoint: &Checkpoint, out: &mut [u8]) -> Result<()> {
+        let tensor = checkpoint.require(&self.name)?;
+        let bytes = checkpoint.read(tensor.extent)?;
+        match (tensor.element(), tensor.dtype) {
+            (Some(element), _) => element.decode(&bytes, bytemuck::cast_slice_mut(out)),
+            (_, Dtype::I32) => {
+                for (wide, narrow) in
+                    bytemuck::cast_slice_mut::<_, i64>(out).iter_mut().zip(bytes.as_chunks().0)
+                {
+                    *wide = i32::from_le_bytes(*narrow).into();
+                }
+            }
+            _ => out.copy_from_slice(&bytes),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,92 @@
+//! Reading a family's part of `config.json`, which may say anything.
+
+use std::ops::RangeInclusive;
+
+use anyhow::{Context, Result, ensure};
+use coli_kernels::Activation;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+/// This is above every real size, and small enough that a product of two cannot overflow.
+const MAX_SIZE: u64 = 1 << 20;
+const MAX_COUNT: u64 = 1 << 16;
+
+const REMEDY: &str = "restore the publisher's config.json";
+
+/// The fields that every family has.
+#[derive(Deserialize)]
+pub struct BaseConfig {
+    pub vocab_size: usize,
+    pub hidden_size: usize,
+    pub num_hidden_layers: usize,
+    pub max_position_embeddings: Option<usize>,
+    #[serde(default)]
+    pub tie_word_embeddings: bool,
+}
+
+/// Deserialises a config, once no size in it is absurd.
+pub fn parse<T: DeserializeOwned>(config: &Value) -> Result<T> {
+    check_sizes(config)?;
+    T::deserialize(config)
+        .with_context(|| format!("config.json does not describe this architecture; {REMEDY}"))
+}
+
+fn check_sizes(config: &Value) -> Result<()> {
+    for (key, value) in config.as_object().into_iter().flatten() {
+        let is_count = key.starts_with("num_") || key.starts_with("n_") || key.ends_with("_heads");
+        let is_size =
+            ["_size", "_dim", "_rank", "_window"].iter().any(|suffix| key.ends_with(suffix));
+        let limit = if is_count { MAX_COUNT } else { MAX_SIZE };
+        let absurd = (is_count || is_size) && value.as_u64().is_some_and(|size| size > limit);
+        ensure!(!absurd, "config.json sets {key} to {value}, above the limit of {limit}; {REMEDY}");
+        check_sizes(value)?;
+    }
+    Ok(())
+}
+
+/// Refuses a zero in any of these fields, before something is divided by it.
+pub fn positive(fields: &[(&str, usize)]) -> Result<()> {
+    for (key, value) in fields {
+        ensure!(*value > 0, "config.json sets {key} to 0; {REMEDY}");
+    }
+    Ok(())
+}
+
+/// The language model's part of a config that may also describe vision and audio.
+pub fn text_config(json: &Value) -> &Value {
+    json.get("text_config").filter(|text| text.is_object()).unwrap_or(json)
+}
+
+/// Refuses a number that would be divided by, looped over or multiplied out of all bounds.
+pub fn within(key: &str, value: usize, range: RangeInclusive<usize>) -> Result<usize> {
+    let (least, most) = (range.start(), range.end());
+    ensure!(
+        range.contains(&value),
+        "config.json sets {key} to {value}, outside {least} to {most}; {REMEDY}"
+    );
+    Ok(value)
+}
+
+/// Refuses a switch that is set to anything but the one value that is implemented.
+pub fn only(json: &Value, key: &str, supported: impl Into<Value>) -> Result<()> {
+    let (found, supported) = (&json[key], supported.into());
+    ensure!(
+        found.is_null() || *found == supported,
+        "config.json sets {key} to {found}; this family supports only {supported}"
+    );
+    Ok(())
+}
+
+/// One layer's entry in a list, which may go on past the last layer.
+pub fn of_layer<T: Copy>(key: &str, list: &[T], layer: usize) -> Result<T> {
+    let entry = list.get(layer).copied();
+    entry.with_context(|| format!("config.json's {key} has no entry for layer {layer}; {REMEDY}"))
+}
+
+/// The activation of a family with a `swiglu_limit`.
+pub fn clamped_silu(limit: Option<f32>) -> Result<Activation> {
+    let limit = limit.unwrap_or(10.0);
+    ensure!(limit > 0.0 && limit.is_finite(), "config.json sets swiglu_limit to {limit}; {REMEDY}");
+    Ok(Activation::ClampedSilu { limit })
+}

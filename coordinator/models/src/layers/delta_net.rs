@@ -1,0 +1,119 @@
+//! Gated DeltaNet, and the part of it that KDA shares.
+
+use anyhow::{Result, ensure};
+use coli_device::ops::{Conv1d, ConvOutput, Decay, DeltaInput, DeltaRule, DeltaShape, Norm};
+use coli_device::{Gate, Tensor, Weight};
+use serde::Deserialize;
+
+use super::conv1d::{conv_shape, conv1d};
+use super::mixer::{Context, Mixer};
+use super::norm::rms_norm;
+use crate::quant::Role;
+use crate::scope::Scope;
+
+const MAX_HEAD_DIM: usize = 4096;
+
+/// The delta rule, followed by a norm of each head and an output gate.
+pub struct GatedDeltaRule {
+    rule: DeltaRule,
+    norm: Norm,
+    gate: Gate,
+}
+
+impl GatedDeltaRule {
+    pub fn new(
+        scope: &Scope,
+        shape: DeltaShape,
+        decay: Decay,
+        norm: Norm,
+        gate: Gate,
+    ) -> Result<Self> {
+        let DeltaShape { key_heads, value_heads, key_dim, value_dim } = shape;
+        ensure!(
+            value_heads > 0
+                && value_heads.is_multiple_of(key_heads)
+                && [key_dim, value_dim].iter().all(|width| (1..=MAX_HEAD_DIM).contains(width)),
+            "config.json implies a recurrence with {value_heads} value heads of {value_dim} over {key_heads} key heads of {key_dim}, which is impossible"
+        );
+        let state = scope.recurrent_state(shape.state_values());
+        Ok(Self { rule: DeltaRule { shape, decay, state }, norm, gate })
+    }
+
+    pub fn forward(&self, ctx: &mut Context, input: DeltaInput, gates: &Tensor) -> Tensor {
+        let mut output = ctx.device.delta_rule(&self.rule, ctx.batch, input);
+        ctx.device.norm(&self.norm, &mut output);
+        ctx.device.gate(self.gate, &mut output, gates);
+        output
+    }
+
+    /// The count includes the projections that it is given.
+    pub fn scratch_values(&self) -> usize {
+        5 * self.rule.shape.key_width() + 5 * self.rule.shape.value_width()
+    }
+}
+
+#[derive(Deserialize)]
+pub struct DeltaNetConfig {
+    hidden_size: usize,
+    linear_num_key_heads: usize,
+    linear_num_value_heads: usize,
+    linear_key_head_dim: usize,
+    linear_value_head_dim: usize,
+    linear_conv_kernel_dim: usize,
+}
+
+/// The delta rule with one decay for each head.
+pub struct DeltaNet {
+    qkv_proj: Weight,
+    gate_proj: Weight,
+    beta_proj: Weight,
+    decay_proj: Weight,
+    conv: Conv1d,
+    rule: GatedDeltaRule,
+    out_proj: Weight,
+}
+
+impl DeltaNet {
+    pub fn new(scope: &Scope, config: &DeltaNetConfig, epsilon: f32, gate: Gate) -> Result<Self> {
+        let (hidden, heads) = (config.hidden_size, config.linear_num_value_heads);
+        let shape = DeltaShape {
+            key_heads: config.linear_num_key_heads,
+            value_heads: heads,
+            key_dim: config.linear_key_head_dim,
+            value_dim: config.linear_value_head_dim,
+        };
+        let channels = 2 * shape.key_width() + shape.value_width();
+        let taps = config.linear_conv_kernel_dim;
+        let conv = conv_shape("linear_conv_kernel_dim", taps, ConvOutput::Silu)?;
+        let [rates, bias] = ["A_log", "dt_bias"].map(|name| scope.vector(name, &[heads]));
+        let decay = Decay { rates, bias, lower_bound: None };
+        let norm = rms_norm(scope, "norm", shape.value_dim, epsilon);
+        Ok(Self {
+            qkv_proj: scope.linear("in_proj_qkv", channels, hidden, Role::Bulk),
+            gate_proj: scope.linear("in_proj_z", shape.value_width(), hidden, Role::Bulk),
+            beta_proj: scope.linear("in_proj_b", heads, hidden, Role::Sensitive),
+            decay_proj: scope.linear("in_proj_a", heads, hidden, Role::Sensitive),
+            conv: conv1d(scope, "conv1d", channels, conv),
+            rule: GatedDeltaRule::new(scope, shape, decay, norm, gate)?,
+            out_proj: scope.linear("out_proj", hidden, shape.value_width(), Role::Bulk),
+        })
+    }
+}
+
+impl Mixer for DeltaNet {
+    fn forward(&self, ctx: &mut Context, x: &Tensor) -> Tensor {
+        let (device, width) = (ctx.device, self.rule.rule.shape.key_width());
+        let [mut qkv, gates, beta_logits, decay_logits] =
+            device.linears([&self.qkv_proj, &self.gate_proj, &self.beta_proj, &self.decay_proj], x);
+        device.conv1d(&self.conv, ctx.batch, &mut qkv);
+        let [queries, keys, values] = [0..width, width..2 * width, 2 * width..qkv.width()]
+            .map(|columns| device.select_columns(&qkv, 1, columns));
+        drop(qkv);
+        let input = DeltaInput { queries, keys, values, decay_logits, beta_logits };
+        device.linear(&self.out_proj, &self.rule.forward(ctx, input, &gates))
+    }
+
+    fn scratch_values(&self) -> usize {
+        self.rule.scratch_values()
+    }
+}

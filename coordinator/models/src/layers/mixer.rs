@@ -1,0 +1,40 @@
+//! The part of a block in which tokens see earlier ones: attention or a recurrence.
+
+use std::sync::Arc;
+
+use coli_device::ops::{Rope, Selection};
+use coli_device::{Batch, Device, Tensor};
+
+pub trait Mixer: Send + Sync {
+    fn forward(&self, ctx: &mut Context, x: &Tensor) -> Tensor;
+
+    /// The most f32 values that it holds for each token.
+    fn scratch_values(&self) -> usize;
+}
+
+/// What a layer works with, beside its input.
+pub struct Context<'a, 'b> {
+    pub device: &'a dyn Device,
+    pub batch: &'a mut Batch<'b>,
+    pub carried: &'a mut Carried,
+}
+
+/// What the layers of one step pass on to each other.
+#[derive(Default)]
+pub struct Carried {
+    angles: Vec<(Rope, Arc<Tensor>)>,
+    /// The choice of the latest layer with an indexer.
+    pub selection: Selection,
+}
+
+impl Context<'_, '_> {
+    /// The RoPE angles of the batch's positions, which are computed once in a step.
+    pub fn angles(&mut self, rope: &Rope) -> Arc<Tensor> {
+        if let Some((_, angles)) = self.carried.angles.iter().find(|(known, _)| known == rope) {
+            return Arc::clone(angles);
+        }
+        let angles = Arc::new(self.device.rope_angles(rope, self.batch.positions));
+        self.carried.angles.push((rope.clone(), Arc::clone(&angles)));
+        angles
+    }
+}

@@ -1,0 +1,306 @@
+//! Where a family declares its tensors, experts and state. Problems are collected, not returned,
+//! so that the family reads like a list and the user hears of all of them at once.
+
+use std::cell::{RefCell, RefMut};
+use std::fmt::Display;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use coli_checkpoint::expert::{ExpertLayer, ExpertNames};
+use coli_checkpoint::{Checkpoint, Dtype, Slice, Tensor};
+use coli_device::{
+    Arena, Integers, KvId, KvShape, RecurrentId, Region, StateLayout, Vector, Weight, Workspace,
+};
+use coli_kernels::Activation;
+use coli_kernels::format::{Element, Encoding};
+
+use crate::inventory::{MatrixPlan, TensorKind, TensorPlan};
+use crate::on_disk::OnDisk;
+use crate::quant::Role;
+
+const MAX_LAYERS: usize = 1024;
+
+/// The checkpoints that a model's weights come from. They differ when only the dense part has
+/// been converted.
+#[derive(Clone, Copy)]
+pub struct Sources<'a> {
+    pub dense: &'a Arc<Checkpoint>,
+    pub experts: &'a Arc<Checkpoint>,
+}
+
+/// What the model proper, or its drafter, has asked for.
+#[derive(Default)]
+pub struct Claims {
+    pub arena: Arena,
+    pub state: StateLayout,
+}
+
+#[derive(Default)]
+pub struct Declared {
+    pub main: Claims,
+    pub draft: Claims,
+    pub workspace: Workspace,
+    pub matrices: Vec<MatrixPlan>,
+    pub tensors: Vec<TensorPlan>,
+    pub experts: Vec<ExpertLayer>,
+    pub skipped: Vec<String>,
+    pub problems: Vec<String>,
+}
+
+/// One layer's routed experts, as the config gives them.
+#[derive(Clone, Copy)]
+pub struct ExpertShape {
+    pub count: usize,
+    pub width: usize,
+    pub inner: usize,
+    pub activation: Activation,
+}
+
+struct Reserved {
+    region: Region,
+    found: Option<(Arc<Checkpoint>, Tensor)>,
+}
+
+/// A prefix of tensor names.
+#[derive(Clone)]
+pub struct Scope<'a> {
+    declared: &'a RefCell<Declared>,
+    sources: Option<Sources<'a>>,
+    exact: bool,
+    prefix: String,
+    draft: bool,
+}
+
+impl<'a> Scope<'a> {
+    pub fn root(
+        declared: &'a RefCell<Declared>,
+        sources: Option<Sources<'a>>,
+        exact: bool,
+    ) -> Self {
+        Self { declared, sources, exact, prefix: String::new(), draft: false }
+    }
+
+    /// The scope `prefix.name`.
+    pub fn at(&self, name: impl Display) -> Self {
+        Self { prefix: format!("{}{name}.", self.prefix), ..self.clone() }
+    }
+
+    /// Tensors declared here serve drafting alone: they are loaded only for that.
+    pub fn draft(&self) -> Self {
+        Self { draft: true, ..self.clone() }
+    }
+
+    pub fn name(&self, name: &str) -> String {
+        format!("{}{name}", self.prefix)
+    }
+
+    /// Whether the tensor exists. That is unknown when only a config is being described.
+    pub fn has(&self, name: &str) -> Option<bool> {
+        let name = self.name(name);
+        self.sources.map(|sources| sources.dense.has(&name) || sources.experts.has(&name))
+    }
+
+    /// A tensor's shape in its file, for the few that publishers pad.
+    pub fn shape(&self, name: &str) -> Option<&[usize]> {
+        Some(&self.sources?.dense.tensor(&self.name(name))?.shape)
+    }
+
+    /// Declares layers `0..count`, each in the scope of its number.
+    pub fn layers<T>(
+        &self,
+        count: usize,
+        mut layer: impl FnMut(usize, Self) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        ensure!(
+            (1..=MAX_LAYERS).contains(&count),
+            "config.json asks for {count} layers; the limit is 1 to {MAX_LAYERS}"
+        );
+        (0..count).map(|index| layer(index, self.at(index))).collect()
+    }
+
+    /// Tensors whose names start so are known, and not needed.
+    pub fn skip(&self, prefix: &str) {
+        self.declared.borrow_mut().skipped.push(self.name(prefix));
+    }
+
+    /// The matrix `name.weight`.
+    pub fn linear(&self, name: &str, rows: usize, cols: usize, role: Role) -> Weight {
+        self.matrix(self.slice(&format!("{name}.weight"), rows, cols), role)
+    }
+
+    /// A whole tensor, to be narrowed and passed to [`Self::matrix`].
+    pub fn slice(&self, name: &str, rows: usize, cols: usize) -> Slice {
+        Slice::new(self.name(name), rows, cols)
+    }
+
+    pub fn matrix(&self, slice: Slice, role: Role) -> Weight {
+        self.declare_matrix(slice, role, false)
+    }
+
+    /// The transpose of a stored matrix. Groups of scales do not survive that, so it is widened.
+    pub fn transposed(&self, slice: Slice, role: Role) -> Weight {
+        self.declare_matrix(slice, role, true)
+    }
+
+    fn declare_matrix(&self, slice: Slice, role: Role, transposed: bool) -> Weight {
+        let possible = self.note(slice.check()).is_some();
+        let stored = self
+            .sources
+            .filter(|_| possible)
+            .and_then(|sources| self.note(sources.dense.resolve(&slice)));
+        let encoding = stored.as_ref().map_or(Encoding::Bf16, |stored| stored.encoding);
+        let mut plan = MatrixPlan {
+            slice,
+            role,
+            transposed,
+            draft: self.draft,
+            encoding,
+            stored,
+            range: 0..0,
+        };
+        let (format, (rows, cols)) =
+            (plan.resident_format(encoding.format(), self.exact), plan.resident_shape());
+        let region = self.reserve(if possible { format.matrix_bytes(rows, cols) } else { 0 });
+        plan.range = region.range();
+        self.declared.borrow_mut().matrices.push(plan);
+        Weight { region, format, rows, cols }
+    }
+
+    /// A float tensor. Axes of length 1 are disregarded.
+    pub fn vector(&self, name: &str, shape: &[usize]) -> Vector {
+        Vector(self.tensor(name, shape, TensorKind::Floats).region)
+    }
+
+    pub fn integers(&self, name: &str, shape: &[usize]) -> Integers {
+        Integers(self.tensor(name, shape, TensorKind::Integers).region)
+    }
+
+    pub fn on_disk(&self, name: &str, shape: &[usize]) -> OnDisk {
+        OnDisk(self.tensor(name, shape, TensorKind::OnDisk).found)
+    }
+
+    fn tensor(&self, name: &str, shape: &[usize], kind: TensorKind) -> Reserved {
+        let name = self.name(name);
+        let found = self.sources.and_then(|Sources { dense, experts }| {
+            let home = if kind == TensorKind::OnDisk && dense.tensor(&name).is_none() {
+                experts
+            } else {
+                dense
+            };
+            Some((Arc::clone(home), self.note(find_tensor(home, &name, shape, kind))?.clone()))
+        });
+        let values =
+            shape.iter().fold(1_usize, |total, &size| total.saturating_mul(size)).min(1 << 48);
+        let region = self.reserve(values * kind.resident_bytes());
+        let plan = TensorPlan {
+            name,
+            shape: shape.to_vec(),
+            kind,
+            draft: self.draft,
+            stored_bytes: found
+                .as_ref()
+                .map_or(region.range().len().max(values) as u64, |(_, tensor)| tensor.extent.len),
+            range: region.range(),
+        };
+        self.declared.borrow_mut().tensors.push(plan);
+        Reserved { region, found }
+    }
+
+    /// `names` are relative to this scope. Our own container has records in their place.
+    pub fn experts(&self, layer: usize, shape: ExpertShape, names: ExpertNames) {
+        let names = match names {
+            ExpertNames::Separate { gate, up, down } => ExpertNames::Separate {
+                gate: self.name(&gate),
+                up: self.name(&up),
+                down: self.name(&down),
+            },
+            ExpertNames::Stacked { gate_up, down, interleaved } => ExpertNames::Stacked {
+                gate_up: self.name(&gate_up),
+                down: self.name(&down),
+                interleaved,
+            },
+            records @ ExpertNames::Records { .. } => records,
+        };
+        let ExpertShape { count, width, inner, activation } = shape;
+        let (layer, count) = (layer as u32, u32::try_from(count).unwrap_or(u32::MAX));
+        let mut experts = ExpertLayer {
+            layer,
+            count,
+            width,
+            inner,
+            activation,
+            names,
+            encodings: [Encoding::Bf16; 3],
+        };
+        if let Some(checkpoint) = self.sources.map(|sources| sources.experts) {
+            if let Some(packed) =
+                checkpoint.manifest().and_then(|manifest| manifest.experts.get(&layer))
+            {
+                experts.names = ExpertNames::Records { tensor: packed.tensor.clone() };
+                experts.encodings = packed.formats.map(Encoding::Packed);
+            }
+            // A failure here is reported when every expert is located.
+            for (slice, encoding) in experts.slices(0).iter().flatten().zip(&mut experts.encodings)
+            {
+                *encoding = checkpoint.resolve(slice).map_or(*encoding, |stored| stored.encoding);
+            }
+        }
+        if self.note(experts.validate()).is_some() {
+            self.declared.borrow_mut().experts.push(experts);
+        }
+    }
+
+    /// State that grows with the sequence.
+    pub fn kv_cache(&self, shape: KvShape) -> KvId {
+        let element = if self.exact { Element::F32 } else { shape.element };
+        self.claims().state.add_kv_cache(KvShape { element, ..shape })
+    }
+
+    /// State of this many f32 values, which each step overwrites.
+    pub fn recurrent_state(&self, values: usize) -> RecurrentId {
+        self.claims().state.add_recurrent(values)
+    }
+
+    /// Counts an operation's own memory toward the RAM ceiling.
+    pub fn workspace(&self, workspace: Workspace) {
+        let mut declared = self.declared.borrow_mut();
+        declared.workspace = declared.workspace.max(workspace);
+    }
+
+    fn claims(&self) -> RefMut<'_, Claims> {
+        RefMut::map(self.declared.borrow_mut(), |all| {
+            if self.draft { &mut all.draft } else { &mut all.main }
+        })
+    }
+
+    fn reserve(&self, bytes: usize) -> Region {
+        self.claims().arena.reserve(bytes)
+    }
+
+    fn note<T>(&self, result: Result<T>) -> Option<T> {
+        result
+            .map_err(|problem| self.declared.borrow_mut().problems.push(format!("{problem:#}")))
+            .ok()
+    }
+}
+
+fn find_tensor<'a>(
+    checkpoint: &'a Checkpoint,
+    name: &str,
+    shape: &[usize],
+    kind: TensorKind,
+) -> Result<&'a Tensor> {
+    let tensor = checkpoint.require(name)?;
+    let squeezed =
+        |shape: &[usize]| shape.iter().copied().filter(|&size| size != 1).collect::<Vec<_>>();
+    if squeezed(&tensor.shape) != squeezed(shape) {
+        checkpoint.shaped(name, shape)?;
+    }
+    let readable = match kind {
+        TensorKind::Floats => tensor.element().is_some(),
+        TensorKind::Integers => matches!(tensor.dtype, Dtype::I64 | Dtype::I32),
+        TensorKind::OnDisk => tensor.element().is_some() || tensor.dtype == Dtype::E4m3,
+    };
+    ensure!(readable, "tensor {name} cannot be {}", tensor.dtype);
+    Ok(tensor)
+}

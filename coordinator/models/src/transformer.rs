@@ -1,0 +1,321 @@
+//! What every family builds: an embedding, blocks of a mixer and a feed-forward part, and a head.
+//!
+//! The engine calls a forward pass in stages, since it runs the routed experts itself and may pause
+//! at any layer.
+
+use std::collections::VecDeque;
+use std::mem::take;
+
+use anyhow::{Context as _, Result};
+use coli_device::ops::{Norm, Unary};
+use coli_device::{Batch, Device, Tensor, Weight};
+use coli_kernels::{Activations, Form, Rows};
+
+use crate::config::BaseConfig;
+use crate::layers::mixer::{Carried, Context, Mixer};
+use crate::layers::mlp::Mlp;
+use crate::layers::moe::Moe;
+use crate::layers::ngram::{Lookup, NgramMemory};
+use crate::layers::residual::{Branch, Connection, Stream};
+use crate::layers::router::{Route, RouterLogits};
+use crate::quant::Role;
+use crate::scope::Scope;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Dimensions {
+    /// Draft layers are not counted.
+    pub layers: usize,
+    pub hidden: usize,
+    /// The width of the logits; every token id is below it.
+    pub vocab: usize,
+    pub max_context: usize,
+    pub experts_per_token: usize,
+    /// The most f32 values that a step holds for each token, apart from the routed experts' work.
+    pub scratch_values: usize,
+}
+
+pub enum FeedForward {
+    Dense(Box<Mlp>),
+    Sparse(Box<Moe>),
+}
+
+impl From<Mlp> for FeedForward {
+    fn from(mlp: Mlp) -> Self {
+        Self::Dense(Box::new(mlp))
+    }
+}
+
+impl From<Moe> for FeedForward {
+    fn from(moe: Moe) -> Self {
+        Self::Sparse(Box::new(moe))
+    }
+}
+
+pub struct Block {
+    /// This adds to the stream before anything reads it.
+    pub memory: Option<NgramMemory>,
+    mixer_connection: Box<dyn Connection>,
+    mixer: Box<dyn Mixer>,
+    feed_forward_connection: Box<dyn Connection>,
+    feed_forward: FeedForward,
+}
+
+impl Block {
+    pub fn new(
+        mixer_connection: impl Connection + 'static,
+        mixer: Box<dyn Mixer>,
+        feed_forward_connection: impl Connection + 'static,
+        feed_forward: impl Into<FeedForward>,
+    ) -> Self {
+        Self {
+            memory: None,
+            mixer_connection: Box::new(mixer_connection),
+            mixer,
+            feed_forward_connection: Box::new(feed_forward_connection),
+            feed_forward: feed_forward.into(),
+        }
+    }
+
+    fn moe(&self) -> Option<&Moe> {
+        match &self.feed_forward {
+            FeedForward::Dense(_) => None,
+            FeedForward::Sparse(moe) => Some(moe),
+        }
+    }
+
+    fn scratch_values(&self) -> usize {
+        let feed_forward = match &self.feed_forward {
+            FeedForward::Dense(mlp) => mlp.scratch_values(),
+            FeedForward::Sparse(moe) => moe.scratch_values(),
+        };
+        let memory = self.memory.as_ref().map_or(0, NgramMemory::scratch_values);
+        self.feed_forward_connection.scratch_values()
+            + self.mixer.scratch_values().max(feed_forward).max(memory)
+    }
+}
+
+/// The way from tokens to the first block, and from the last to logits.
+pub struct EmbeddingAndHead {
+    pub embedding: Weight,
+    pub embedding_norm: Option<Norm>,
+    pub embedding_scale: f32,
+    pub draft_input: Option<DraftInput>,
+    /// The residual stream starts as this many copies of the embedding.
+    pub streams: usize,
+    /// The final norm, as a connection that is only read.
+    pub exit: Box<dyn Connection>,
+    pub head: Weight,
+    pub logit_divisor: f32,
+}
+
+/// Makes a draft layer's input from a token's embedding and the model's state before that token.
+pub struct DraftInput {
+    pub state_norm: Norm,
+    /// This reads the embedding, and then the state.
+    pub projection: Weight,
+}
+
+impl EmbeddingAndHead {
+    /// The matrices `weight` in the scopes `embedding` and `head`, unless the config ties them.
+    pub fn new(
+        config: &BaseConfig,
+        embedding: &Scope,
+        head: &Scope,
+        exit: impl Connection + 'static,
+    ) -> Self {
+        let table = |scope: &Scope, role| {
+            scope.matrix(scope.slice("weight", config.vocab_size, config.hidden_size), role)
+        };
+        if config.tie_word_embeddings {
+            head.skip("weight");
+            let both = table(embedding, Role::Sensitive);
+            return Self::of(both.clone(), both, exit);
+        }
+        Self::of(table(embedding, Role::Embedding), table(head, Role::Sensitive), exit)
+    }
+
+    pub fn of(embedding: Weight, head: Weight, exit: impl Connection + 'static) -> Self {
+        Self {
+            embedding,
+            embedding_norm: None,
+            embedding_scale: 1.0,
+            draft_input: None,
+            streams: 1,
+            exit: Box::new(exit),
+            head,
+            logit_divisor: 1.0,
+        }
+    }
+}
+
+pub struct Transformer {
+    pub dimensions: Dimensions,
+    ends: EmbeddingAndHead,
+    blocks: Vec<Block>,
+}
+
+/// What a step carries from layer to layer.
+pub struct ForwardPass {
+    stream: Stream,
+    carried: Carried,
+    /// The reads of the n-gram memories that are still to come.
+    lookups: VecDeque<Lookup>,
+    /// The input and gains of the layer whose routed experts are running.
+    branch: Branch,
+    shared_experts: Option<Tensor>,
+}
+
+impl Transformer {
+    pub(crate) fn new(
+        config: &BaseConfig,
+        ends: EmbeddingAndHead,
+        blocks: Vec<Block>,
+    ) -> Result<Self> {
+        let routed = blocks.iter().flat_map(Block::moe).map(|moe| moe.router.top_k()).max();
+        let of_blocks = blocks.iter().map(Block::scratch_values).max().unwrap_or(0);
+        let dimensions = Dimensions {
+            layers: blocks.len(),
+            hidden: config.hidden_size,
+            vocab: config.vocab_size,
+            max_context: config
+                .max_position_embeddings
+                .context("config.json lacks max_position_embeddings; restore the publisher's")?,
+            experts_per_token: routed
+                .context("config.json describes no layer with experts; restore the publisher's")?,
+            scratch_values: (ends.streams + 3) * config.hidden_size + of_blocks,
+        };
+        Ok(Self { dimensions, ends, blocks })
+    }
+
+    /// Starts a pass. A drafter is given `states`, the model's final state before each token.
+    pub fn embed(&self, device: &dyn Device, batch: &Batch, states: Rows) -> ForwardPass {
+        let memories = self.blocks.iter().flat_map(|block| &block.memory);
+        let lookups = memories.map(|memory| memory.start_lookup(batch)).collect();
+        let mut hidden = device.embed(&self.ends.embedding, batch.tokens);
+        self.ends.embedding_norm.iter().for_each(|norm| device.norm(norm, &mut hidden));
+        device.map(Unary::Scale(self.ends.embedding_scale), &mut hidden);
+        if let Some(DraftInput { state_norm, projection }) = &self.ends.draft_input {
+            let states = device.normed(state_norm, &device.write(states));
+            hidden = device.linear(projection, &device.concat(&[&hidden, &states], 1));
+        }
+        if self.ends.streams > 1 {
+            hidden = device.concat(&vec![&hidden; self.ends.streams], 1);
+        }
+        ForwardPass {
+            stream: Stream { hidden, finished: Vec::new() },
+            carried: Carried::default(),
+            lookups,
+            branch: Tensor::default().into(),
+            shared_experts: None,
+        }
+    }
+
+    /// Runs a layer as far as its router, or to its end if it has no routed experts.
+    pub fn start_layer(
+        &self,
+        device: &dyn Device,
+        layer: usize,
+        pass: &mut ForwardPass,
+        batch: &mut Batch,
+    ) -> Result<Option<RouterLogits<'_>>> {
+        let (block, stream) = (&self.blocks[layer], &mut pass.stream);
+        let ctx = &mut Context { device, batch, carried: &mut pass.carried };
+        if let Some(memory) = &block.memory {
+            let lookup = pass.lookups.pop_front().expect("each memory has started one lookup");
+            memory.add_to(ctx, lookup, &mut stream.hidden)?;
+        }
+        let Branch { input, gains } = block.mixer_connection.read(device, stream);
+        let mixed = block.mixer.forward(ctx, &input);
+        drop(input);
+        block.mixer_connection.write(ctx, stream, &gains, mixed);
+
+        let branch = block.feed_forward_connection.read(device, stream);
+        match &block.feed_forward {
+            FeedForward::Dense(mlp) => {
+                let output = mlp.forward(device, &branch.input);
+                block.feed_forward_connection.write(ctx, stream, &branch.gains, output);
+                Ok(None)
+            }
+            FeedForward::Sparse(moe) => {
+                pass.branch = branch;
+                moe.router.logits(device, &pass.branch.input, batch.tokens).map(Some)
+            }
+        }
+    }
+
+    /// Predicts the router of `layer` from the stream after the start of the layer before it.
+    pub fn predict_routes(
+        &self,
+        device: &dyn Device,
+        layer: usize,
+        pass: &ForwardPass,
+        batch: &Batch,
+    ) -> Option<RouterLogits<'_>> {
+        let (block, moe) = (&self.blocks[layer], self.blocks[layer].moe()?);
+        let branch = block.feed_forward_connection.read(device, &pass.stream);
+        moe.router.logits(device, &branch.input, batch.tokens).ok()
+    }
+
+    fn moe(&self, layer: usize) -> &Moe {
+        self.blocks[layer].moe().expect("only a layer with experts has routes")
+    }
+
+    /// What the routed experts of a started layer multiply.
+    pub fn expert_input(
+        &self,
+        device: &dyn Device,
+        layer: usize,
+        pass: &ForwardPass,
+        form: Form,
+    ) -> Result<Activations> {
+        let (latent, input) = (self.moe(layer).latent.as_ref(), &pass.branch.input);
+        let narrowed = latent.map(|latent| device.linear(&latent.down, input));
+        device.read_rounded(narrowed.as_ref().unwrap_or(input), form)
+    }
+
+    /// Does the part of a started layer that can overlap its routed experts.
+    pub fn run_shared_experts(
+        &self,
+        device: &dyn Device,
+        layer: usize,
+        pass: &mut ForwardPass,
+        routes: &[Route],
+    ) {
+        let input = take(&mut pass.branch.input);
+        pass.shared_experts = self.moe(layer).run_shared(device, &input, routes);
+    }
+
+    /// Finishes a layer with the weighted sum of its routed experts.
+    pub fn finish_layer(
+        &self,
+        device: &dyn Device,
+        layer: usize,
+        pass: &mut ForwardPass,
+        batch: &mut Batch,
+        routed: Rows,
+    ) {
+        let output =
+            self.moe(layer).merge(device, device.write(routed), pass.shared_experts.take());
+        let ctx = &mut Context { device, batch, carried: &mut pass.carried };
+        let connection = &self.blocks[layer].feed_forward_connection;
+        connection.write(ctx, &mut pass.stream, &pass.branch.gains, output);
+    }
+
+    pub fn logits(&self, device: &dyn Device, pass: &ForwardPass, rows: &[usize]) -> Result<Rows> {
+        let select = |all| device.select_rows(all, rows);
+        let Stream { hidden, finished } = &pass.stream;
+        let stream =
+            Stream { hidden: select(hidden), finished: finished.iter().map(select).collect() };
+        let mut logits =
+            device.linear(&self.ends.head, &self.ends.exit.read(device, &stream).input);
+        if self.ends.logit_divisor != 1.0 {
+            device.map(Unary::Scale(1.0 / self.ends.logit_divisor), &mut logits);
+        }
+        device.read(logits)
+    }
+
+    /// What the head would read, for every row. A drafter goes on from these.
+    pub fn final_states(&self, device: &dyn Device, pass: &ForwardPass) -> Result<Rows> {
+        device.read(self.ends.exit.read(device, &pass.stream).input)
+    }
+}

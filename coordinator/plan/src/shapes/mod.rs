@@ -1,0 +1,225 @@
+//! The sizes and formats of well-known models, for planning and timing without their weights.
+
+use std::str::FromStr;
+
+use anyhow::{Result, ensure};
+use coli_kernels::format::{BlockScale, Encoding};
+use coli_models::{Blueprint, MatrixPlan, Role};
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+/// This is enough for one period of every family's pattern of layers.
+const SAMPLE_LAYERS: usize = 4;
+/// This is more than any family routes a token to, and far more than a processor's caches hold.
+const SAMPLE_EXPERTS: usize = 32;
+
+/// A well-known model, whole or cut down to a few layers.
+#[derive(Clone, Copy)]
+pub struct Shape {
+    known: &'static Known,
+    /// A shape without a size is the whole model.
+    size: Option<Size>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+struct Size {
+    layers: usize,
+    experts: usize,
+}
+
+/// A JSON file beside this one.
+#[derive(Deserialize)]
+struct Description {
+    /// The language model's config, without the fields that keep their defaults.
+    config: Map<String, Value>,
+    /// Replacements for a shape of fewer layers. They take out what is too rare to matter in the
+    /// whole, such as leading dense layers, and Qwen3.8's n-gram table, of which a token reads 2.5 kB.
+    sample: Map<String, Value>,
+}
+
+impl Description {
+    fn experts_key(&self) -> &'static str {
+        if self.config.contains_key("num_experts") { "num_experts" } else { "n_routed_experts" }
+    }
+
+    fn size(&self) -> Size {
+        let count = |key| self.config[key].as_u64().unwrap_or_default() as usize;
+        Size { layers: count("num_hidden_layers"), experts: count(self.experts_key()) }
+    }
+}
+
+struct Known {
+    name: &'static str,
+    /// The download whose formats it has.
+    download: &'static str,
+    description: &'static str,
+    expert_encoding: Encoding,
+    dense_encoding: fn(&MatrixPlan) -> Encoding,
+}
+
+const COLIBRI_INT4: Encoding = Encoding::Colibri { bits: 4, group: 64 };
+
+const KNOWN: &[Known] = &[
+    Known {
+        name: "glm-5.2",
+        download: "colibri's int4 container with groups of 64",
+        description: include_str!("glm-5.2.json"),
+        expert_encoding: COLIBRI_INT4,
+        dense_encoding: |plan| match plan.role {
+            Role::Wide => Encoding::F32,
+            _ if !plan.slice.tensor.contains("layers.") => Encoding::Colibri { bits: 8, group: 0 },
+            _ => COLIBRI_INT4,
+        },
+    },
+    Known {
+        name: "kimi-k3",
+        download: "moonshotai/Kimi-K3",
+        description: include_str!("kimi-k3.json"),
+        expert_encoding: Encoding::Mxfp4,
+        dense_encoding: |_| Encoding::Bf16,
+    },
+    Known {
+        name: "olmoe",
+        download: "allenai/OLMoE-1B-7B-0125-Instruct",
+        description: include_str!("olmoe.json"),
+        expert_encoding: Encoding::Bf16,
+        dense_encoding: |_| Encoding::Bf16,
+    },
+    Known {
+        name: "qwen3.6",
+        download: "Qwen/Qwen3.6-35B-A3B",
+        description: include_str!("qwen3.6.json"),
+        expert_encoding: Encoding::Bf16,
+        dense_encoding: |_| Encoding::Bf16,
+    },
+    Known {
+        name: "qwen3.8-flash-next",
+        download: "Qwen/Qwen3.8-Flash-Next-FP8",
+        description: include_str!("qwen3.8-flash-next.json"),
+        expert_encoding: Encoding::Fp8(BlockScale::Bf16),
+        dense_encoding: |_| Encoding::Bf16,
+    },
+    Known {
+        name: "deepseek-v4-flash",
+        download: "deepseek-ai/DeepSeek-V4-Flash-0731",
+        description: include_str!("deepseek-v4-flash.json"),
+        expert_encoding: Encoding::Mxfp4,
+        dense_encoding: |plan| {
+            fp8_if(names(plan, &[".wq_", "attn.wkv", ".wo_", "shared_experts"]), BlockScale::E8m0)
+        },
+    },
+    Known {
+        name: "glm-5.3-flash",
+        download: "zai-org/GLM-5.3-Flash",
+        description: include_str!("glm-5.3-flash.json"),
+        expert_encoding: Encoding::Fp8(BlockScale::F32),
+        dense_encoding: |plan| {
+            let mlp = names(plan, &["mlp."]) && names(plan, &["_proj"]);
+            let latent = names(plan, &["q_a_proj", "q_b_proj", "kv_a_proj"]);
+            // The output of MLA, which is twice as wide as that of KDA.
+            let output = names(plan, &["o_proj"]) && plan.slice.cols() == 16384;
+            fp8_if(mlp || latent || output, BlockScale::F32)
+        },
+    },
+    Known {
+        name: "inkling",
+        download: "thinkingmachines/Inkling-NVFP4",
+        description: include_str!("inkling.json"),
+        expert_encoding: Encoding::Nvfp4,
+        dense_encoding: |_| Encoding::Bf16,
+    },
+];
+
+fn names(plan: &MatrixPlan, parts: &[&str]) -> bool {
+    parts.iter().any(|part| plan.slice.tensor.contains(part))
+}
+
+fn fp8_if(is_fp8: bool, scale: BlockScale) -> Encoding {
+    if is_fp8 { Encoding::Fp8(scale) } else { Encoding::Bf16 }
+}
+
+impl FromStr for Shape {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        Self::all().find(|shape| shape.name().eq_ignore_ascii_case(name)).ok_or_else(|| {
+            format!(
+                "use one of {}",
+                Self::all().map(|shape| shape.name()).collect::<Vec<_>>().join(", ")
+            )
+        })
+    }
+}
+
+impl Shape {
+    /// Every known shape, at its full size.
+    pub fn all() -> impl Iterator<Item = Self> {
+        KNOWN.iter().map(|known| Self { known, size: None })
+    }
+
+    fn description(&self) -> Description {
+        serde_json::from_str(self.known.description).expect("a test reads every description")
+    }
+
+    pub fn name(&self) -> &'static str {
+        self.known.name
+    }
+
+    /// The download whose formats this shape has.
+    pub fn download(&self) -> &'static str {
+        self.known.download
+    }
+
+    /// A few layers at the true widths, with few experts unless told otherwise.
+    pub fn sample(self, layers: Option<usize>, experts: Option<usize>) -> Result<Self> {
+        let (name, Size { layers: most_layers, experts: most_experts }) =
+            (self.name(), self.description().size());
+        let (layers, experts) =
+            (layers.unwrap_or(SAMPLE_LAYERS), experts.unwrap_or(SAMPLE_EXPERTS));
+        let least = self.blueprint()?.dimensions.experts_per_token;
+        ensure!(
+            (1..=most_layers).contains(&layers),
+            "--shape-layers of {name} must be 1 to {most_layers}"
+        );
+        ensure!(
+            (least..=most_experts).contains(&experts),
+            "--shape-experts of {name} must be {least} to {most_experts}"
+        );
+        Ok(Self { size: Some(Size { layers, experts }), ..self })
+    }
+
+    /// The name, with the size if it is not the model's own.
+    pub fn label(&self) -> String {
+        match self.size.filter(|&size| size != self.description().size()) {
+            None => self.name().to_owned(),
+            Some(Size { layers, experts }) => format!("{}-{layers}x{experts}", self.name()),
+        }
+    }
+
+    pub fn config(&self) -> Value {
+        let description = self.description();
+        let (whole, experts_key) = (description.size(), description.experts_key());
+        let (Description { mut config, sample }, size) = (description, self.size.unwrap_or(whole));
+        if size.layers < whole.layers {
+            config.extend(sample);
+        }
+        config["num_hidden_layers"] = size.layers.into();
+        config[experts_key] = size.experts.into();
+        config.into()
+    }
+
+    pub fn blueprint(&self) -> Result<Blueprint> {
+        Ok(self.with_formats(Blueprint::from_config(&self.config())?))
+    }
+
+    /// Gives a blueprint that was made from a config alone the formats of this shape's download.
+    pub(super) fn with_formats(&self, mut blueprint: Blueprint) -> Blueprint {
+        for plan in &mut blueprint.matrices {
+            plan.encoding = (self.known.dense_encoding)(plan);
+        }
+        for layer in &mut blueprint.catalog.layers {
+            layer.encodings = [self.known.expert_encoding; 3];
+        }
+        blueprint
+    }
+}

@@ -1,0 +1,107 @@
+//! Running a model with its reference's routes forced. Rounding flips routes in Kimi K3's fixture,
+//! which moves the logits by whole units, so its rounded arithmetic can only be judged this way.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use coli_device::{Batch, Cpu, Segment, Sequence};
+use coli_engine::{Local, Options, Weights};
+use coli_host::json;
+use coli_kernels::{Rows, vector};
+use coli_models::Quant;
+use coli_store::{ExpertCall, Experts, Group};
+use serde::Deserialize;
+
+use super::tokens;
+use crate::support::{Sandbox, bits, fixture};
+
+/// Values by layer, and then by position.
+type ByLayer<T> = BTreeMap<usize, Vec<Vec<T>>>;
+
+#[derive(Deserialize)]
+struct Expected {
+    routes: ByLayer<usize>,
+}
+
+pub struct Trace {
+    /// Each layer's weighted sum of routed experts.
+    sums: ByLayer<f32>,
+    pub logits: Vec<f32>,
+    /// How many routes the model would have chosen otherwise.
+    flips: usize,
+}
+
+/// Runs the weights in `model` a token at a time, on the tokens and routes of the fixture `name`.
+pub fn trace(name: &str, model: &Path, exact: bool, forced: bool) -> Trace {
+    let Expected { routes } = json::read(&fixture(name).join("expected.json")).unwrap();
+    let options = Options { exact, threads: Some(1), ..Options::default() };
+    let Local { weights, blueprint, thread_pool, store, .. } =
+        Local::open(Weights::open(model).unwrap(), options).unwrap();
+    let (device, model) = (&Cpu::new(thread_pool, exact), &blueprint.model.transformer);
+    blueprint.load(&weights.dense, device).unwrap();
+    let mut sequence = Sequence::new(Arc::clone(&blueprint.state));
+    let mut trace = Trace { sums: ByLayer::new(), logits: Vec::new(), flips: 0 };
+    for (position, token) in tokens(name).into_iter().enumerate() {
+        sequence.begin_step(&[token]);
+        let segments = vec![Segment { rows: 0..1, sequence: &mut sequence }];
+        let batch = &mut Batch { tokens: &[token], positions: &[position], segments };
+        let pass = &mut model.embed(device, batch, Rows::default());
+        for layer in 0..model.dimensions.layers {
+            let Some(logits) = model.start_layer(device, layer, pass, batch).unwrap() else {
+                continue;
+            };
+            let own = logits.route(0, token, &vector::top_indices);
+            let given = logits.route(0, token, &|_, _| routes[&layer][position].clone());
+            trace.flips += usize::from(own != given);
+            let route = if forced { given } else { own };
+
+            let experts = blueprint.catalog.layer(layer as u32).unwrap();
+            let input = model.expert_input(device, layer, pass, experts.input_form(exact)).unwrap();
+            let groups = route.routed.iter().map(|one| Group { expert: one.expert, rows: vec![0] });
+            let (input, groups) = (Arc::new(input), groups.collect());
+            let call = ExpertCall { layer: layer as u32, input, groups, hints: Vec::new() };
+            let outputs = Arc::clone(&store).submit(call).unwrap().collect().unwrap();
+            let mut sum = Rows::zeros(1, experts.width);
+            for (row, chosen) in route.routed.iter().enumerate() {
+                outputs.add_into(row, chosen.weight, &mut sum[0]);
+            }
+            trace.sums.entry(layer).or_default().push(sum[0].to_vec());
+            model.run_shared_experts(device, layer, pass, &[route]);
+            model.finish_layer(device, layer, pass, batch, sum);
+        }
+        trace.logits.extend(model.logits(device, pass, &[0]).unwrap().values());
+        sequence.end_step();
+    }
+    trace
+}
+
+#[test]
+fn without_forcing_the_trace_has_the_bits_of_the_binary() {
+    let (name, sandbox) = ("kimi-k3", Sandbox::new());
+    let expected = bits(&sandbox.logits(&fixture(name), &["--threads", "1"]));
+    assert!(bits(&trace(name, &fixture(name), false, false).logits) == expected);
+}
+
+#[test]
+fn kimi_routes_as_the_reference_and_rounding_moves_no_layer_far() {
+    let (name, int8) = ("kimi-k3", tempfile::tempdir().unwrap());
+    coli_convert::convert(fixture(name).to_str().unwrap(), int8.path(), Quant::Int8).unwrap();
+    let exact = trace(name, &fixture(name), true, true);
+    assert_eq!((exact.sums.len(), exact.flips), (8, 0));
+    // In int8 each dense weight moves by about 0.5% as well, and some seventy matrices lie in a row.
+    for (model, bound) in [(&*fixture(name), 0.04), (int8.path(), 0.15)] {
+        let rounded = trace(name, model, false, true).sums;
+        for ((layer, exact), rounded) in exact.sums.iter().zip(rounded.values()) {
+            let mut errors: Vec<_> = exact.iter().zip(rounded).map(relative_error).collect();
+            errors.sort_by(f32::total_cmp);
+            let median = errors[errors.len() / 2];
+            assert!(median > 0.0 && median <= bound, "layer {layer}: {median}");
+        }
+    }
+}
+
+fn relative_error((exact, rounded): (&Vec<f32>, &Vec<f32>)) -> f32 {
+    let squares: f32 = exact.iter().zip(rounded).map(|(a, b)| (a - b).powi(2)).sum();
+    (squares / vector::dot(exact, exact)).sqrt()
+}
