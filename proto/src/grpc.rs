@@ -14,8 +14,8 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::{Endpoint, Server};
 use tonic::{Request, Response, Status, Streaming};
 
+use crate::admission::Admission;
 use crate::link::{FRAME_BYTES, outbox};
-use crate::listener::Door;
 use crate::socket::Socket;
 use crate::tls::{CERTIFICATE_ALERTS, PEER_NAME, wrong_token};
 use crate::wire::Frame;
@@ -47,7 +47,7 @@ pub(crate) async fn dial(peer: SocketAddr, credentials: &Credentials) -> Result<
     Ok(Link { sender, receiver: receiver(frames), peer, transport: Transport::Grpc })
 }
 
-pub(crate) async fn serve(listener: TcpListener, credentials: Credentials, door: Door) {
+pub(crate) async fn serve(listener: TcpListener, credentials: Credentials, admission: Admission) {
     let acceptor = TlsAcceptor::from(credentials.server(ALPN));
     let (secured, streams) = mpsc::channel(1);
     let accept = async {
@@ -58,13 +58,16 @@ pub(crate) async fn serve(listener: TcpListener, credentials: Credentials, door:
                 continue;
             };
             let (acceptor, secured) = (acceptor.clone(), secured.clone());
-            door.admit(peer, async move {
+            admission.admit(peer, async move {
                 let stream = acceptor.accept(Socket::new(socket)?).await.map_err(explain)?;
                 secured.send(io::Result::Ok(stream)).await.map_err(|_| anyhow!("shutting down"))
             });
+            // Lets a dropped handshake close its socket, and a worker's go on, during a burst.
+            tokio::task::yield_now().await;
         }
     };
-    let service = ClusterServer::new(Service(door.clone())).max_decoding_message_size(FRAME_BYTES);
+    let service =
+        ClusterServer::new(Service(admission.clone())).max_decoding_message_size(FRAME_BYTES);
     let server = Server::builder()
         .initial_stream_window_size(WINDOW_BYTES)
         .initial_connection_window_size(WINDOW_BYTES)
@@ -79,7 +82,7 @@ pub(crate) async fn serve(listener: TcpListener, credentials: Credentials, door:
     }
 }
 
-struct Service(Door);
+struct Service(Admission);
 
 #[tonic::async_trait]
 impl Cluster for Service {

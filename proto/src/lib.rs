@@ -3,6 +3,7 @@
 //! Both transports give the same [`Link`]: an ordered two-way stream of messages under mutual
 //! TLS. This crate does not know what an expert is.
 
+mod admission;
 pub mod bits;
 mod grpc;
 mod link;

@@ -13,8 +13,8 @@ use quinn::{ConnectionError, Endpoint, RecvStream, SendStream, TransportErrorCod
 use ring::hmac;
 use tokio::io::AsyncReadExt;
 
+use crate::admission::Admission;
 use crate::link::{FRAME_BYTES, outbox};
-use crate::listener::Door;
 use crate::tls::{CERTIFICATE_ALERTS, PEER_NAME, wrong_token};
 use crate::wire::Frame;
 use crate::{Credentials, Link, Receiver, SILENCE_LIMIT, Transport, WINDOW_BYTES};
@@ -45,10 +45,10 @@ pub(crate) fn listen(socket: UdpSocket, credentials: &Credentials) -> Result<End
     endpoint(socket, config, Some(server))
 }
 
-pub(crate) async fn serve(endpoint: Endpoint, door: Door) {
+pub(crate) async fn serve(endpoint: Endpoint, admission: Admission) {
     while let Some(incoming) = endpoint.accept().await {
-        let (peer, inner) = (incoming.remote_address(), door.clone());
-        door.admit(peer, async move {
+        let (peer, inner) = (incoming.remote_address(), admission.clone());
+        admission.admit(peer, async move {
             let connection = incoming.await.map_err(explain)?;
             inner.enter(link(connection.accept_bi().await?, peer)).await;
             Ok(())

@@ -85,6 +85,8 @@ pub fn run(args: Args) -> Result<()> {
 
 fn open_copy(model: &str) -> Result<ModelCopy> {
     let checkpoint = Arc::new(source::inspect(model)?);
+    // Hashing a large copy for the first time takes longer than a coordinator waits.
+    checkpoint.digests()?;
     let is_on_disk = (0..checkpoint.files().len()).all(|file| checkpoint.path(file).is_file());
     Ok(if is_on_disk { ModelCopy::Local(checkpoint) } else { ModelCopy::Remote(checkpoint) })
 }

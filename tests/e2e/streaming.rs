@@ -64,7 +64,7 @@ fn flip(path: &Path, position: u64) {
     fs::write(path, bytes).unwrap();
 }
 
-fn files_under(folder: &Path) -> Vec<PathBuf> {
+pub fn files_under(folder: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
     entries.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect()
 }
@@ -200,7 +200,7 @@ fn verify_finds_a_byte_that_differs_in_a_copy_without_checksums() {
     assert!(verify().succeeds().stdout.starts_with("16 experts"));
     let extent = copy.tensor("model.layers.0.mlp.experts.3.up_proj.weight").unwrap().extent;
     flip(&copy.path(extent.file), extent.offset + 1);
-    verify().fails_with(&["expert 3 of layer 0 differs"]);
+    verify().fails_with(&[&format!("{} is not a copy", copy.files()[extent.file].name)]);
 }
 
 #[test]

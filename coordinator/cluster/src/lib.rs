@@ -3,14 +3,14 @@
 //! [`policy`] makes the decisions. The other modules carry them out, around one shared [`State`].
 
 mod call;
-#[cfg(test)]
-mod fuzz;
 mod joining;
 mod planner;
 pub mod policy;
 mod session;
 mod state;
 mod status;
+#[cfg(test)]
+mod tests;
 mod weights;
 
 use std::net::SocketAddr;
@@ -24,7 +24,6 @@ use coli_proto::wire::{Purpose, Welcome};
 use coli_proto::{Credentials, Dialer, Listener, Message, Reactor, SILENCE_LIMIT};
 use coli_store::{ExpertCall, ExpertStats, Experts, Keys, Pending, Store, Unavailable, measure};
 use parking_lot::Mutex;
-use rayon::prelude::*;
 use tokio::sync::Notify;
 
 use policy::member::{Member, Standing};
@@ -87,14 +86,13 @@ impl Cluster {
             Ok(policy::Layer { experts, bytes: layer.resident_bytes() as u64 })
         };
         let layers = catalog.layers.iter().map(layer).collect::<Result<_>>()?;
-        let files = (0..checkpoint.files().len()).into_par_iter();
+        let digests = checkpoint.digests()?;
         let welcome = Welcome {
             session: 0,
             fingerprint: checkpoint.fingerprint()?,
+            sampled_fingerprint: checkpoint.sampled_fingerprint()?,
             catalog: serde_json::to_string(catalog)?,
-            file_digests: files
-                .map(|file| checkpoint.sampled_digest(file))
-                .collect::<Result<_>>()?,
+            digests: digests.iter().map(|digest| digest.0.to_vec().into()).collect(),
         };
         let heat = store.heat().into_iter().map(|uses| uses as u32).collect();
         let state = State::new(coordinator(&config, &store)?, heat);

@@ -38,7 +38,10 @@ pub async fn run(shared: Arc<Shared>) {
 fn review(shared: &Shared, recached_at: f64) -> f64 {
     let now = shared.now();
     let resident = shared.keys.select(|id| shared.store.is_cached(id));
+    let mut held = shared.keys.select(|id| shared.store.holds(id));
+    held.union_with(&resident);
     let mut state = shared.state.lock();
+    state.members[COORDINATOR].held = held;
     state.members[COORDINATOR].resident = resident;
     state.members[COORDINATOR].cache_bytes = shared.store.cache_bytes();
     state.members[COORDINATOR].speed.heard_heartbeat(0.0);

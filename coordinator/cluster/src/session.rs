@@ -236,7 +236,9 @@ impl Seat<'_> {
                         let round_trip = self.shared.now() - pong.stamp as f64 / 1e6;
                         member.speed.heard_heartbeat(round_trip.max(0.0));
                     }
-                    Message::Holdings(holdings) => state.update_holdings(worker, &holdings)?,
+                    Message::Holdings(holdings) => {
+                        state.update_holdings(worker, &holdings, self.shared.now())?
+                    }
                     Message::Leaving(_) => member.standing = Standing::Leaving,
                     _ => bail!("it sent an unexpected message"),
                 }

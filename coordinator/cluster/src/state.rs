@@ -210,8 +210,12 @@ impl State {
         Ok(worker)
     }
 
-    pub fn update_holdings(&mut self, worker: usize, holdings: &Holdings) -> Result<()> {
+    pub fn update_holdings(&mut self, worker: usize, holdings: &Holdings, now: f64) -> Result<()> {
+        let room = self.members[worker].store_bytes;
         apply_holdings(&mut self.members[worker], holdings, self.heat.len())?;
+        if self.members[worker].store_bytes != room {
+            self.unplanned_since.get_or_insert(now);
+        }
         self.peers[worker].trouble = printable(&holdings.trouble, REASON_CHARS);
         Ok(())
     }
@@ -233,7 +237,6 @@ fn member_from(offer: &Offer, experts: usize) -> Result<Member> {
     ensure!(rates.all(|rate| RATES.contains(&rate)), "the worker's speeds are impossible");
     let speed = Speed::new(offer.compute_rate, offer.disk_rate, disk_limit);
     let mut member = Member::new(offer.id, speed, experts);
-    member.store_bytes = offer.store_bytes.min(1 << 60);
     member.cache_bytes = offer.cache_bytes;
     member.has_origin = offer.has_origin;
     apply_holdings(&mut member, &offer.holdings.clone().unwrap_or_default(), experts)?;
@@ -243,6 +246,8 @@ fn member_from(offer: &Offer, experts: usize) -> Result<Member> {
 fn apply_holdings(member: &mut Member, holdings: &Holdings, experts: usize) -> Result<()> {
     member.held = bits::decode(&holdings.held, experts)?;
     member.own = bits::decode(&holdings.own, experts)?;
+    member.store_bytes = holdings.store_bytes.min(1 << 60);
+    member.unchecked = bits::decode(&holdings.unchecked, experts)?;
     member.resident = bits::decode(&holdings.resident, experts)?;
     Ok(())
 }
@@ -300,7 +305,8 @@ impl Shared {
         let (member, peer) = (&state.members[worker], &state.peers[worker]);
         let bytes = |set: &FixedBitSet| self.keys.bytes(set.ones());
         let is_settled = state.has_plan && state.unplanned_since.is_none();
-        let has_share = is_settled || !member.share.is_clear();
+        // A worker that gets nothing because it is slow has its share; one without room does not.
+        let has_share = !member.share.is_clear() || is_settled && peer.trouble.is_empty();
         let uses = peer.counters.expert_calls;
         WorkerStatus {
             name: peer.name.clone(),

@@ -41,6 +41,10 @@ pub async fn serve(shared: &Arc<Shared>, mut link: Link) -> Result<()> {
         let store = shared.store.clone();
         let read = move || store.read(id).map(|record| (checksum(&record), record));
         match tokio::task::spawn_blocking(read).await? {
+            Ok((checksum, _)) if fetch.checksum == Some(checksum) => {
+                let piece = Piece { data: Bytes::new(), checksum: Some(checksum) };
+                timeout(SILENCE_LIMIT, link.sender.send(Message::Piece(piece))).await??;
+            }
             Ok((checksum, record)) => send(shared, &link.sender, &record, checksum).await?,
             Err(error) => {
                 let failure = Failure { id: fetch.expert.into(), reason: format!("{error:#}") };

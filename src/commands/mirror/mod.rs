@@ -94,7 +94,7 @@ pub fn run(args: Args) -> Result<()> {
         return job.verify(&args);
     }
     if args.action == Action::Stage {
-        job.mirror.shelf.remove_leftovers()?;
+        job.mirror.staged.remove_leftovers()?;
     }
     let (choice, summary) = job.plan(&args)?;
     if args.action == Action::Stage {
@@ -119,17 +119,18 @@ impl Job {
     }
 
     fn plan(&self, args: &Args) -> Result<(Choice, Summary)> {
-        let Mirror { files, shelf, .. } = &self.mirror;
+        let Mirror { files, staged, .. } = &self.mirror;
         let (free, heat) = (coli_host::free_space(&args.mirror)?, self.original.heat());
         let budget = if args.budget_gib > 0.0 { (args.budget_gib * GIB) as u64 } else { u64::MAX };
         // What is staged is never deleted merely because something else has filled the drive.
-        let room = budget.min(shelf.bytes() + free.saturating_sub((args.reserve_gib * GIB) as u64));
+        let room =
+            budget.min(staged.bytes() + free.saturating_sub((args.reserve_gib * GIB) as u64));
         let (in_files, candidates): (Vec<_>, Vec<_>) = (self.catalog.ids().zip(&heat))
             .map(|(id, &heat)| Candidate {
                 id,
                 bytes: self.record_bytes(id),
                 heat,
-                staged: shelf.holds(id),
+                staged: staged.holds(id),
             })
             .partition(|candidate| files.holds(candidate.id));
         let smallest = candidates.iter().map(|candidate| candidate.bytes).min().unwrap_or(0);
@@ -159,13 +160,13 @@ impl Job {
     }
 
     fn stage(&self, choice: &Choice, copy_bytes: u64) -> Result<()> {
-        let shelf = &self.mirror.shelf;
-        choice.displaced.iter().try_for_each(|&id| shelf.remove(id))?;
+        let staged = &self.mirror.staged;
+        choice.displaced.iter().try_for_each(|&id| staged.remove(id))?;
         let progress = Progress::bytes("staging experts", copy_bytes);
         let missing: Vec<_> = choice.chosen.iter().filter(|one| !one.staged).collect();
         missing.chunks(BATCH).try_for_each(|batch| {
             batch.par_iter().try_for_each(|one| {
-                let stored = shelf.put(one.id, &self.original.read(one.id)?);
+                let stored = staged.put(one.id, &self.original.read(one.id)?);
                 progress.add(one.bytes);
                 stored.context("staging stopped; make room or check the drive, and run it again")
             })
@@ -205,17 +206,19 @@ impl Job {
         }
     }
 
-    /// What is wrong with the mirror's copy. A faulty staged record is deleted, to be staged again.
+    /// What is wrong with the mirror's copy. A staged record that proves damaged or different is
+    /// deleted, to be staged again; one that merely cannot be read is kept.
     fn compare(&self, id: ExpertId) -> Result<Option<String>> {
         let original = self.original.read(id)?;
         let mut copy = Buffer::zeroed(original.len())?;
-        let fault = match self.mirror.read(id, &mut copy, &mut Reader::default()) {
-            Ok(()) if *copy == *original => return Ok(None),
-            Ok(()) => format!("{id} differs from the model's"),
-            Err(error) => format!("{error:#}"),
-        };
-        self.mirror.shelf.remove(id)?;
-        Ok(Some(fault))
+        if let Err(error) = self.mirror.read(id, &mut copy, &mut Reader::default()) {
+            return Ok(Some(format!("{error:#}")));
+        }
+        if *copy == *original {
+            return Ok(None);
+        }
+        self.mirror.staged.remove(id)?;
+        Ok(Some(format!("{id} differs from the model's")))
     }
 }
 

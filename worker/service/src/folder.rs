@@ -64,7 +64,8 @@ impl Folder {
 
 /// A lost identity costs nothing but a new name: the coordinator still learns what is held.
 fn identity(path: &Path) -> Result<u64> {
-    let saved = std::fs::read_to_string(path).unwrap_or_default();
+    let saved = if path.try_exists()? { std::fs::read(path)? } else { Vec::new() };
+    let saved = String::from_utf8_lossy(&saved);
     let digits = saved.trim_end().strip_prefix(IDENTITY_PREFIX);
     if let Some(id) = digits.and_then(|digits| u64::from_str_radix(digits, 16).ok()) {
         return Ok(id);

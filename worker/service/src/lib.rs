@@ -6,6 +6,7 @@
 
 mod calls;
 mod copy;
+mod disk;
 mod fetch;
 mod folder;
 mod measure;

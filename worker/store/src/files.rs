@@ -1,81 +1,101 @@
 //! Experts read in place from a model's files: our container's records or a publisher's tensors.
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, ensure};
 use coli_checkpoint::expert::{Catalog, ExpertId, ExpertLayer, Location};
-use coli_checkpoint::{Checkpoint, Extent, Files as _, Folder};
+use coli_checkpoint::{Changed, Checkpoint, Extent, WeightFile};
 use coli_host::DIRECT_ALIGN;
+use fixedbitset::FixedBitSet;
 
-use super::source::{Reader, RefusesDirect, Source};
+use super::keys::Keys;
+use super::source::{Reader, RefusesDirect, Source, read_error};
 
 /// A folder with some or all of a checkpoint's files.
 pub struct Files {
     checkpoint: Arc<Checkpoint>,
-    catalog: Arc<Catalog>,
+    keys: Keys,
     folder: PathBuf,
     /// For each of the checkpoint's files, the copy in this folder.
-    files: Vec<Option<(PathBuf, RefusesDirect)>>,
+    shards: Vec<Option<LocalShard>>,
+    /// The experts that the files have. Finding them takes a name lookup for every tensor.
+    held: OnceLock<FixedBitSet>,
+    /// Whether any shard has changed, so that `held` may be out of date.
+    is_changed: AtomicBool,
+}
+
+struct LocalShard {
+    opened: Arc<WeightFile>,
+    refuses_direct: RefusesDirect,
+    /// Whether a read has found other weights under the file's name.
+    is_changed: AtomicBool,
 }
 
 impl Files {
     /// The checkpoint's own folder.
     pub fn new(checkpoint: Arc<Checkpoint>, catalog: Arc<Catalog>) -> Self {
-        let folder = checkpoint.folder().to_owned();
-        Self::select(checkpoint, catalog, folder, |_| true)
+        let files = (0..checkpoint.files().len()).map(|file| checkpoint.weight_file(file).cloned());
+        Self::of(checkpoint.clone(), catalog, checkpoint.folder(), files)
     }
 
     /// Those files of `folder` that are copies of the checkpoint's, and the names of the files
-    /// that ought to be but differ in length, header or samples.
+    /// that ought to be but differ or cannot be read.
     pub(super) fn copies(
         checkpoint: &Arc<Checkpoint>,
         catalog: Arc<Catalog>,
         folder: &Path,
     ) -> (Self, Vec<String>) {
         let mut different = Vec::new();
-        let files = Self::select(checkpoint.clone(), catalog, folder.to_owned(), |file| {
-            let name = &checkpoint.files()[file].name;
-            let same = is_copy(checkpoint, file, folder).unwrap_or(false);
-            if !same && folder.join(name).exists() {
-                different.push(name.clone());
-            }
-            same
+        let copies = checkpoint.files().iter().enumerate().map(|(file, shard)| {
+            let path = Some(folder.join(&shard.name)).filter(|path| path.exists())?;
+            let copy = checkpoint.copy_at(file, &path).ok().flatten();
+            different.extend(copy.is_none().then(|| shard.name.clone()));
+            copy
         });
-        (files, different)
+        (Self::of(checkpoint.clone(), catalog, folder, copies), different)
     }
 
-    fn select(
+    fn of(
         checkpoint: Arc<Checkpoint>,
         catalog: Arc<Catalog>,
-        folder: PathBuf,
-        mut present: impl FnMut(usize) -> bool,
+        folder: &Path,
+        files: impl Iterator<Item = Option<Arc<WeightFile>>>,
     ) -> Self {
-        let files = (checkpoint.files().iter().enumerate())
-            .map(|(file, shard)| present(file).then(|| (folder.join(&shard.name), <_>::default())))
-            .collect();
-        Self { checkpoint, catalog, folder, files }
+        let shard = |opened| LocalShard {
+            opened,
+            refuses_direct: RefusesDirect::default(),
+            is_changed: AtomicBool::new(false),
+        };
+        let shards = files.map(|file| file.map(shard)).collect();
+        let (keys, held) = (Keys::new(catalog), OnceLock::new());
+        Self {
+            checkpoint,
+            keys,
+            folder: folder.to_owned(),
+            shards,
+            held,
+            is_changed: AtomicBool::new(false),
+        }
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.files.iter().all(Option::is_none)
+        self.shards.iter().all(Option::is_none)
     }
 
     fn locate(&self, id: ExpertId) -> Result<(&ExpertLayer, Location)> {
-        let layer = self.catalog.layer(id.layer).with_context(|| format!("there is no {id}"))?;
+        let layer = self.keys.layer(self.keys.key(id)?);
         let location = layer.locate(&self.checkpoint, id.expert)?;
-        // A partial download's gaps are its own; a copy elsewhere is made of whole files.
-        let is_copy = self.folder != self.checkpoint.folder();
-        let held = |&extent: &Extent| {
-            self.files[extent.file].is_some() && (is_copy || self.checkpoint.holds(extent))
-        };
-        ensure!(location.extents.iter().all(held), "{} lacks it", self.folder.display());
+        let is_here = |extent: &Extent| self.shards[extent.file].is_some();
+        ensure!(location.extents.iter().all(is_here), "{} lacks it", self.folder.display());
         Ok((layer, location))
     }
 
-    fn file(&self, extent: Extent) -> (&Path, &RefusesDirect) {
-        let (path, refuses) = self.files[extent.file].as_ref().expect("`locate` checked it");
-        (path, refuses)
+    fn shard(&self, extent: &Extent) -> &LocalShard {
+        self.shards[extent.file].as_ref().expect("`locate` checked it")
     }
 }
 
@@ -85,15 +105,25 @@ impl Source for Files {
     }
 
     fn holds(&self, id: ExpertId) -> bool {
-        self.locate(id).is_ok()
+        let held = self.held.get_or_init(|| self.keys.select(|id| self.locate(id).is_ok()));
+        let is_changed = |shard: &LocalShard| shard.is_changed.load(Relaxed);
+        let is_lost = |(_, location): (_, Location)| {
+            location.extents.iter().any(|extent| is_changed(self.shard(extent)))
+        };
+        self.keys.key(id).is_ok_and(|key| held.contains(key))
+            && !(self.is_changed.load(Relaxed) && self.locate(id).is_ok_and(is_lost))
     }
 
     fn read(&self, id: ExpertId, record: &mut [u8], reader: &mut Reader) -> Result<()> {
         let (layer, location) = self.locate(id)?;
-        let first = location.extents[0];
-        let damaged = || format!("{} is damaged", self.file(first).0.display());
-        if location.checksum.is_some() && lead_in(&first) == 0 {
-            reader.read(self.file(first), first.offset, record, record.len())?;
+        let first = &location.extents[0];
+        let shard = self.shard(first);
+        let damaged = || format!("{} is damaged", shard.opened.path().display());
+        if location.checksum.is_some() && lead_in(first) == 0 {
+            // The checksum comes from the manifest as it was opened, so other weights fail it.
+            let path = shard.opened.path();
+            let read = reader.read(path, &shard.refuses_direct, first.offset, record, record.len());
+            read.map_err(|error| read_error(path, &error))?;
             return location.verify(record).with_context(damaged);
         }
         let room = location.extents.iter().map(window_len).sum();
@@ -102,12 +132,37 @@ impl Source for Files {
             for extent in &location.extents {
                 let window;
                 (window, staging) = staging.split_at_mut(window_len(extent));
-                let (skip, end) = (lead_in(extent), lead_in(extent) + extent.len as usize);
-                reader.read(self.file(*extent), extent.offset - skip as u64, window, end)?;
-                parts.push(&window[skip..end]);
+                parts.push(self.read_unchanged(extent, window, reader)?);
             }
             layer.assemble(&location, &parts, record).with_context(damaged)
         })
+    }
+}
+
+impl Files {
+    /// Reads an extent through `window`, and fails unless the file is still the one that was opened.
+    fn read_unchanged<'a>(
+        &self,
+        extent: &Extent,
+        window: &'a mut [u8],
+        reader: &mut Reader,
+    ) -> Result<&'a [u8]> {
+        let LocalShard { opened, refuses_direct, is_changed } = self.shard(extent);
+        let (path, skip) = (opened.path(), lead_in(extent));
+        let end = skip + extent.len as usize;
+        let read = reader.read(path, refuses_direct, extent.offset - skip as u64, window, end);
+        let verdict = match &read {
+            Ok(file) => opened.verify(file),
+            // A shorter file fails the read, and then the change is the better explanation.
+            Err(_) => File::open(path).map_or(Ok(()), |file| opened.verify(&file)),
+        };
+        if let Err(error) = verdict {
+            is_changed.fetch_or(error.is::<Changed>(), Relaxed);
+            self.is_changed.fetch_or(error.is::<Changed>(), Relaxed);
+            return Err(error);
+        }
+        read.map_err(|error| read_error(path, &error))?;
+        Ok(&window[skip..end])
     }
 }
 
@@ -118,24 +173,4 @@ fn lead_in(extent: &Extent) -> usize {
 
 fn window_len(extent: &Extent) -> usize {
     (lead_in(extent) + extent.len as usize).next_multiple_of(DIRECT_ALIGN)
-}
-
-fn is_copy(checkpoint: &Checkpoint, file: usize, folder: &Path) -> Result<bool> {
-    let shard = &checkpoint.files()[file];
-    if folder.join(&shard.name).metadata()?.len() != shard.len {
-        return Ok(false);
-    }
-    let copy = Folder(folder.to_owned());
-    // The tail catches a copy that reserved its length and was then interrupted.
-    let tail = shard.len.min(256);
-    let ends = [(0, shard.data_start), (shard.len - tail, tail)];
-    let ends = ends.map(|(offset, len)| Extent { file, offset, len });
-    for extent in ends.into_iter().chain(checkpoint.samples(file)) {
-        let mut bytes = vec![0; extent.len as usize];
-        copy.read_at(&shard.name, extent.offset, &mut bytes)?;
-        if checkpoint.holds(extent) && bytes != checkpoint.read(extent)? {
-            return Ok(false);
-        }
-    }
-    Ok(true)
 }

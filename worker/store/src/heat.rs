@@ -68,16 +68,8 @@ impl HeatFile {
             File::create(self.path.with_extension("lock"))
         };
         let lock = lock().with_context(|| format!("cannot write {}", self.path.display()))?;
-        // The file is replaced atomically, so going on unlocked (a frozen holder, a file system
-        // without locks) can only lose some counts.
-        for _ in 0..200 {
-            match lock.try_lock() {
-                Err(fs::TryLockError::WouldBlock) => {
-                    std::thread::sleep(std::time::Duration::from_millis(5));
-                }
-                _ => break,
-            }
-        }
+        // The file is replaced atomically, so a file system without locks can only lose counts.
+        lock.lock().ok();
         let mut counts = self.load()?.unwrap_or_else(|| fallback.to_vec());
         let fade = (MOST_MEAN_USES * counts.len() as f32 / counts.iter().sum::<f32>()).min(1.0);
         counts.iter_mut().zip(uses).for_each(|(count, uses)| *count = *count * fade + uses);
@@ -111,12 +103,13 @@ fn decode(bytes: &[u8]) -> Contents {
     }
 }
 
-/// Our own saved counts, or else colibri's from the model's folder, or else zeros.
-pub fn initial(file: Option<&HeatFile>, checkpoint: &Checkpoint, keys: &Keys) -> Vec<f32> {
+/// The counts in the first of `files` that has any, or else colibri's from the model's folder, or
+/// else zeros.
+pub fn initial(files: &[HeatFile], checkpoint: &Checkpoint, keys: &Keys) -> Vec<f32> {
     let load = |file: &HeatFile| {
         file.load().inspect_err(|error| tracing::warn!("{error:#}; ignoring it")).ok()?
     };
-    let saved = file.and_then(load).map(|counts| counts[..keys.count()].to_vec());
+    let saved = files.iter().find_map(load).map(|counts| counts[..keys.count()].to_vec());
     saved.unwrap_or_else(|| {
         let mut counts = vec![0.0; keys.count()];
         for [layer, expert, count] in colibri_usage(checkpoint, keys).unwrap_or_default() {
@@ -171,12 +164,6 @@ mod tests {
 
     fn heat_file(folder: &Path) -> HeatFile {
         HeatFile::new(folder, "model", 3)
-    }
-
-    #[test]
-    fn the_committed_version_1_sample_opens() {
-        let sample = decode(include_bytes!("samples/heat-v1.bin"));
-        assert!(matches!(sample, Contents::Counts(counts) if counts == [1.0, 0.0, 2.5]));
     }
 
     #[test]

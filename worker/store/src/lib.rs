@@ -17,15 +17,16 @@ mod mirror;
 mod odds;
 mod policy;
 mod pool;
+mod records;
 mod saver;
 mod shared;
-mod shelf;
 mod source;
 mod speed;
 mod state;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
@@ -48,7 +49,7 @@ pub use files::Files;
 pub use interface::{ExpertCall, ExpertOutputs, ExpertStats, Experts, Group, Pending, Unavailable};
 pub use keys::Keys;
 pub use mirror::Mirror;
-pub use shelf::Shelf;
+pub use records::{Record, RecordFolder};
 pub use source::{Reader, Source};
 pub use speed::ReadTest;
 
@@ -129,11 +130,16 @@ impl Store {
             let mirror = Mirror::usable(Mirror::open(folder, &checkpoint, &fingerprint, &catalog));
             sources.extend(mirror.map(|mirror| Arc::new(mirror) as Arc<dyn Source>));
         }
-        let file =
-            options.state_dir.as_ref().map(|dir| HeatFile::new(dir, &fingerprint, keys.count()));
-        let heat = heat::initial(file.as_ref(), &checkpoint, &keys);
+        let mut files = Vec::new();
+        if let Some(folder) = &options.state_dir {
+            // Heat changes no answer, so what is under the sampled fingerprint needs no check.
+            let mut names = vec![fingerprint, checkpoint.sampled_fingerprint()?];
+            names.dedup();
+            files.extend(names.iter().map(|name| HeatFile::new(folder, name, keys.count())));
+        }
+        let heat = heat::initial(&files, &checkpoint, &keys);
         let mut store = Self::start(sources, keys, heat, thread_pool, &options)?;
-        if let Some(file) = file {
+        if let Some(file) = files.into_iter().next() {
             let saver = Arc::new(Saver::new(store.shared.clone(), file));
             let (open, closing) = mpsc::channel();
             store.saver = Some((saver.clone(), open));
@@ -234,6 +240,11 @@ impl Store {
         Ok(record)
     }
 
+    /// The experts whose latest read failed from every source.
+    pub fn unreadable(&self) -> BTreeSet<ExpertId> {
+        self.shared.unreadable.lock().clone()
+    }
+
     /// Bytes a second that the sources together have lately delivered while busy, within the
     /// disk limit; `None` before the first read.
     pub fn disk_speed(&self) -> Option<f64> {
@@ -248,12 +259,14 @@ impl Experts for Store {
 
     fn check_available(&self) -> Result<(), Unavailable> {
         let keys = &self.shared.keys;
-        let missing: Vec<usize> = keys.select(|id| self.holds(id)).zeroes().collect();
+        let missing: Vec<usize> =
+            keys.select(|id| self.holds(id) || self.is_cached(id)).zeroes().collect();
         if missing.is_empty() {
             return Ok(());
         }
         Err(Unavailable(format!(
-            "this machine lacks {} of the {} experts ({}); fetch the whole model, or use workers",
+            "{} of the {} experts are missing, or in files that have changed since coli opened them \
+             ({}); start coli again with the whole model",
             missing.len(),
             keys.count(),
             keys.describe(&missing)

@@ -1,11 +1,14 @@
 //! What the store's callers and its reader threads share, and the readers' work.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, bail};
+use coli_checkpoint::Changed;
+use coli_checkpoint::expert::ExpertId;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::drives::Ending;
@@ -21,6 +24,8 @@ pub struct Shared {
     pub arrived: Condvar,
     /// A drive that delivers nothing for this long has hung.
     pub deadline: Duration,
+    /// The experts whose latest read failed from every source.
+    pub unreadable: Mutex<BTreeSet<ExpertId>>,
     work: Condvar,
     buffered: bool,
     /// For each source, whether its failure has been reported.
@@ -42,6 +47,7 @@ impl Shared {
             sources,
             state: Mutex::new(state),
             arrived: Condvar::new(),
+            unreadable: Mutex::default(),
             work: Condvar::new(),
             buffered,
         }
@@ -104,7 +110,7 @@ impl Shared {
         let mut copies: Vec<usize> = (0..self.sources.len())
             .filter(|&source| self.sources.len() == 1 || self.sources[source].holds(id))
             .collect();
-        let mut failures: Vec<(usize, String)> = Vec::new();
+        let mut failures: Vec<(usize, anyhow::Error)> = Vec::new();
         reader.gave_up = false;
         while !reader.gave_up {
             let booking = self.state.lock().drives.book(&copies, bytes, Instant::now());
@@ -123,26 +129,32 @@ impl Shared {
             drop(state);
             let Err(error) = result else {
                 failures.iter().for_each(|(failed, error)| self.warn_once(*failed, source, error));
+                self.unreadable.lock().remove(&id);
                 return Ok(());
             };
-            failures.push((source, format!("{error:#}")));
+            failures.push((source, error));
             copies.retain(|&copy| copy != source);
         }
-        let causes: Vec<String> = failures.into_iter().map(|(_, error)| error).collect();
-        Err(match causes.is_empty() {
-            true => anyhow!("no folder on this machine holds {id}; fetch the whole model"),
-            false => anyhow!(
-                "cannot load {id}: {}; check the drive, run `coli doctor --deep`, and fetch or \
-                 convert what it finds damaged again",
-                causes.join("; ")
-            ),
-        })
+        if !reader.gave_up {
+            self.unreadable.lock().insert(id);
+        }
+        let causes: Vec<String> = failures.iter().map(|(_, error)| format!("{error:#}")).collect();
+        let causes = causes.join("; ");
+        if failures.is_empty() {
+            bail!("no folder on this machine holds {id}; start coli again with the whole model");
+        } else if failures.iter().all(|(_, error)| error.is::<Changed>()) {
+            bail!("cannot load {id}: {causes}");
+        }
+        bail!(
+            "cannot load {id}: {causes}; check the drive, run `coli doctor --deep`, and fetch or \
+             convert what it finds damaged again"
+        )
     }
 
-    fn warn_once(&self, failed: usize, serving: usize, error: &str) {
+    fn warn_once(&self, failed: usize, serving: usize, error: &anyhow::Error) {
         if !self.warned[failed].swap(true, Relaxed) {
             let serving = self.sources[serving].folder().display();
-            tracing::warn!("{error}; using the copy in {serving} wherever this one fails");
+            tracing::warn!("{error:#}; using the copy in {serving} wherever this one fails");
         }
     }
 }

@@ -49,8 +49,9 @@ pub struct Reader {
     /// Go through the page cache even where direct I/O works.
     pub(super) buffered: bool,
     pub(super) interest: Interest,
-    /// Since the store last took the count.
+    /// Bytes read since the store last took the count.
     pub(super) bytes_read: u64,
+    /// Whether the last read failed only because it was no longer wanted.
     pub(super) gave_up: bool,
     staging: Option<Buffer>,
 }
@@ -60,11 +61,6 @@ pub struct Reader {
 pub(super) struct RefusesDirect(AtomicBool);
 
 impl Reader {
-    /// Whether the last read failed only because it was no longer wanted.
-    pub fn gave_up(&self) -> bool {
-        self.gave_up
-    }
-
     /// Lends `task` page-aligned room that is kept from one read to the next.
     pub(super) fn with_staging(
         &mut self,
@@ -80,26 +76,25 @@ impl Reader {
 
     /// Reads at least `needed` bytes at `offset` into `window`; both are aligned for direct I/O.
     /// A file's first read is its probe: it is direct, and if only that fails, no other is.
+    /// Returns the file as it was opened for this read.
     pub(super) fn read(
         &mut self,
-        (path, refuses): (&Path, &RefusesDirect),
+        path: &Path,
+        refuses: &RefusesDirect,
         offset: u64,
         window: &mut [u8],
         needed: usize,
-    ) -> Result<()> {
+    ) -> io::Result<File> {
         let direct = !self.buffered && !refuses.0.load(Relaxed);
-        let mut read = |file: File| self.read_pieces(&file, offset, window, needed);
-        if direct && coli_host::open_direct(path).and_then(&mut read).is_ok() {
-            return Ok(());
+        let mut read = |file: File| self.read_pieces(&file, offset, window, needed).map(|()| file);
+        if direct && let Ok(file) = coli_host::open_direct(path).and_then(&mut read) {
+            return Ok(file);
         }
-        File::open(path).and_then(read).map_err(|error| match error.kind() {
-            ErrorKind::UnexpectedEof => anyhow!("{} is truncated", path.display()),
-            _ => anyhow!("cannot read {} at byte {offset}: {error}", path.display()),
-        })?;
+        let file = File::open(path).and_then(read)?;
         if direct && !refuses.0.swap(true, Relaxed) {
             tracing::debug!("{} refuses direct I/O; using the page cache", path.display());
         }
-        Ok(())
+        Ok(file)
     }
 
     fn read_pieces(
@@ -127,6 +122,13 @@ impl Reader {
     }
 }
 
+pub(super) fn read_error(path: &Path, error: &io::Error) -> anyhow::Error {
+    match error.kind() {
+        ErrorKind::UnexpectedEof => anyhow!("{} is truncated", path.display()),
+        _ => anyhow!("cannot read {}: {error}", path.display()),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -142,15 +144,15 @@ mod tests {
     fn a_guess_is_read_in_pieces_up_to_the_unaligned_end_of_the_file() {
         let ((file, bytes), mut reader) = (sample(), Reader::default());
         let mut window = Buffer::zeroed(GUESS_PIECE + 8192).unwrap();
-        let (file, needed) = ((file.path(), &RefusesDirect::default()), bytes.len() - 4096);
+        let (path, refuses, needed) = (file.path(), &RefusesDirect::default(), bytes.len() - 4096);
         reader.interest.set(Interest::GUESSED);
-        reader.read(file, 4096, &mut window, needed).unwrap();
+        reader.read(path, refuses, 4096, &mut window, needed).unwrap();
         assert!(window[..needed] == bytes[4096..] && reader.bytes_read == needed as u64);
 
-        let error = reader.read(file, 4096, &mut window, needed + 1).unwrap_err();
-        assert!(error.to_string().contains("is truncated"), "{error}");
+        let error = reader.read(path, refuses, 4096, &mut window, needed + 1).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::UnexpectedEof);
         reader.interest.set(Interest::DROPPED);
-        assert!(reader.read(file, 4096, &mut window, needed).is_err() && reader.gave_up);
+        assert!(reader.read(path, refuses, 4096, &mut window, needed).is_err() && reader.gave_up);
     }
 
     #[test]
@@ -160,7 +162,7 @@ mod tests {
         let (window, refuses) = (&mut buffer[1..4097], RefusesDirect::default());
         let direct = coli_host::open_direct(file.path());
         let refused = direct.and_then(|file| coli_host::read_exact_at(&file, window, 0)).is_err();
-        Reader::default().read((file.path(), &refuses), 0, window, 4096).unwrap();
+        Reader::default().read(file.path(), &refuses, 0, window, 4096).unwrap();
         assert!(*window == bytes[..4096]);
         assert_eq!(refuses.0.load(Relaxed), refused);
     }

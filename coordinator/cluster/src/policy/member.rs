@@ -41,6 +41,8 @@ pub struct Member {
     pub held: FixedBitSet,
     /// The part of `held` that takes no room in its store.
     pub own: FixedBitSet,
+    /// What it probably has on disk, but must check before it counts as held.
+    pub unchecked: FixedBitSet,
     pub resident: FixedBitSet,
     /// What it was told to prefetch for the next call.
     pub hinted: Vec<usize>,
@@ -68,6 +70,7 @@ impl Member {
             has_origin: false,
             held: none(),
             own: none(),
+            unchecked: none(),
             resident: none(),
             hinted: Vec::new(),
             share: none(),
@@ -80,6 +83,11 @@ impl Member {
 
     pub fn is_connected(&self) -> bool {
         !matches!(self.standing, Standing::Absent | Standing::Forgotten)
+    }
+
+    /// Whether the expert can be added to its share without a transfer.
+    pub fn has_on_disk(&self, expert: usize) -> bool {
+        self.held.contains(expert) || self.unchecked.contains(expert)
     }
 
     pub fn holds_its_share(&self) -> bool {

@@ -209,7 +209,7 @@ impl<'a> Storage<'a> {
     fn add_copy(&mut self, layer: usize, expert: usize, only_holders: bool) {
         let bytes = self.layers[layer].bytes;
         let able = self.workers.iter_mut().filter(|worker| {
-            (!only_holders || worker.member.held.contains(expert)) && worker.can_take(expert, bytes)
+            (!only_holders || worker.member.has_on_disk(expert)) && worker.can_take(expert, bytes)
         });
         let emptiest = least(able, |worker| {
             let scatter = 0.01 + scatter(worker.member.id, expert);
@@ -258,8 +258,7 @@ impl<'a> Storage<'a> {
             let Layer { experts, bytes } = self.layers[layer].clone();
             let movable = experts.filter(|&e| from.share.contains(e) && to.can_take(e, bytes));
             let cost = |&expert: &usize| {
-                f64::from(u8::from(!to.member.held.contains(expert)))
-                    + scatter(to.member.id, expert)
+                f64::from(u8::from(!to.member.has_on_disk(expert))) + scatter(to.member.id, expert)
             };
             least(movable, cost).map(|expert| (layer, expert, bytes))
         });

@@ -1,4 +1,4 @@
-//! Mirrors and shelves.
+//! Mirrors and folders of records.
 
 use std::fs;
 
@@ -15,9 +15,17 @@ fn copy_layer(model: &Model, layer: u32) -> PathBuf {
     copy
 }
 
-fn shelf(model: &Model) -> Shelf {
+fn keys(model: &Model) -> Arc<Keys> {
+    Arc::new(Keys::new(model.catalog.clone()))
+}
+
+fn held(folder: &RecordFolder) -> Vec<ExpertId> {
+    folder.held().iter().map(|record| record.id).collect()
+}
+
+fn staged(model: &Model) -> RecordFolder {
     let fingerprint = model.checkpoint.fingerprint().unwrap();
-    Shelf::open(&model.path("mirror"), &fingerprint, model.catalog.clone()).unwrap()
+    RecordFolder::open(&model.path("mirror"), &fingerprint, keys(model)).unwrap()
 }
 
 #[test]
@@ -37,13 +45,10 @@ fn either_copy_covers_for_the_other() {
 }
 
 #[test]
-fn a_file_of_the_same_shape_with_other_weights_is_not_used() {
+fn a_file_of_the_same_shape_with_one_other_byte_is_not_used() {
     let model = Model::publishers();
     let copy = copy_layer(&model, 1);
-    let mut bytes = fs::read(&copy).unwrap();
-    let data = model.checkpoint.files()[0].data_start as usize;
-    bytes[data..].rotate_left(4);
-    fs::write(copy, bytes).unwrap();
+    flip_byte(&copy, model.checkpoint.files()[0].data_start as usize + 1);
     let store = mirrored(&model);
     assert_eq!(store.shared.sources.len(), 1);
     run(&model, &store, 1, &ALL).unwrap();
@@ -52,7 +57,7 @@ fn a_file_of_the_same_shape_with_other_weights_is_not_used() {
 #[test]
 fn staged_records_stand_in_for_a_publishers_tensors() {
     let model = Model::publishers();
-    shelf(&model).put(id(1, 3), model.record(id(1, 3))).unwrap();
+    staged(&model).put(id(1, 3), model.record(id(1, 3))).unwrap();
     let store = mirrored(&model);
     fs::remove_file(model.file(1)).unwrap();
     run(&model, &store, 1, &[3]).unwrap();
@@ -60,9 +65,9 @@ fn staged_records_stand_in_for_a_publishers_tensors() {
 }
 
 #[test]
-fn a_shelf_forgets_damaged_records_and_sweeps_only_its_own_leftovers() {
+fn a_folder_forgets_damaged_records_and_sweeps_only_its_own_leftovers() {
     let model = Model::container();
-    let first = shelf(&model);
+    let first = staged(&model);
     for id in [id(1, 0), id(2, 1), id(2, 2)] {
         first.put(id, model.record(id)).unwrap();
     }
@@ -77,23 +82,44 @@ fn a_shelf_forgets_damaged_records_and_sweeps_only_its_own_leftovers() {
         fs::write(first.folder().join(stray), "").unwrap();
     }
 
-    let again = shelf(&model);
-    assert_eq!(again.held(), [id(1, 0), id(2, 2)]);
+    let again = staged(&model);
+    assert_eq!(held(&again), [id(1, 0), id(2, 2)]);
     let mut record = Buffer::zeroed(model.record(id(1, 0)).len()).unwrap();
     let error = again.read(id(1, 0), &mut record, &mut Reader::default()).unwrap_err();
     assert!(error.to_string().contains("expert 0 of layer 1 fails its checksum"));
     again.remove_leftovers().unwrap();
-    assert_eq!((again.held(), names().len()), (vec![id(2, 2)], 2));
-    assert!(Shelf::open(model.root.path(), "../escape", model.catalog.clone()).is_err());
+    assert_eq!((held(&again), names().len()), (vec![id(2, 2)], 2));
+    assert!(RecordFolder::open(model.root.path(), "../escape", keys(&model)).is_err());
+}
+
+#[cfg(unix)]
+#[test]
+fn a_record_that_cannot_be_read_is_kept_and_served_again() {
+    let (model, id) = (Model::container(), id(1, 3));
+    let first = staged(&model);
+    first.put(id, model.record(id)).unwrap();
+    // A link to itself can be neither opened nor measured, and can be deleted.
+    let (path, aside) = (first.get(id).unwrap().path, model.path("aside"));
+    fs::rename(&path, &aside).unwrap();
+    std::os::unix::fs::symlink(&path, &path).unwrap();
+    let (again, mut record) = (staged(&model), Buffer::zeroed(model.record(id).len()).unwrap());
+    again.remove_leftovers().unwrap();
+    let error = again.read(id, &mut record, &mut Reader::default()).unwrap_err();
+    assert!(error.to_string().starts_with("cannot read") && path.is_symlink(), "{error}");
+    fs::rename(&aside, &path).unwrap();
+    again.read(id, &mut record, &mut Reader::default()).unwrap();
+    assert!(*record == *model.record(id));
 }
 
 #[test]
-fn the_committed_version_1_shelf_opens() {
-    let root = PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("src/samples");
-    let shelf = Shelf::open(&root, "sample", Model::container().catalog).unwrap();
-    let mut record = Buffer::zeroed(shelf.bytes() as usize).unwrap();
-    shelf.read(id(1, 6), &mut record, &mut Reader::default()).unwrap();
-    assert!(record.iter().enumerate().all(|(index, &byte)| byte == index as u8));
+fn a_run_without_a_layer_leaves_its_records_alone() {
+    let (model, draft) = (Model::container(), id(2, 3));
+    staged(&model).put(draft, model.record(draft)).unwrap();
+    let keys = Keys::new(Arc::new(Catalog { layers: model.catalog.layers[..1].to_vec() }));
+    let fingerprint = model.checkpoint.fingerprint().unwrap();
+    let without = RecordFolder::open(&model.path("mirror"), &fingerprint, Arc::new(keys)).unwrap();
+    without.remove_leftovers().unwrap();
+    assert_eq!((held(&without), held(&staged(&model))), (vec![], vec![draft]));
 }
 
 #[test]
@@ -101,7 +127,7 @@ fn a_fuzzed_record_is_served_whole_or_not_at_all() {
     let (model, root) = (Model::container(), tempfile::tempdir().unwrap());
     let id = id(LAYERS[0], 3);
     let record = model.catalog.layers[0].read(&model.checkpoint, id.expert).unwrap();
-    let open = || Shelf::open(root.path(), "model", model.catalog.clone()).unwrap();
+    let open = || RecordFolder::open(root.path(), "model", keys(&model)).unwrap();
     open().put(id, &record).unwrap();
     let folder = open().folder().to_owned();
     let name = fs::read_dir(&folder).unwrap().next().unwrap().unwrap().file_name();
@@ -109,10 +135,10 @@ fn a_fuzzed_record_is_served_whole_or_not_at_all() {
         fs::remove_dir_all(&folder).and_then(|()| fs::create_dir(&folder)).unwrap();
         let is_written =
             !name.contains(['/', '\\', ':']) && fs::write(folder.join(name), contents).is_ok();
-        let (shelf, mut read) = (open(), Buffer::zeroed(record.len()).unwrap());
-        shelf.remove_leftovers().unwrap();
-        let is_read = |&id: &ExpertId| shelf.read(id, &mut read, &mut Reader::default()).is_ok();
-        let is_served = is_written && shelf.held().iter().any(is_read);
+        let (records, mut read) = (open(), Buffer::zeroed(record.len()).unwrap());
+        records.remove_leftovers().unwrap();
+        let is_read = |&id: &ExpertId| records.read(id, &mut read, &mut Reader::default()).is_ok();
+        let is_served = is_written && held(&records).iter().any(is_read);
         assert!(!is_served || *read == *record);
         is_served
     };

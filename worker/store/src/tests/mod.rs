@@ -177,12 +177,14 @@ fn a_flipped_byte_fails_the_calls_that_need_it_until_it_is_repaired() {
 
 #[test]
 fn a_file_cut_mid_run_fails_only_its_own_calls() {
-    for model in [Model::publishers(), Model::container()] {
+    for (model, cause) in
+        [(Model::publishers(), "has changed"), (Model::container(), "is truncated")]
+    {
         let store = model.store(capped(0));
         let file = std::fs::File::options().write(true).open(model.file(2)).unwrap();
         file.set_len(file.metadata().unwrap().len() - 100).unwrap();
         let error = run(&model, &store, 2, &ALL).unwrap_err().to_string();
-        assert!(error.contains("2.safetensors is truncated"), "{error}");
+        assert!(error.contains(&format!("2.safetensors {cause}")), "{error}");
         run(&model, &store, 1, &ALL).unwrap();
     }
 }
@@ -199,6 +201,29 @@ fn a_file_lost_mid_run_fails_only_its_own_calls() {
             error.contains("expert 0 of layer 2") && error.contains("2.safetensors"),
             "{error}"
         );
+        run(&model, &store, 1, &ALL).unwrap();
+    }
+}
+
+#[test]
+fn weights_that_are_rewritten_or_renamed_over_are_never_used() {
+    for is_renamed in [false, true] {
+        let model = Model::publishers();
+        let store = model.store(capped(0));
+        let (file, next) = (model.file(2), model.path("next"));
+        // The same bytes under a new stamp are still the model.
+        std::fs::copy(&file, &next).and_then(|_| std::fs::rename(&next, &file)).unwrap();
+        run(&model, &store, 2, &ALL).unwrap();
+        assert_eq!(store.check_available(), Ok(()));
+
+        model.flip_byte(id(2, 4));
+        if is_renamed {
+            std::fs::copy(&file, &next).and_then(|_| std::fs::rename(&next, &file)).unwrap();
+        }
+        let errors = [run(&model, &store, 2, &[4]).err(), store.read(id(2, 4)).err()];
+        assert!(errors.into_iter().all(|error| error.unwrap().to_string().contains("has changed")));
+        let Unavailable(reason) = store.check_available().unwrap_err();
+        assert!(reason.contains("8 of the 16 experts") && reason.contains("layer 2: experts 0-7"));
         run(&model, &store, 1, &ALL).unwrap();
     }
 }

@@ -9,6 +9,7 @@ use coli_checkpoint::expert::{Catalog, ExpertId, ExpertLayer, ExpertNames};
 use coli_checkpoint::{Checkpoint, Manifest, PackedExperts, checksum};
 use coli_kernels::format::Encoding;
 use coli_kernels::{Activation, Activations, Rows, ThreadPool};
+use coli_testkit::checkpoints::{Tensor, aligned_safetensors, safetensors};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde_json::json;
@@ -48,16 +49,15 @@ impl Model {
         });
         for layer in &layers {
             let slices = (0..EXPERTS).flat_map(|expert| layer.slices(expert).unwrap());
-            let mut tensors: Vec<_> = slices
+            let tensors: Vec<_> = slices
                 .map(|slice| {
                     let values =
                         (0..slice.rows * slice.cols()).map(|_| rng.random_range(-1.0..1.0));
-                    let bytes = values.flat_map(f32::to_le_bytes).collect();
-                    (slice.tensor, "F32", slice.shape, bytes)
+                    let bytes: Vec<u8> = values.flat_map(f32::to_le_bytes).collect();
+                    Tensor::new(&slice.tensor, "F32", &[slice.rows, slice.cols()], bytes)
                 })
                 .collect();
-            tensors.sort();
-            write_tensors(&file(root.path(), layer.layer), 8, tensors);
+            fs::write(file(root.path(), layer.layer), safetensors(&tensors)).unwrap();
         }
         Self::open(root, Catalog { layers: layers.into() })
     }
@@ -70,8 +70,9 @@ impl Model {
             let own = source.records.iter().filter(|(id, _)| id.layer == layer.layer);
             let records: Vec<&[u8]> = own.map(|(_, record)| record.as_slice()).collect();
             let (tensor, formats) = (format!("experts.{}", layer.layer), layer.formats());
-            let all = (tensor.clone(), "U8", (records.len(), records[0].len()), records.concat());
-            write_tensors(&file(root.path(), layer.layer), 4096, vec![all]);
+            let all =
+                Tensor::new(&tensor, "U8", &[records.len(), records[0].len()], records.concat());
+            fs::write(file(root.path(), layer.layer), aligned_safetensors(&[all], 4096)).unwrap();
             layer.names = ExpertNames::Records { tensor: tensor.clone() };
             layer.encodings = formats.map(Encoding::Packed);
             let checksums = records.into_iter().map(checksum).collect();
@@ -177,19 +178,4 @@ fn new_root() -> tempfile::TempDir {
 
 fn file(root: &Path, layer: u32) -> PathBuf {
     root.join(format!("model/{layer}.safetensors"))
-}
-
-/// Name, type, shape and bytes.
-type Tensor = (String, &'static str, (usize, usize), Vec<u8>);
-
-fn write_tensors(path: &Path, align: usize, tensors: Vec<Tensor>) {
-    let (mut header, mut data) = (json!({}), Vec::new());
-    for (name, dtype, shape, bytes) in tensors {
-        let offsets = [data.len(), data.len() + bytes.len()];
-        header[name] = json!({"dtype": dtype, "shape": shape, "data_offsets": offsets});
-        data.extend(bytes);
-    }
-    let mut header = header.to_string().into_bytes();
-    header.resize((header.len() + 8).next_multiple_of(align) - 8, b' ');
-    fs::write(path, [&(header.len() as u64).to_le_bytes()[..], &header, &data].concat()).unwrap();
 }

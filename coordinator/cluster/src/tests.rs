@@ -1,4 +1,4 @@
-//! Damaged messages from a worker: each is refused, or leaves a cluster that can go on.
+//! The coordinator's state without sockets: damaged messages from a worker, and its loss.
 
 use std::sync::Arc;
 
@@ -40,13 +40,19 @@ fn offer(id: u64) -> Offer {
     Offer {
         id,
         name: "box".into(),
-        store_bytes: 1 << 40,
         cache_bytes: 1 << 62,
         compute_rate: 1e10,
         disk_limit: 1e8,
         disk_rate: 1e9,
         has_origin: true,
-        holdings: Some(Holdings { held: all(), own: all(), resident: all(), trouble: "no".into() }),
+        holdings: Some(Holdings {
+            held: all(),
+            own: all(),
+            unchecked: all(),
+            store_bytes: 1 << 40,
+            resident: all(),
+            trouble: "no".into(),
+        }),
     }
 }
 
@@ -101,4 +107,18 @@ fn a_fuzzed_answer_ends_the_session_or_leaves_the_call_able_to_go_on() {
         assert!(state.members[1].speed.patience(0.0).is_finite());
         is_accepted
     });
+}
+
+#[test]
+fn experts_are_missing_while_their_only_worker_cannot_be_asked() {
+    let keys = Keys::new(Arc::new(Catalog { layers: vec![layer()] }));
+    let mut state = calling([offer(1)]).unwrap();
+    state.members[0].held.insert_range(..5);
+    assert!(state.missing().is_empty());
+    for standing in [Standing::Silent, Standing::Leaving, Standing::Absent] {
+        state.members[1].standing = standing;
+        assert_eq!(state.missing(), [5, 6, 7]);
+    }
+    let reason = state.unavailable(&keys, &state.missing(), None).to_string();
+    assert!(reason.contains("layer 0: experts 5-7 (worker box had the only copy"), "{reason}");
 }
