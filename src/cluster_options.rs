@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use clap::builder::RangedU64ValueParser;
 use coli_cluster::{Cluster, Config};
 use coli_engine::Local;
-use coli_host::json;
+use coli_host::text;
 use coli_kernels::NUMERICS_VERSION;
 use coli_proto::{Credentials, Dialer, Token, Transport};
 use coli_store::{Experts, StoreOptions};
@@ -88,7 +88,7 @@ fn address(text: &str) -> Result<String, &'static str> {
 impl TokenArgs {
     fn credentials(&self) -> Result<Credentials> {
         let text = match &self.cluster_token_file {
-            Some(path) => json::read_text(path)?,
+            Some(path) => text::read(path)?,
             None => std::env::var(TOKEN_VARIABLE).ok().with_context(|| {
                 format!(
                     "a cluster needs a token: make one with `coli cluster token`, and set \

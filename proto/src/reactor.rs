@@ -19,10 +19,10 @@ use tokio::sync::Notify;
 const ABSENCE: Duration = Duration::from_millis(4);
 
 pub struct Reactor {
-    shared: Arc<Shared>,
+    event_loop: Arc<EventLoop>,
 }
 
-struct Shared {
+struct EventLoop {
     runtime: Runtime,
     visits: AtomicU64,
     caretaker_drives: AtomicBool,
@@ -32,31 +32,31 @@ struct Shared {
 
 impl Reactor {
     pub fn new() -> Result<Self> {
-        let shared = Arc::new(Shared {
+        let event_loop = Arc::new(EventLoop {
             runtime: Builder::new_current_thread().enable_all().build()?,
             visits: AtomicU64::new(0),
             caretaker_drives: AtomicBool::new(false),
             step_aside: Notify::new(),
             stopped: AtomicBool::new(false),
         });
-        let theirs = shared.clone();
+        let theirs = event_loop.clone();
         thread::Builder::new().name("network".into()).spawn(|| take_care(theirs))?;
-        Ok(Self { shared })
+        Ok(Self { event_loop })
     }
 
     /// For spawning tasks, which run whoever turns the loop.
     pub fn handle(&self) -> &tokio::runtime::Handle {
-        self.shared.runtime.handle()
+        self.event_loop.runtime.handle()
     }
 
     /// Turns the loop until `future` is done. Not for use inside another runtime.
     pub fn block_on<F: Future>(&self, future: F) -> F::Output {
-        let shared = &self.shared;
-        shared.visits.fetch_add(1, SeqCst);
-        if shared.caretaker_drives.load(SeqCst) {
-            shared.step_aside.notify_one();
+        let event_loop = &self.event_loop;
+        event_loop.visits.fetch_add(1, SeqCst);
+        if event_loop.caretaker_drives.load(SeqCst) {
+            event_loop.step_aside.notify_one();
         }
-        shared.runtime.block_on(future)
+        event_loop.runtime.block_on(future)
     }
 
     /// Runs `future`, and then the tasks that are ready, which puts queued frames on the wire.
@@ -69,24 +69,24 @@ impl Reactor {
     }
 }
 
-fn take_care(shared: Arc<Shared>) {
+fn take_care(event_loop: Arc<EventLoop>) {
     // Outliving the owner means that the runtime is never dropped inside another.
-    while Arc::strong_count(&shared) > 1 {
-        let visits = shared.visits.load(SeqCst);
+    while Arc::strong_count(&event_loop) > 1 {
+        let visits = event_loop.visits.load(SeqCst);
         thread::sleep(ABSENCE);
-        if shared.visits.load(SeqCst) != visits || shared.stopped.load(SeqCst) {
+        if event_loop.visits.load(SeqCst) != visits || event_loop.stopped.load(SeqCst) {
             continue;
         }
-        shared.caretaker_drives.store(true, SeqCst);
+        event_loop.caretaker_drives.store(true, SeqCst);
         // A visitor that is asleep in the loop keeps it; we then queue behind it without polling.
-        shared.runtime.block_on(shared.step_aside.notified());
-        shared.caretaker_drives.store(false, SeqCst);
+        event_loop.runtime.block_on(event_loop.step_aside.notified());
+        event_loop.caretaker_drives.store(false, SeqCst);
     }
 }
 
 impl Drop for Reactor {
     fn drop(&mut self) {
-        self.shared.stopped.store(true, SeqCst);
-        self.shared.step_aside.notify_one();
+        self.event_loop.stopped.store(true, SeqCst);
+        self.event_loop.step_aside.notify_one();
     }
 }

@@ -63,19 +63,11 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 fn describe(status: &Status) -> String {
-    let mut rows = vec![HEADINGS.map(String::from)];
-    rows.extend(status.workers.iter().map(cells));
-    let width =
-        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let line = |row: &[String; 9]| {
-        let padded =
-            row.iter().enumerate().map(|(column, cell)| format!("{cell:0$}  ", width(column)));
-        padded.collect::<String>().trim_end().to_owned()
+    let rows = [HEADINGS.map(String::from)].into_iter().chain(status.workers.iter().map(cells));
+    let mut lines = match status.workers.is_empty() {
+        true => vec!["no worker has joined".into()],
+        false => vec![output::table(rows)],
     };
-    let mut lines: Vec<String> = rows.iter().map(line).collect();
-    if status.workers.is_empty() {
-        lines = vec!["no worker has joined".into()];
-    }
     for worker in &status.workers {
         lines.extend(
             worker.trouble.iter().map(|why| format!("{} cannot fetch: {why}", worker.name)),

@@ -1,4 +1,4 @@
-//! The wait for the first workers, and naming experts that nobody has.
+//! The wait for the first workers.
 
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
@@ -6,26 +6,26 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use coli_host::progress::Progress;
 
-use super::{Shared, Status, WorkerState, WorkerStatus};
+use super::{Coordinator, Status, WorkerState, WorkerStatus};
 
 const POLL: Duration = Duration::from_millis(25);
 const REMINDER: Duration = Duration::from_secs(10);
 const WARMING: Duration = Duration::from_secs(2);
 
-pub fn wait(shared: &Shared, address: SocketAddr, timeout: Duration) -> Result<()> {
-    let wanted = shared.config.min_workers;
+pub fn wait(coordinator: &Coordinator, address: SocketAddr, timeout: Duration) -> Result<()> {
+    let wanted = coordinator.config.min_workers;
     let (mut progressed_at, mut told_at) = (Instant::now(), Instant::now());
     let (mut told, mut most_held) = (None, 0);
     let mut meter = Meter::default();
     loop {
         let began = Instant::now();
-        let status = shared.status();
+        let status = coordinator.status();
         let count = |state| status.workers.iter().filter(|worker| worker.state == state).count();
         let ready = count(WorkerState::Ready);
         if ready >= wanted && status.missing_experts == 0 {
-            shared.state.lock().has_started = true;
+            coordinator.state.lock().has_started = true;
             if wanted > 0 {
-                let_caches_fill(shared);
+                let_caches_fill(coordinator);
                 tracing::info!("cluster ready: {}", roll_call(&status));
             }
             return Ok(());
@@ -36,7 +36,7 @@ pub fn wait(shared: &Shared, address: SocketAddr, timeout: Duration) -> Result<(
         }
         let all_have_come = wanted > 0 && ready >= wanted && ready == status.workers.len();
         if all_have_come || progressed_at.elapsed() >= timeout {
-            bail!(failure(shared, &status, ready, address));
+            bail!(failure(coordinator, &status, ready, address));
         }
         let states: Vec<_> = status.workers.iter().map(|worker| worker.state).collect();
         if told.as_ref() != Some(&states) || told_at.elapsed() > REMINDER {
@@ -51,17 +51,17 @@ pub fn wait(shared: &Shared, address: SocketAddr, timeout: Duration) -> Result<(
 
 /// Gives a small model's workers the moment that they need to load their shares. A large one's go
 /// on loading while they work.
-fn let_caches_fill(shared: &Shared) {
+fn let_caches_fill(coordinator: &Coordinator) {
     let is_warm = |worker: &WorkerStatus| {
         let grain = worker.share_bytes / worker.share_experts.max(1) as u64;
         let most = worker.share_bytes.min((worker.cache_bytes / 10 * 9).saturating_sub(grain));
         worker.state != WorkerState::Ready || worker.resident_bytes >= most
     };
     let start = Instant::now();
-    while start.elapsed() < WARMING && !shared.status().workers.iter().all(is_warm) {
+    while start.elapsed() < WARMING && !coordinator.status().workers.iter().all(is_warm) {
         std::thread::sleep(POLL);
     }
-    shared.changed.notify_one();
+    coordinator.changed.notify_one();
 }
 
 /// The progress of all shares together.
@@ -73,7 +73,7 @@ struct Meter {
 }
 
 impl Meter {
-    /// Returns the bytes held.
+    /// Moves the progress bar, and returns the bytes that the workers hold.
     fn follow(&mut self, status: &Status) -> u64 {
         let total = status.workers.iter().map(|worker| worker.share_bytes).sum();
         let held: u64 = status.workers.iter().map(|worker| worker.held_bytes).sum();
@@ -100,8 +100,13 @@ fn roll_call(status: &Status) -> String {
     }
 }
 
-fn failure(shared: &Shared, status: &Status, ready: usize, address: SocketAddr) -> String {
-    let (wanted, names) = (shared.config.min_workers, roll_call(status));
+fn failure(
+    coordinator: &Coordinator,
+    status: &Status,
+    ready: usize,
+    address: SocketAddr,
+) -> String {
+    let (wanted, names) = (coordinator.config.min_workers, roll_call(status));
     let mut parts = Vec::new();
     if ready < wanted.max(1) {
         parts.push(format!(
@@ -112,14 +117,14 @@ fn failure(shared: &Shared, status: &Status, ready: usize, address: SocketAddr) 
             address.port()
         ));
     }
-    let missing = shared.state.lock().missing();
+    let missing = coordinator.state.lock().missing();
     if !missing.is_empty() {
         parts.push(format!(
             "no machine has {} of the {} experts ({}); start workers with --model (a copy or the \
              hub id) and enough --store-gb between them",
             missing.len(),
             status.experts,
-            shared.keys.describe(&missing)
+            coordinator.keys.describe(&missing)
         ));
     }
     parts.join("; ")

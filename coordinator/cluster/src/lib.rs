@@ -1,7 +1,9 @@
 //! Experts spread over workers, behind the same interface as the local store.
 //!
 //! [`policy`] makes the decisions. The other modules carry them out, around one shared [`State`].
+//! This crate knows no model family and no engine: it sees experts only as the store describes them.
 
+mod answers;
 mod call;
 mod joining;
 mod planner;
@@ -11,6 +13,7 @@ mod state;
 mod status;
 #[cfg(test)]
 mod tests;
+mod ticket;
 mod weights;
 
 use std::net::SocketAddr;
@@ -48,14 +51,14 @@ pub struct Config {
 
 pub struct Cluster {
     reactor: Reactor,
-    shared: Arc<Shared>,
+    coordinator: Arc<Coordinator>,
     address: SocketAddr,
-    /// Disconnected once the listener has said goodbye.
+    /// Its sender is dropped once the listener has said goodbye to the workers.
     closed: Mutex<std::sync::mpsc::Receiver<()>>,
 }
 
 /// What the engine's thread and the network's tasks have in common.
-struct Shared {
+struct Coordinator {
     config: Config,
     keys: Keys,
     layers: Vec<policy::Layer>,
@@ -70,7 +73,7 @@ struct Shared {
     start: Instant,
 }
 
-impl Shared {
+impl Coordinator {
     fn now(&self) -> f64 {
         self.start.elapsed().as_secs_f64()
     }
@@ -95,13 +98,13 @@ impl Cluster {
             digests: digests.iter().map(|digest| digest.0.to_vec().into()).collect(),
         };
         let heat = store.heat().into_iter().map(|uses| uses as u32).collect();
-        let state = State::new(coordinator(&config, &store)?, heat);
+        let state = State::new(own_member(&config, &store)?, heat);
 
         let reactor = Reactor::new()?;
         let listener = reactor.block_on(Listener::bind(&config.listen, &config.credentials))?;
         let address = listener.address();
         tracing::info!("cluster listening on {address}");
-        let shared = Arc::new(Shared {
+        let coordinator = Arc::new(Coordinator {
             config,
             keys,
             layers,
@@ -114,13 +117,13 @@ impl Cluster {
             start: Instant::now(),
         });
         let (open, closed) = std::sync::mpsc::channel();
-        let accepting = session::accept(shared.clone(), listener);
+        let accepting = session::accept(coordinator.clone(), listener);
         reactor.handle().spawn(async move {
             accepting.await;
             drop(open);
         });
-        reactor.handle().spawn(planner::run(shared.clone()));
-        Ok(Arc::new(Self { reactor, shared, address, closed: Mutex::new(closed) }))
+        reactor.handle().spawn(planner::run(coordinator.clone()));
+        Ok(Arc::new(Self { reactor, coordinator, address, closed: Mutex::new(closed) }))
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -130,20 +133,20 @@ impl Cluster {
     /// Blocks until `min_workers` hold their shares and every expert can be computed. The timeout
     /// starts again whenever a share grows, since fetching one may take an hour.
     pub fn wait_for_workers(&self, timeout: Duration) -> Result<()> {
-        joining::wait(&self.shared, self.address, timeout)
+        joining::wait(&self.coordinator, self.address, timeout)
     }
 
     pub fn status(&self) -> Status {
-        self.shared.status()
+        self.coordinator.status()
     }
 
     /// Where each expert is at hand, in catalog order.
     pub fn places(&self) -> Vec<Place> {
-        self.shared.places()
+        self.coordinator.places()
     }
 }
 
-fn coordinator(config: &Config, store: &Store) -> Result<Member> {
+fn own_member(config: &Config, store: &Store) -> Result<Member> {
     let keys = store.keys();
     let compute_rate = measure::compute_rate(store.thread_pool(), keys.layer(0))?;
     let speed = Speed::new(compute_rate, LOCAL_DISK_RATE, None).without_link();
@@ -156,19 +159,20 @@ fn coordinator(config: &Config, store: &Store) -> Result<Member> {
 
 impl Experts for Cluster {
     fn submit(self: Arc<Self>, call: ExpertCall) -> Result<Box<dyn Pending>> {
-        call::submit(self, call)
+        ticket::submit(self, call)
     }
 
     fn check_available(&self) -> Result<(), Unavailable> {
-        let state = self.shared.state.lock();
+        let state = self.coordinator.state.lock();
         match state.missing().as_slice() {
             [] => Ok(()),
-            missing => Err(state.unavailable(&self.shared.keys, missing, None)),
+            missing => Err(state.unavailable(&self.coordinator.keys, missing, None)),
         }
     }
 
     fn stats(&self) -> ExpertStats {
-        let (local, remote) = (self.shared.store.stats(), self.shared.state.lock().remote);
+        let (local, remote) =
+            (self.coordinator.store.stats(), self.coordinator.state.lock().remote);
         ExpertStats {
             uses: local.uses + remote.uses,
             hits: local.hits + remote.hits,
@@ -180,47 +184,48 @@ impl Experts for Cluster {
     }
 
     fn wants_hints(&self) -> bool {
-        !self.shared.state.lock().all_resident
+        !self.coordinator.state.lock().all_resident
     }
 
     fn is_cached(&self, id: ExpertId) -> bool {
-        let is_in_a_worker = |expert| self.shared.state.lock().is_resident(expert);
-        self.shared.store.is_cached(id) || self.shared.keys.key(id).is_ok_and(is_in_a_worker)
+        let is_in_a_worker = |expert| self.coordinator.state.lock().is_resident(expert);
+        self.coordinator.store.is_cached(id)
+            || self.coordinator.keys.key(id).is_ok_and(is_in_a_worker)
     }
 
     fn wants_micro_batches(&self) -> bool {
-        let state = self.shared.state.lock();
+        let state = self.coordinator.state.lock();
         state.all_resident && state.recently_remote > 0.5
     }
 
     fn cache_bytes(&self) -> u64 {
-        self.shared.store.cache_bytes()
+        self.coordinator.store.cache_bytes()
     }
 
     fn set_cache_bytes(&self, bytes: u64) {
-        self.shared.store.set_cache_bytes(bytes);
+        self.coordinator.store.set_cache_bytes(bytes);
     }
 
     fn wait_until_warm(&self) {
-        self.shared.store.wait_until_warm();
+        self.coordinator.store.wait_until_warm();
     }
 
     fn resident(&self) -> Vec<ExpertId> {
-        self.shared.store.resident()
+        self.coordinator.store.resident()
     }
 
     fn holds(&self, id: ExpertId) -> bool {
-        self.shared.store.holds(id)
+        self.coordinator.store.holds(id)
     }
 
     fn heat(&self) -> Vec<f32> {
-        self.shared.store.heat()
+        self.coordinator.store.heat()
     }
 }
 
 impl Drop for Cluster {
     fn drop(&mut self) {
-        self.shared.closing.notify_one();
+        self.coordinator.closing.notify_one();
         self.closed.get_mut().recv_timeout(Duration::from_secs(1)).ok();
     }
 }

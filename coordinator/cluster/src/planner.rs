@@ -6,14 +6,14 @@ use std::time::Duration;
 use coli_proto::{bits, wire};
 use coli_store::Experts;
 
-use super::Shared;
+use super::Coordinator;
 use super::policy::member::{COORDINATOR, Member, Standing, grace_seconds};
 use super::policy::placement;
 use super::policy::shares::SAME_DISTANCE;
 use super::state::State;
 
 const TICK: Duration = Duration::from_millis(500);
-/// Workers that are started together are placed together, in seconds.
+/// Workers that join within this many seconds of each other are placed together.
 const SETTLING: f64 = 0.4;
 /// Without `--min-workers`, the time for running workers to find a restarted coordinator, so that
 /// the first to arrive is not told to fetch what the others have.
@@ -21,12 +21,12 @@ const REGROUPING: f64 = 3.0;
 /// How often, in seconds, caching follows heat.
 const RECACHING: f64 = 60.0;
 
-pub async fn run(shared: Arc<Shared>) {
+pub async fn run(coordinator: Arc<Coordinator>) {
     let mut recached_at = 0.0;
     loop {
-        tokio::time::timeout(TICK, shared.changed.notified()).await.ok();
-        let shared = shared.clone();
-        let review = move || review(&shared, recached_at);
+        tokio::time::timeout(TICK, coordinator.changed.notified()).await.ok();
+        let coordinator = coordinator.clone();
+        let review = move || review(&coordinator, recached_at);
         match tokio::task::spawn_blocking(review).await {
             Ok(at) => recached_at = at,
             Err(_) => return,
@@ -34,18 +34,18 @@ pub async fn run(shared: Arc<Shared>) {
     }
 }
 
-/// Returns when caching was last dealt.
-fn review(shared: &Shared, recached_at: f64) -> f64 {
-    let now = shared.now();
-    let resident = shared.keys.select(|id| shared.store.is_cached(id));
-    let mut held = shared.keys.select(|id| shared.store.holds(id));
+/// Deals storage or caching again if that is due, and returns when caching was last dealt.
+fn review(coordinator: &Coordinator, recached_at: f64) -> f64 {
+    let now = coordinator.now();
+    let resident = coordinator.keys.select(|id| coordinator.store.is_cached(id));
+    let mut held = coordinator.keys.select(|id| coordinator.store.holds(id));
     held.union_with(&resident);
-    let mut state = shared.state.lock();
+    let mut state = coordinator.state.lock();
     state.members[COORDINATOR].held = held;
     state.members[COORDINATOR].resident = resident;
-    state.members[COORDINATOR].cache_bytes = shared.store.cache_bytes();
+    state.members[COORDINATOR].cache_bytes = coordinator.store.cache_bytes();
     state.members[COORDINATOR].speed.heard_heartbeat(0.0);
-    forget_the_departed(shared, &mut state, now);
+    forget_the_departed(coordinator, &mut state, now);
     // A worker may have seemed far away only because it was busy while it joined.
     let is_nearer = |worker: usize| {
         state.members[worker].speed.round_trip() + SAME_DISTANCE
@@ -54,9 +54,9 @@ fn review(shared: &Shared, recached_at: f64) -> f64 {
     if state.workers().any(is_nearer) {
         state.unplanned_since.get_or_insert(now);
     }
-    state.all_resident = (0..shared.keys.count()).all(|expert| state.is_resident(expert));
+    state.all_resident = (0..coordinator.keys.count()).all(|expert| state.is_resident(expert));
 
-    let moves_storage = storage_is_due(shared, &state, now);
+    let moves_storage = storage_is_due(coordinator, &state, now);
     let is_untold = |worker: usize| {
         state.peers[worker].outbox.as_ref().is_some_and(|outbox| outbox.share.borrow().is_none())
     };
@@ -71,9 +71,9 @@ fn review(shared: &Shared, recached_at: f64) -> f64 {
     let (mut members, heat, cause) =
         (state.members.clone(), state.heat.clone(), state.unplanned_since);
     drop(state);
-    let shares = place(shared, &mut members, &heat, moves_storage);
+    let shares = place(coordinator, &mut members, &heat, moves_storage);
 
-    let mut state = shared.state.lock();
+    let mut state = coordinator.state.lock();
     if state.unplanned_since == cause {
         (state.unplanned_since, state.has_plan) = (None, true);
         adopt(&mut state, members, shares, moves_storage);
@@ -81,13 +81,13 @@ fn review(shared: &Shared, recached_at: f64) -> f64 {
     now
 }
 
-fn forget_the_departed(shared: &Shared, state: &mut State, now: f64) {
+fn forget_the_departed(coordinator: &Coordinator, state: &mut State, now: f64) {
     for worker in state.workers().collect::<Vec<_>>() {
         let (member, peer) = (&mut state.members[worker], &state.peers[worker]);
         if member.standing != Standing::Absent {
             continue;
         }
-        let grace = grace_seconds(shared.keys.bytes(member.share.intersection(&member.held)));
+        let grace = grace_seconds(coordinator.keys.bytes(member.share.intersection(&member.held)));
         let is_needed_now = !state.has_started && state.unplanned_since.is_some();
         if is_needed_now || now > peer.absent_since + grace {
             tracing::info!("worker {} has not returned; its share goes to the others", peer.name);
@@ -97,10 +97,10 @@ fn forget_the_departed(shared: &Shared, state: &mut State, now: f64) {
     }
 }
 
-fn storage_is_due(shared: &Shared, state: &State, now: f64) -> bool {
+fn storage_is_due(coordinator: &Coordinator, state: &State, now: f64) -> bool {
     let Some(changed_at) = state.unplanned_since else { return false };
     let connected = state.workers().filter(|&worker| state.members[worker].is_connected()).count();
-    match (state.has_plan, shared.config.min_workers) {
+    match (state.has_plan, coordinator.config.min_workers) {
         (true, _) => now >= changed_at + SETTLING,
         (false, 0) => now >= REGROUPING.max(changed_at + SETTLING),
         (false, least) => connected >= least,
@@ -108,12 +108,18 @@ fn storage_is_due(shared: &Shared, state: &State, now: f64) -> bool {
 }
 
 /// Updates shares and homes in `members`, and returns what to tell each.
-fn place(shared: &Shared, members: &mut [Member], heat: &[u32], moves: bool) -> Vec<wire::Share> {
+fn place(
+    coordinator: &Coordinator,
+    members: &mut [Member],
+    heat: &[u32],
+    moves: bool,
+) -> Vec<wire::Share> {
     if moves {
-        let shares = placement::storage(members, &shared.layers, heat, shared.config.replicas);
+        let shares =
+            placement::storage(members, &coordinator.layers, heat, coordinator.config.replicas);
         members.iter_mut().zip(shares).for_each(|(member, share)| member.share = share);
     }
-    let homes = placement::homes(members, &shared.layers, heat);
+    let homes = placement::homes(members, &coordinator.layers, heat);
     members.iter_mut().zip(homes).for_each(|(member, home)| member.home = home);
     let share = |(index, member): (usize, &Member)| {
         let experts = placement::cache_order(member, heat).into_iter().map(|expert| expert as u32);

@@ -16,22 +16,22 @@ use tokio::time::{MissedTickBehavior, timeout};
 
 use super::policy::member::{HEARTBEAT, Standing};
 use super::state::{Arrival, Outbox, State};
-use super::{Shared, weights};
+use super::{Coordinator, weights};
 
 /// A worker opens and checks its copy of the model before it answers, perhaps over the internet.
 const OFFER_TIMEOUT: Duration = Duration::from_secs(600);
 /// Round trips measured before a worker is given a share.
 const FIRST_PINGS: usize = 12;
 
-pub async fn accept(shared: Arc<Shared>, mut listener: Listener) {
+pub async fn accept(coordinator: Arc<Coordinator>, mut listener: Listener) {
     loop {
         let link = tokio::select! {
             Some(link) = listener.accept() => link,
-            () = shared.closing.notified() => return listener.close().await,
+            () = coordinator.closing.notified() => return listener.close().await,
         };
-        let (shared, peer) = (shared.clone(), link.peer);
+        let (coordinator, peer) = (coordinator.clone(), link.peer);
         tokio::spawn(async move {
-            match greet(&shared, link).await {
+            match greet(&coordinator, link).await {
                 Err(error) if error.is::<Refused>() => tracing::warn!("refused {peer}: {error}"),
                 Err(error) => tracing::debug!("link from {peer} ended: {error:#}"),
                 Ok(()) => {}
@@ -46,7 +46,7 @@ async fn refuse(link: Link, reason: String) -> Result<()> {
     Ok(())
 }
 
-async fn greet(shared: &Arc<Shared>, mut link: Link) -> Result<()> {
+async fn greet(coordinator: &Arc<Coordinator>, mut link: Link) -> Result<()> {
     let Message::Hello(greeting) = link.receiver.recv_within(SILENCE_LIMIT).await? else {
         bail!("no greeting");
     };
@@ -54,17 +54,20 @@ async fn greet(shared: &Arc<Shared>, mut link: Link) -> Result<()> {
         return refuse(link, reason).await;
     }
     match greeting.purpose() {
-        Purpose::Control => work_with(shared, link).await,
+        Purpose::Control => work_with(coordinator, link).await,
         Purpose::Calls => {
-            let awaited = shared.state.lock().awaited.remove(&greeting.session);
+            let awaited = coordinator.state.lock().awaited.remove(&greeting.session);
             awaited.and_then(|handshake| handshake.send(link).ok()).context("no such session")
         }
         Purpose::Weights => {
-            ensure!(shared.state.lock().worker_in(greeting.session).is_some(), "no such session");
-            weights::serve(shared, link).await
+            ensure!(
+                coordinator.state.lock().worker_in(greeting.session).is_some(),
+                "no such session"
+            );
+            weights::serve(coordinator, link).await
         }
         Purpose::Status => {
-            let json = serde_json::to_string(&shared.status())?;
+            let json = serde_json::to_string(&coordinator.status())?;
             link.sender.send(Message::Report(wire::Report { json })).await?;
             link.receiver.until_closed().await;
             Ok(())
@@ -87,23 +90,23 @@ fn version_conflict(theirs: &Hello) -> Option<String> {
 }
 
 /// One worker's session, from its welcome to its departure.
-async fn work_with(shared: &Arc<Shared>, mut control: Link) -> Result<()> {
+async fn work_with(coordinator: &Arc<Coordinator>, mut control: Link) -> Result<()> {
     let session = RandomState::new().hash_one(control.peer);
-    let welcome = wire::Welcome { session, ..shared.welcome.clone() };
+    let welcome = wire::Welcome { session, ..coordinator.welcome.clone() };
     control.sender.send(Message::Welcome(welcome)).await?;
     let Message::Offer(mut offer) = control.receiver.recv_within(OFFER_TIMEOUT).await? else {
         bail!("no offer");
     };
-    if is_in_use(shared, offer.id).await {
+    if is_in_use(coordinator, offer.id).await {
         let reason = "a running worker has the same identity, so one store is a copy of the \
                       other; delete the file `worker` in the copy";
         return refuse(control, reason.into()).await;
     }
     let (arrived, calls_link) = oneshot::channel();
-    shared.state.lock().awaited.insert(session, arrived);
+    coordinator.state.lock().awaited.insert(session, arrived);
     let ready = async { anyhow::Ok((measure(&mut control, &mut offer).await?, calls_link.await?)) };
     let ready = timeout(SILENCE_LIMIT, ready).await;
-    shared.state.lock().awaited.remove(&session);
+    coordinator.state.lock().awaited.remove(&session);
     let (round_trips, mut link) = ready??;
 
     let ((calls, queued_calls), (share, shares)) =
@@ -111,16 +114,16 @@ async fn work_with(shared: &Arc<Shared>, mut control: Link) -> Result<()> {
     let (address, transport) = (control.peer, control.transport);
     let outbox = Outbox { session, calls, share };
     let arrival = Arrival { offer, address, transport, round_trips, outbox };
-    let admitted = shared.state.lock().admit(arrival, shared.now());
+    let admitted = coordinator.state.lock().admit(arrival, coordinator.now());
     let worker = match admitted {
         Ok(worker) => worker,
         Err(error) => return refuse(control, format!("{error:#}")).await,
     };
-    let name = shared.state.lock().peers[worker].name.clone();
+    let name = coordinator.state.lock().peers[worker].name.clone();
     tracing::info!("worker {name} joined from {address} over {transport}");
-    shared.changed.notify_one();
+    coordinator.changed.notify_one();
 
-    let seat = Seat { shared, session };
+    let seat = Seat { coordinator, session };
     let Err(error) = tokio::select! {
         ended = seat.hear_answers(&mut link.receiver) => ended,
         ended = forward(queued_calls, &link.sender) => ended,
@@ -130,7 +133,7 @@ async fn work_with(shared: &Arc<Shared>, mut control: Link) -> Result<()> {
     };
     let was_leaving = seat.with(|state, worker| {
         let was_leaving = state.members[worker].standing == Standing::Leaving;
-        state.disconnect(worker, shared.now());
+        state.disconnect(worker, coordinator.now());
         Ok(was_leaving)
     })?;
     if was_leaving {
@@ -138,14 +141,14 @@ async fn work_with(shared: &Arc<Shared>, mut control: Link) -> Result<()> {
     } else {
         tracing::warn!("lost worker {name} ({error:#}); its experts go to other copies");
     }
-    shared.changed.notify_one();
+    coordinator.changed.notify_one();
     Ok(())
 }
 
 /// Tells a cloned store from a worker that restarted before its old session timed out.
-async fn is_in_use(shared: &Shared, id: u64) -> bool {
+async fn is_in_use(coordinator: &Coordinator, id: u64) -> bool {
     let heard = || {
-        let state = shared.state.lock();
+        let state = coordinator.state.lock();
         let worker = state.worker_with_id(id)?;
         state.members[worker].is_connected().then(|| state.peers[worker].heard)
     };
@@ -187,7 +190,7 @@ async fn instruct(
     loop {
         let message = tokio::select! {
             _ = heartbeats.tick() => {
-                Some(Message::Ping(Ping { stamp: seat.shared.start.elapsed().as_micros() as u64 }))
+                Some(Message::Ping(Ping { stamp: seat.coordinator.start.elapsed().as_micros() as u64 }))
             }
             Ok(()) = shares.changed() => shares.borrow_and_update().clone().map(Message::Share),
         };
@@ -205,13 +208,13 @@ fn heartbeats() -> tokio::time::Interval {
 
 /// A session's hold on its place among the members, which a newer session may take over.
 struct Seat<'a> {
-    shared: &'a Shared,
+    coordinator: &'a Coordinator,
     session: u64,
 }
 
 impl Seat<'_> {
     fn with<T>(&self, act: impl FnOnce(&mut State, usize) -> Result<T>) -> Result<T> {
-        let mut state = self.shared.state.lock();
+        let mut state = self.coordinator.state.lock();
         let worker = state.worker_in(self.session).context("it joined again")?;
         act(&mut state, worker)
     }
@@ -219,8 +222,8 @@ impl Seat<'_> {
     async fn hear_answers(&self, link: &mut Receiver) -> Result<Infallible> {
         loop {
             let message = link.recv().await?;
-            let Shared { keys, .. } = self.shared;
-            self.with(|state, worker| state.hear(worker, message, keys, self.shared.now()))?;
+            let Coordinator { keys, .. } = self.coordinator;
+            self.with(|state, worker| state.hear(worker, message, keys, self.coordinator.now()))?;
         }
     }
 
@@ -233,11 +236,11 @@ impl Seat<'_> {
                 member.heard();
                 match message {
                     Message::Pong(pong) => {
-                        let round_trip = self.shared.now() - pong.stamp as f64 / 1e6;
+                        let round_trip = self.coordinator.now() - pong.stamp as f64 / 1e6;
                         member.speed.heard_heartbeat(round_trip.max(0.0));
                     }
                     Message::Holdings(holdings) => {
-                        state.update_holdings(worker, &holdings, self.shared.now())?
+                        state.update_holdings(worker, &holdings, self.coordinator.now())?
                     }
                     Message::Leaving(_) => member.standing = Standing::Leaving,
                     _ => bail!("it sent an unexpected message"),

@@ -10,7 +10,7 @@ use coli_store::{ExpertStats, Keys, Unavailable};
 use fixedbitset::FixedBitSet;
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::Shared;
+use super::Coordinator;
 use super::call::Call;
 use super::policy::member::{COORDINATOR, Member, Standing};
 use super::policy::speed::Speed;
@@ -24,19 +24,18 @@ const RATES: std::ops::RangeInclusive<f64> = 1e-3..=1e15;
 
 pub struct State {
     pub members: Vec<Member>,
-    /// Beside `members`, index for index.
+    /// The connection and counters of each of `members`.
     pub peers: Vec<Peer>,
     pub calls: HashMap<u64, Call>,
     pub next_call: u64,
     /// Handshakes that wait for their calls link, by session.
     pub awaited: HashMap<u64, oneshot::Sender<coli_proto::Link>>,
-    /// Uses of each expert.
+    /// How often each expert has been used.
     pub heat: Vec<u32>,
     /// What workers have done, and the time spent waiting for them.
     pub remote: ExpertStats,
     pub profile: Profile,
-    /// The layer and end of the last call.
-    pub last_collected: Option<(u32, f64)>,
+    pub last_collected: Option<Collected>,
     /// The share of recent experts that went to workers.
     pub recently_remote: f64,
     /// Whether every expert is in some ready member's RAM.
@@ -46,6 +45,13 @@ pub struct State {
     pub has_plan: bool,
     /// Whether the wait for the first workers is over.
     pub has_started: bool,
+}
+
+/// The end of a call.
+#[derive(Clone, Copy)]
+pub struct Collected {
+    pub layer: u32,
+    pub at: f64,
 }
 
 /// What is known of a member besides what decisions need.
@@ -113,7 +119,7 @@ impl State {
         }
     }
 
-    /// Those that are connected or expected back.
+    /// The indices of the workers that are connected or expected back.
     pub fn workers(&self) -> impl Iterator<Item = usize> {
         (COORDINATOR + 1..self.members.len())
             .filter(|&worker| self.members[worker].standing != Standing::Forgotten)
@@ -261,7 +267,7 @@ fn is_equivalent(before: &Member, after: &Member) -> bool {
         && is_near(before.store_bytes, after.store_bytes, 10)
 }
 
-impl Shared {
+impl Coordinator {
     pub(super) fn status(&self) -> Status {
         let state = self.state.lock();
         let missing_experts = state.missing().len();

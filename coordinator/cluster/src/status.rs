@@ -19,7 +19,7 @@ pub struct Status {
 /// Counters run from the coordinator's start, through the worker's restarts.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct WorkerStatus {
-    /// Chosen by the worker: text, never markup.
+    /// The worker chooses it, so it must be shown as text and never as markup.
     pub name: String,
     pub address: String,
     pub transport: String,

@@ -83,7 +83,7 @@ fn a_fuzzed_offer_is_refused_or_placed() {
         let layers = [Layer { experts: 0..EXPERTS, bytes: 4096 }];
         let shares = placement::storage(&state.members, &layers, &state.heat, 1);
         assert!((0..EXPERTS).all(|expert| shares.iter().any(|share| share.contains(expert))));
-        assert!(state.calls[&0].flight.next_deadline(0.0).is_finite());
+        assert!(state.calls[&0].dispatch.next_deadline(0.0).is_finite());
         assert!(state.peers.iter().all(|peer| !peer.name.contains(char::is_control)));
         true
     });

@@ -11,7 +11,7 @@ use coli_proto::{Link, Message, PAYLOAD_BYTES, SILENCE_LIMIT, Sender};
 use tokio::sync::{Mutex, Semaphore};
 use tokio::time::timeout;
 
-use super::Shared;
+use super::Coordinator;
 
 /// Bounds the memory that transfers take.
 const RECORDS_IN_FLIGHT: usize = 4;
@@ -33,19 +33,19 @@ impl Default for Gate {
     }
 }
 
-pub async fn serve(shared: &Arc<Shared>, mut link: Link) -> Result<()> {
+pub async fn serve(coordinator: &Arc<Coordinator>, mut link: Link) -> Result<()> {
     loop {
         let Message::Fetch(fetch) = link.receiver.recv().await? else { bail!("not a fetch") };
-        let id = shared.keys.id(shared.keys.checked(fetch.expert)?);
-        let _permit = shared.weights.records.acquire().await?;
-        let store = shared.store.clone();
+        let id = coordinator.keys.id(coordinator.keys.checked(fetch.expert)?);
+        let _permit = coordinator.weights.records.acquire().await?;
+        let store = coordinator.store.clone();
         let read = move || store.read(id).map(|record| (checksum(&record), record));
         match tokio::task::spawn_blocking(read).await? {
             Ok((checksum, _)) if fetch.checksum == Some(checksum) => {
                 let piece = Piece { data: Bytes::new(), checksum: Some(checksum) };
                 timeout(SILENCE_LIMIT, link.sender.send(Message::Piece(piece))).await??;
             }
-            Ok((checksum, record)) => send(shared, &link.sender, &record, checksum).await?,
+            Ok((checksum, record)) => send(coordinator, &link.sender, &record, checksum).await?,
             Err(error) => {
                 let failure = Failure { id: fetch.expert.into(), reason: format!("{error:#}") };
                 timeout(SILENCE_LIMIT, link.sender.send(Message::Failure(failure))).await??;
@@ -54,11 +54,16 @@ pub async fn serve(shared: &Arc<Shared>, mut link: Link) -> Result<()> {
     }
 }
 
-async fn send(shared: &Shared, link: &Sender, mut record: &[u8], checksum: u64) -> Result<()> {
+async fn send(
+    coordinator: &Coordinator,
+    link: &Sender,
+    mut record: &[u8],
+    checksum: u64,
+) -> Result<()> {
     while !record.is_empty() {
         let mut size = PAYLOAD_BYTES;
-        if is_answering(shared) {
-            let _turn = shared.weights.turn.lock().await;
+        if is_answering(coordinator) {
+            let _turn = coordinator.weights.turn.lock().await;
             tokio::time::sleep(POLITE_PAUSE).await;
             size = POLITE_BYTES;
         }
@@ -70,8 +75,8 @@ async fn send(shared: &Shared, link: &Sender, mut record: &[u8], checksum: u64) 
     Ok(())
 }
 
-fn is_answering(shared: &Shared) -> bool {
-    let state = shared.state.lock();
+fn is_answering(coordinator: &Coordinator) -> bool {
+    let state = coordinator.state.lock();
     !state.calls.is_empty()
-        || state.last_collected.is_some_and(|(_, at)| shared.now() < at + BUSY_SECONDS)
+        || state.last_collected.is_some_and(|last| coordinator.now() < last.at + BUSY_SECONDS)
 }

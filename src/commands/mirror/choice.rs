@@ -12,7 +12,7 @@ pub struct Candidate {
 
 #[derive(Debug, Default)]
 pub struct Choice {
-    /// The hottest first.
+    /// The experts to hold, the hottest first.
     pub chosen: Vec<Candidate>,
     /// Staged experts that must make way.
     pub displaced: Vec<ExpertId>,

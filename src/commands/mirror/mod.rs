@@ -1,4 +1,4 @@
-//! `coli mirror`
+//! `coli mirror`: copies the most used experts to a second drive, and checks them.
 
 mod choice;
 
@@ -57,10 +57,10 @@ enum Action {
 
 #[derive(Serialize)]
 struct Summary {
-    /// Staged once the plan is carried out.
+    /// The experts that are staged once the plan is carried out.
     experts: usize,
     bytes: u64,
-    /// In copies of the model's own files.
+    /// The experts in copies of the model's own files.
     experts_in_files: usize,
     model_experts: usize,
     copy_bytes: u64,
@@ -71,7 +71,7 @@ struct Summary {
 
 struct Job {
     catalog: Arc<Catalog>,
-    /// The model's own folder, uncached.
+    /// A store without a cache over the model's own folder.
     original: Arc<Store>,
     mirror: Mirror,
 }

@@ -1,5 +1,5 @@
 //! The worker service: it dials a coordinator, fetches its share of the experts, and computes them
-//! on request.
+//! on request. It knows no model family, and takes no decision about placement.
 //!
 //! Heartbeats and fetching share the calling thread. Calls have a thread and a connection of their
 //! own, so that neither waits for the other.

@@ -35,7 +35,7 @@ pub(super) fn store_rate(folder: &Path, catalog: &Catalog) -> f64 {
 fn probe(folder: &Path, catalog: &Catalog) -> Result<f64> {
     let probe = folder.join("probe");
     let len = (catalog.resident_bytes() as usize).clamp(LEAST_READ_BYTES, PROBE_BYTES);
-    // Noise, since some file systems compress.
+    // The probe is noise, since some file systems compress.
     let noise: Vec<u64> = (0..len as u64 / 8).map(|at| xxh3_64(&at.to_le_bytes())).collect();
     coli_host::write_atomic(&probe, bytemuck::cast_slice(&noise))?;
     let rate = disk_rate(std::slice::from_ref(&probe), &catalog.layers[0]);

@@ -69,7 +69,7 @@ impl Worker {
         Ok(self.model.insert(model).clone())
     }
 
-    /// Returns why the session ended.
+    /// Works until the session ends, and returns why it did.
     pub async fn serve(&self, session: Session) -> anyhow::Error {
         let Session { id, mut control, model } = session;
         let dialer = &self.config.dialer;

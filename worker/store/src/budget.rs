@@ -25,8 +25,9 @@ pub struct Needs {
     pub dense: u64,
     /// The dense size under each `--quant`, the most faithful first.
     pub dense_by_quant: Vec<(&'static str, u64)>,
-    /// One sequence's state that does not grow with its length.
+    /// One sequence's recurrent state, which does not grow with its length.
     pub state_fixed: u64,
+    /// What each token adds to a sequence's KV cache.
     pub state_per_token: u64,
     /// A step's scratch, per token in it.
     pub scratch_per_token: u64,
@@ -35,7 +36,7 @@ pub struct Needs {
     /// Attention's scratch for each position of the longest sequence, all threads together.
     pub scratch_per_position: u64,
     pub largest_expert: u64,
-    /// Every expert that this process may cache, as resident.
+    /// The size in RAM of all the experts that this process may cache.
     pub all_experts: u64,
     pub vocab: usize,
     /// The longest context that the model supports.

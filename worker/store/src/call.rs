@@ -15,7 +15,7 @@ pub struct Call {
     call: ExpertCall,
     /// The groups not yet computed; each is a use of its expert.
     waiting: Vec<Part>,
-    /// Those being computed, with their records.
+    /// The groups being computed, with their records.
     running: Vec<(Part, Arc<Pages>)>,
 }
 
@@ -27,22 +27,22 @@ struct Part {
 }
 
 pub fn submit(store: Arc<Store>, call: ExpertCall) -> Result<Box<dyn Pending>> {
-    let shared = &store.shared;
+    let loader = &store.loader;
     let parts = call.groups.iter().zip(call.first_outputs()).enumerate();
     let parts = parts.map(|(index, (group, first_output))| {
-        let key = shared.keys.key(ExpertId { layer: call.layer, expert: group.expert })?;
+        let key = loader.keys.key(ExpertId { layer: call.layer, expert: group.expert })?;
         Ok(Part { key, group: index, first_output })
     });
     let waiting: Vec<Part> = parts.collect::<Result<_>>()?;
     let uses: Vec<_> =
         waiting.iter().map(|part| (part.key, call.groups[part.group].rows.len())).collect();
-    let (mut state, now) = (shared.state.lock(), Instant::now());
+    let (mut state, now) = (loader.state.lock(), Instant::now());
     state.acquire(&uses, now);
     if store.lookahead {
-        let hints: Vec<_> = call.hints.iter().filter_map(|&id| shared.keys.key(id).ok()).collect();
+        let hints: Vec<_> = call.hints.iter().filter_map(|&id| loader.keys.key(id).ok()).collect();
         state.hint(&hints, now);
     }
-    shared.wake_readers(&state);
+    loader.wake_readers(&state);
     drop(state);
     Ok(Box::new(Call { store, call, waiting, running: Vec::new() }))
 }
@@ -53,7 +53,7 @@ impl Pending for Call {
         while !self.waiting.is_empty() {
             self.take_arrivals()?;
             let jobs = self.running.iter().map(|(part, record)| Job {
-                expert: self.store.shared.keys.layer(part.key).view(record),
+                expert: self.store.loader.keys.layer(part.key).view(record),
                 rows: &self.call.groups[part.group].rows,
                 first_output: part.first_output,
             });
@@ -71,8 +71,8 @@ impl Pending for Call {
 impl Call {
     /// Releases the experts just computed, and waits until at least one more is in memory.
     fn take_arrivals(&mut self) -> Result<()> {
-        let shared = &self.store.shared;
-        let mut state = shared.state.lock();
+        let loader = &self.store.loader;
+        let mut state = loader.state.lock();
         for (part, record) in self.running.drain(..) {
             drop(record);
             state.release(part.key);
@@ -85,16 +85,16 @@ impl Call {
             if self.running.is_empty() {
                 state.hurry(self.waiting.iter().map(|part| part.key));
             }
-            shared.wake_readers(&state);
+            loader.wake_readers(&state);
             if !self.running.is_empty() {
                 return Ok(());
             }
             let start = Instant::now();
-            let hung = shared.arrived.wait_for(&mut state, shared.deadline).timed_out();
+            let hung = loader.arrived.wait_for(&mut state, loader.deadline).timed_out();
             state.stats.disk_wait += start.elapsed();
             if hung {
                 let (id, seconds) =
-                    (shared.keys.id(self.waiting[0].key), shared.deadline.as_secs());
+                    (loader.keys.id(self.waiting[0].key), loader.deadline.as_secs());
                 bail!("no read has ended in {seconds} s while waiting for {id}; check the drive");
             }
         }
@@ -104,8 +104,8 @@ impl Call {
 impl Drop for Call {
     fn drop(&mut self) {
         self.waiting.extend(self.running.drain(..).map(|(part, _)| part));
-        let mut state = self.store.shared.state.lock();
+        let mut state = self.store.loader.state.lock();
         self.waiting.iter().for_each(|part| state.release(part.key));
-        self.store.shared.wake_readers(&state);
+        self.store.loader.wake_readers(&state);
     }
 }

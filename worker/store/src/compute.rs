@@ -10,7 +10,7 @@ use crate::interface::{ExpertOutputs, Values};
 #[derive(Clone, Copy)]
 pub struct Job<'a> {
     pub expert: Expert<'a>,
-    /// Rows of the input.
+    /// The rows of the input that were routed to the expert.
     pub rows: &'a [u32],
     /// The output row for the first of them.
     pub first_output: usize,

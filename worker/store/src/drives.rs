@@ -10,7 +10,7 @@ const RETIME_AFTER: Duration = Duration::from_secs(10);
 const FAILURES_TOLERATED: u32 = 3;
 
 pub struct Drives {
-    /// Bytes a second from each drive.
+    /// The most that each drive may deliver, in bytes a second.
     limit: Option<f64>,
     drives: Vec<Drive>,
 }
@@ -19,11 +19,12 @@ pub struct Drives {
 struct Drive {
     /// When the limit has been paid for everything booked so far.
     paid_until: Instant,
-    /// Booked and not yet finished.
+    /// The bytes of the reads that are booked and not yet finished.
     queued_bytes: u64,
     last_finish: Instant,
-    /// Recent bytes and the busy seconds that they took.
-    timed: (f64, f64),
+    /// The bytes of recent reads, and the time for which they kept the drive busy. Both decay.
+    timed_bytes: f64,
+    timed_seconds: f64,
     failures: u32,
 }
 
@@ -48,7 +49,8 @@ impl Drives {
             paid_until: now,
             queued_bytes: 0,
             last_finish: now,
-            timed: (0.0, 0.0),
+            timed_bytes: 0.0,
+            timed_seconds: 0.0,
             failures: 0,
         };
         Self { limit, drives: vec![idle; count] }
@@ -101,9 +103,8 @@ impl Drives {
             Ending::Delivered => {
                 // Overlapping reads share the drive, so each is charged from the last one's end.
                 let busy = now.saturating_duration_since(booking.start.max(drive.last_finish));
-                let (bytes, seconds) = drive.timed;
-                drive.timed =
-                    (bytes * 0.9 + booking.bytes as f64, seconds * 0.9 + busy.as_secs_f64());
+                drive.timed_bytes = drive.timed_bytes * 0.9 + booking.bytes as f64;
+                drive.timed_seconds = drive.timed_seconds * 0.9 + busy.as_secs_f64();
                 drive.failures = 0;
             }
             Ending::GivenUp => {}
@@ -125,8 +126,7 @@ impl Drives {
 
 impl Drive {
     fn speed(&self) -> Option<f64> {
-        let (bytes, seconds) = self.timed;
-        (seconds > 0.0).then(|| bytes / seconds)
+        (self.timed_seconds > 0.0).then(|| self.timed_bytes / self.timed_seconds)
     }
 
     fn is_forgotten(&self, now: Instant) -> bool {

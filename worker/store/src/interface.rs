@@ -65,13 +65,13 @@ pub trait Pending: Send {
     fn collect(self: Box<Self>) -> Result<ExpertOutputs>;
 }
 
-/// One layer's batch union.
+/// One layer's work for its experts, over all the tokens of a batch.
 #[derive(Clone, Debug)]
 pub struct ExpertCall {
     pub layer: u32,
-    /// Each token's row, once.
+    /// One row for each token, however many experts it goes to.
     pub input: Arc<Activations>,
-    /// In rising order of expert.
+    /// The experts that have tokens, in rising order.
     pub groups: Vec<Group>,
     /// Experts that the next layer will probably want, likeliest first.
     pub hints: Vec<ExpertId>,
@@ -114,7 +114,7 @@ pub(crate) enum Values {
 }
 
 impl ExpertOutputs {
-    /// f32 if the input is, and otherwise bf16.
+    /// The values are f32 if the input is, and otherwise bf16.
     pub fn zeros(input: Form, rows: usize, width: usize) -> Self {
         let values = match input.precision {
             Precision::F32 => Values::F32(vec![0.0; rows * width]),

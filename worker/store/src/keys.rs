@@ -16,7 +16,7 @@ const RUNS_NAMED: usize = 8;
 
 pub struct Keys {
     catalog: Arc<Catalog>,
-    /// Beside the catalog's layers, index for index.
+    /// One entry for each of the catalog's layers.
     layers: Vec<LayerKeys>,
     count: usize,
 }

@@ -1,4 +1,5 @@
-//! The expert store: disk, cache and prefetch.
+//! The expert store: the [`Experts`] trait, the expert cache with its prefetch, and the RAM budget.
+//! It knows experts only as a catalog describes them, and nothing of model families or networks.
 //!
 //! A call takes its experts into use and queues the absent ones ([`state`]). Reader threads fetch
 //! those from whichever [`Source`] is quickest ([`drives`]) into recycled memory ([`pool`]), while
@@ -12,6 +13,7 @@ mod files;
 mod heat;
 mod interface;
 mod keys;
+mod loader;
 pub mod measure;
 mod mirror;
 mod odds;
@@ -19,7 +21,6 @@ mod policy;
 mod pool;
 mod records;
 mod saver;
-mod shared;
 mod source;
 mod speed;
 mod state;
@@ -40,8 +41,8 @@ use coli_kernels::ThreadPool;
 
 use drives::Drives;
 use heat::HeatFile;
+use loader::Loader;
 use saver::Saver;
-use shared::Shared;
 use state::State;
 
 pub use compute::{Job, compute};
@@ -58,19 +59,19 @@ const LOWEST_DISK_LIMIT: f64 = 1e3;
 
 #[derive(Clone, Debug)]
 pub struct StoreOptions {
-    /// Until [`Experts::set_cache_bytes`] changes it.
+    /// The cache's capacity, until [`Experts::set_cache_bytes`] changes it.
     pub cache_bytes: u64,
-    /// Also bounds the cache at this many experts a layer on average.
+    /// A further bound on the cache, in experts a layer on average.
     pub cap: Option<usize>,
     /// Experts in memory beside the cache; see [`transit_bytes`].
     pub reads_in_flight: usize,
-    /// Bytes a second from each source.
+    /// The most to read from each source, in bytes a second.
     pub disk_limit: Option<f64>,
     /// Whether to bypass the page cache. By default it is used only if there is room for every
     /// expert twice, where it makes the next start quicker.
     pub direct: Option<bool>,
     pub lookahead: bool,
-    /// The first [`Store::cache_only`].
+    /// The only experts to cache, until [`Store::cache_only`] names others.
     pub cache_only: Option<Vec<ExpertId>>,
     /// Further copies of the model, for [`Store::open`].
     pub mirrors: Vec<PathBuf>,
@@ -106,9 +107,9 @@ fn reader_threads(reads: usize) -> usize {
 
 /// Runs experts on this machine, from memory or from disk.
 pub struct Store {
-    shared: Arc<Shared>,
+    loader: Arc<Loader>,
     thread_pool: Arc<ThreadPool>,
-    /// What `--cap` allows.
+    /// The largest cache that `--cap` allows.
     most_cache_bytes: u64,
     lookahead: bool,
     /// The saver's thread runs until the sender is dropped.
@@ -140,7 +141,7 @@ impl Store {
         let heat = heat::initial(&files, &checkpoint, &keys);
         let mut store = Self::start(sources, keys, heat, thread_pool, &options)?;
         if let Some(file) = files.into_iter().next() {
-            let saver = Arc::new(Saver::new(store.shared.clone(), file));
+            let saver = Arc::new(Saver::new(store.loader.clone(), file));
             let (open, closing) = mpsc::channel();
             store.saver = Some((saver.clone(), open));
             spawn("coli-heat", move || saver.watch(&closing))?;
@@ -183,9 +184,9 @@ impl Store {
         let mut state = State::new(keys.clone(), reads, drives, heat);
         state.resize(cache_bytes);
         let buffered = !options.direct.unwrap_or(!roomy);
-        let shared = Arc::new(Shared::new(keys, sources, state, buffered));
+        let loader = Arc::new(Loader::new(keys, sources, state, buffered));
         let store = Self {
-            shared,
+            loader,
             thread_pool,
             most_cache_bytes,
             lookahead: options.lookahead,
@@ -193,11 +194,11 @@ impl Store {
         };
         match &options.cache_only {
             Some(ids) => store.cache_only(ids),
-            None => store.shared.state.lock().plan_warming(),
+            None => store.loader.state.lock().plan_warming(),
         }
         for _ in 0..reader_threads(reads) {
-            let shared = store.shared.clone();
-            spawn("coli-read", move || shared.serve())?;
+            let loader = store.loader.clone();
+            spawn("coli-read", move || loader.serve())?;
         }
         Ok(store)
     }
@@ -205,11 +206,11 @@ impl Store {
     /// Caches only these experts from now on, and warms them in the order given as far as free
     /// room goes. Others still run, from disk.
     pub fn cache_only(&self, ids: &[ExpertId]) {
-        let keys = ids.iter().filter_map(|&id| self.shared.keys.key(id).ok()).collect();
-        let mut state = self.shared.state.lock();
+        let keys = ids.iter().filter_map(|&id| self.loader.keys.key(id).ok()).collect();
+        let mut state = self.loader.state.lock();
         state.restrict(keys);
         state.plan_warming();
-        self.shared.wake_readers(&state);
+        self.loader.wake_readers(&state);
     }
 
     /// As [`Experts::cache_bytes`], until its last caller imports the trait.
@@ -222,7 +223,7 @@ impl Store {
     }
 
     pub fn keys(&self) -> &Arc<Keys> {
-        &self.shared.keys
+        &self.loader.keys
     }
 
     /// Saves the heat now. That also happens after every pause in the calls, and on drop.
@@ -234,21 +235,21 @@ impl Store {
 
     /// An expert's checked record, read on this thread under the disk limit and not cached.
     pub fn read(&self, id: ExpertId) -> Result<Buffer> {
-        let key = self.shared.keys.key(id)?;
-        let mut record = Buffer::zeroed(self.shared.keys.record_bytes(key))?;
-        self.shared.fetch(key, &mut record, &mut self.shared.reader())?;
+        let key = self.loader.keys.key(id)?;
+        let mut record = Buffer::zeroed(self.loader.keys.record_bytes(key))?;
+        self.loader.fetch(key, &mut record, &mut self.loader.reader())?;
         Ok(record)
     }
 
     /// The experts whose latest read failed from every source.
     pub fn unreadable(&self) -> BTreeSet<ExpertId> {
-        self.shared.unreadable.lock().clone()
+        self.loader.unreadable.lock().clone()
     }
 
     /// Bytes a second that the sources together have lately delivered while busy, within the
     /// disk limit; `None` before the first read.
     pub fn disk_speed(&self) -> Option<f64> {
-        self.shared.state.lock().drives.speed()
+        self.loader.state.lock().drives.speed()
     }
 }
 
@@ -258,7 +259,7 @@ impl Experts for Store {
     }
 
     fn check_available(&self) -> Result<(), Unavailable> {
-        let keys = &self.shared.keys;
+        let keys = &self.loader.keys;
         let missing: Vec<usize> =
             keys.select(|id| self.holds(id) || self.is_cached(id)).zeroes().collect();
         if missing.is_empty() {
@@ -274,39 +275,39 @@ impl Experts for Store {
     }
 
     fn stats(&self) -> ExpertStats {
-        self.shared.state.lock().stats
+        self.loader.state.lock().stats
     }
 
     fn wants_hints(&self) -> bool {
-        self.lookahead && self.shared.state.lock().wants_hints()
+        self.lookahead && self.loader.state.lock().wants_hints()
     }
 
     fn cache_bytes(&self) -> u64 {
-        self.shared.state.lock().cache_bytes()
+        self.loader.state.lock().cache_bytes()
     }
 
     fn set_cache_bytes(&self, bytes: u64) {
         let bytes = bytes.min(self.most_cache_bytes);
-        let mut state = self.shared.state.lock();
+        let mut state = self.loader.state.lock();
         let (before, fitted) = (state.cache_bytes(), state.everything_fits());
         if bytes != before {
             state.resize(bytes);
         }
-        let smallest = self.shared.keys.record_sizes().min().unwrap_or(0) as u64;
+        let smallest = self.loader.keys.record_sizes().min().unwrap_or(0) as u64;
         if !fitted && bytes > before && (bytes - before >= smallest || state.everything_fits()) {
             // The room comes from freed scratch or state, which the allocator may still hold.
             coli_host::release_free_memory();
             state.plan_warming();
-            self.shared.wake_readers(&state);
+            self.loader.wake_readers(&state);
         }
     }
 
     fn wait_until_warm(&self) {
-        let mut state = self.shared.state.lock();
+        let mut state = self.loader.state.lock();
         let (mut left, mut advanced) = (state.left_to_warm(), Instant::now());
         let progress = Progress::items("loading experts", left as u64);
-        while left > 0 && advanced.elapsed() < self.shared.deadline {
-            self.shared.arrived.wait_for(&mut state, Duration::from_millis(20));
+        while left > 0 && advanced.elapsed() < self.loader.deadline {
+            self.loader.arrived.wait_for(&mut state, Duration::from_millis(20));
             if state.left_to_warm() < left {
                 progress.add((left - state.left_to_warm()) as u64);
                 (left, advanced) = (state.left_to_warm(), Instant::now());
@@ -315,27 +316,27 @@ impl Experts for Store {
     }
 
     fn holds(&self, id: ExpertId) -> bool {
-        self.shared.sources.iter().any(|source| source.holds(id))
+        self.loader.sources.iter().any(|source| source.holds(id))
     }
 
     fn is_cached(&self, id: ExpertId) -> bool {
-        self.shared.keys.key(id).is_ok_and(|key| self.shared.state.lock().is_resident(key))
+        self.loader.keys.key(id).is_ok_and(|key| self.loader.state.lock().is_resident(key))
     }
 
     fn resident(&self) -> Vec<ExpertId> {
-        let (keys, state) = (&self.shared.keys, self.shared.state.lock());
+        let (keys, state) = (&self.loader.keys, self.loader.state.lock());
         (0..keys.count()).filter(|&key| state.is_resident(key)).map(|key| keys.id(key)).collect()
     }
 
     fn heat(&self) -> Vec<f32> {
-        self.shared.state.lock().heat.clone()
+        self.loader.state.lock().heat.clone()
     }
 }
 
 impl Drop for Store {
     fn drop(&mut self) {
         // The readers are not joined, since one may be stuck on a dead drive.
-        self.shared.close();
+        self.loader.close();
         self.save_heat();
     }
 }

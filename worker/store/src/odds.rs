@@ -1,4 +1,4 @@
-//! Whether reading a guessed expert early is a good bet.
+//! Whether reading a predicted expert early is a good bet.
 
 use std::time::Duration;
 
@@ -6,9 +6,9 @@ use std::time::Duration;
 const RECENT: f64 = 1.0 / 32.0;
 /// Hints come likeliest first, and each eighth of the list is judged on its own record.
 const GRADES: usize = 8;
-/// In layers' time, of which guessing itself takes a few hundredths.
+/// Prediction pauses if it saves less than this share of a layer's time. It costs a few hundredths.
 const LEAST_EARNINGS: f64 = 0.08;
-/// While guessing is paused, one call in this many still tries it. A prime visits every layer.
+/// While predicting is paused, one call in this many still tries it. A prime visits every layer.
 const CALLS_PER_TRIAL: u32 = 17;
 
 /// How far down its list a hint came.
@@ -22,11 +22,11 @@ impl Grade {
 }
 
 pub struct Odds {
-    /// The share of guesses at uncached experts that came true, whether or not they were read.
+    /// The share of predictions of uncached experts that came true, whether or not they were read.
     right: [f64; GRADES],
-    /// Seconds of arithmetic between a guess and its outcome.
+    /// Seconds of arithmetic between a prediction and its outcome.
     lead: Option<f64>,
-    /// In one call.
+    /// The mean number of experts that a call misses.
     misses: f64,
     /// The expected gain of the reads that one call's hints start.
     earnings: f64,
@@ -59,7 +59,7 @@ impl Odds {
         self.earnings += gain * RECENT;
     }
 
-    pub fn is_worth_guessing(&self) -> bool {
+    pub fn is_worth_predicting(&self) -> bool {
         self.earnings >= LEAST_EARNINGS || self.calls_since_hints >= CALLS_PER_TRIAL - 1
     }
 
@@ -70,8 +70,8 @@ impl Odds {
         self.lead = Some(mean + (lead.min(4.0 * mean) - mean) * 2.0 * RECENT);
     }
 
-    /// What reading a guess is expected to save, in leads, if it is a good bet. A right one saves
-    /// the lead at most. A wrong one holds the drive for `committed`, which is felt as far as
+    /// What a prefetch is expected to save, in leads, if it is a good bet. A right one saves the
+    /// lead at most. A wrong one holds the drive for `committed`, which is felt as far as
     /// needed reads come meanwhile.
     pub fn gain(&self, grade: Grade, committed: Duration) -> Option<f64> {
         let (right, held) =
@@ -86,7 +86,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_guess_is_read_if_its_grade_is_sure_enough_for_what_a_mistake_would_cost() {
+    fn a_prediction_is_read_if_its_grade_is_sure_enough_for_what_a_mistake_would_cost() {
         let (mut odds, millis) = (Odds::default(), Duration::from_millis);
         let [sure, fair, poor] = [0, 5, 9].map(|position| Grade::new(position, 10));
         odds.note_lead(millis(500));
@@ -109,11 +109,11 @@ mod tests {
     }
 
     #[test]
-    fn guessing_pauses_while_it_gains_little_and_resumes_by_trials() {
+    fn predicting_pauses_while_it_gains_little_and_resumes_by_trials() {
         let mut odds = Odds::default();
         let mut hinted_of_last_170 = |gain: f64| {
             let call = |_| {
-                let is_hinted = odds.is_worth_guessing();
+                let is_hinted = odds.is_worth_predicting();
                 odds.note_call(1);
                 if is_hinted {
                     odds.note_hints();

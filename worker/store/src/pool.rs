@@ -13,10 +13,10 @@ const MOST_PER_RUN: usize = 128;
 pub struct Pool {
     limit: u64,
     lent: u64,
-    /// Given back and still resident, so that the next read takes no page faults.
+    /// Buffers that were given back and are still resident, so that the next read takes no page faults.
     spare: Vec<Pages>,
     spare_bytes: u64,
-    /// Reserved and never touched, by length.
+    /// Buffers that are reserved and were never touched, by their length.
     untouched: HashMap<usize, Vec<Pages>>,
 }
 

@@ -57,7 +57,7 @@ impl RecordFolder {
         self.records.read().get(&id).cloned()
     }
 
-    /// In rising order.
+    /// The records, in rising order of expert.
     pub fn held(&self) -> Vec<Record> {
         self.records.read().values().cloned().collect()
     }

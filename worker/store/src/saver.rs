@@ -1,13 +1,13 @@
 //! Saves a running store's heat, so that even a killed process has learned something.
 
-use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
 use super::heat::HeatFile;
-use super::shared::Shared;
+use super::loader::Loader;
 
 /// A store with no calls for this long has reached the end of a turn.
 const PAUSE: Duration = Duration::from_millis(500);
@@ -15,20 +15,21 @@ const PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_UNSAVED: u32 = 60;
 
 pub struct Saver {
-    shared: Arc<Shared>,
-    /// Locked while saving, so that whoever saves last returns only when all is on disk. The flag
-    /// says that a failure has been reported.
-    file: Mutex<(HeatFile, bool)>,
+    loader: Arc<Loader>,
+    /// It is locked while saving, so that whoever saves last returns only when all is on disk.
+    file: Mutex<HeatFile>,
+    /// A failure is reported only once.
+    warning: Once,
 }
 
 impl Saver {
-    pub fn new(shared: Arc<Shared>, file: HeatFile) -> Self {
-        Self { shared, file: Mutex::new((file, false)) }
+    pub fn new(loader: Arc<Loader>, file: HeatFile) -> Self {
+        Self { loader, file: Mutex::new(file), warning: Once::new() }
     }
 
     pub fn save(&self) {
-        let (file, warned) = &mut *self.file.lock();
-        let mut state = self.shared.state.lock();
+        let file = self.file.lock();
+        let mut state = self.loader.state.lock();
         if state.unsaved_heat.iter().all(|&uses| uses == 0.0) {
             return;
         }
@@ -37,10 +38,10 @@ impl Saver {
         let earlier: Vec<f32> =
             state.heat.iter().zip(&uses).map(|(all, new)| (all - new).max(0.0)).collect();
         drop(state);
-        if let Err(error) = file.add(&uses, &earlier)
-            && !std::mem::replace(warned, true)
-        {
-            tracing::warn!("{error:#}; expert heat is not saved (choose another --state-dir)");
+        if let Err(error) = file.add(&uses, &earlier) {
+            self.warning.call_once(|| {
+                tracing::warn!("{error:#}; expert heat is not saved (choose another --state-dir)");
+            });
         }
     }
 
@@ -48,7 +49,7 @@ impl Saver {
     pub fn watch(&self, open: &Receiver<()>) {
         let (mut saved, mut seen, mut intervals) = (0, 0, 0);
         while open.recv_timeout(PAUSE) == Err(RecvTimeoutError::Timeout) {
-            let uses = self.shared.state.lock().stats.uses;
+            let uses = self.loader.state.lock().stats.uses;
             intervals += u32::from(uses != saved);
             if uses != saved && (uses == seen || intervals >= LONGEST_UNSAVED) {
                 self.save();

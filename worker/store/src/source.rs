@@ -11,8 +11,8 @@ use anyhow::{Result, anyhow};
 use coli_checkpoint::expert::ExpertId;
 use coli_host::{Buffer, DIRECT_ALIGN};
 
-/// A guess is read in pieces of this size, so that a wrong one soon frees the drive.
-pub(super) const GUESS_PIECE: usize = 2 << 20;
+/// A prefetch is read in pieces of this size, so that a wrong one soon frees the drive.
+pub(super) const PREFETCH_PIECE: usize = 2 << 20;
 
 /// One copy of some or all experts, on one drive.
 pub trait Source: Send + Sync {
@@ -25,13 +25,13 @@ pub trait Source: Send + Sync {
     fn read(&self, id: ExpertId, record: &mut [u8], reader: &mut Reader) -> Result<()>;
 }
 
-/// Whether a read in progress is needed, only guessed at, or no longer wanted.
+/// Whether a read in progress is needed, only predicted, or no longer wanted.
 #[derive(Clone, Default)]
 pub(super) struct Interest(Arc<AtomicU8>);
 
 impl Interest {
     pub const NEEDED: u8 = 0;
-    pub const GUESSED: u8 = 1;
+    pub const PREDICTED: u8 = 1;
     pub const DROPPED: u8 = 2;
 
     pub fn set(&self, interest: u8) {
@@ -43,7 +43,7 @@ impl Interest {
     }
 }
 
-/// One thread's means of reading.
+/// One thread's staging buffer, and the state of its current read.
 #[derive(Default)]
 pub struct Reader {
     /// Go through the page cache even where direct I/O works.
@@ -110,7 +110,7 @@ impl Reader {
             self.gave_up |= self.interest.get() == Interest::DROPPED;
             let end = match self.interest.get() {
                 _ if self.gave_up => return Err(io::Error::other("it is no longer wanted")),
-                Interest::GUESSED => window.len().min(done + GUESS_PIECE),
+                Interest::PREDICTED => window.len().min(done + PREFETCH_PIECE),
                 _ => window.len(),
             };
             let wanted = needed.min(end) - done;
@@ -134,18 +134,18 @@ mod tests {
     use super::*;
 
     fn sample() -> (tempfile::NamedTempFile, Vec<u8>) {
-        let bytes: Vec<u8> = (0..GUESS_PIECE + 9000).map(|index| (index % 251) as u8).collect();
+        let bytes: Vec<u8> = (0..PREFETCH_PIECE + 9000).map(|index| (index % 251) as u8).collect();
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, &bytes).unwrap();
         (file, bytes)
     }
 
     #[test]
-    fn a_guess_is_read_in_pieces_up_to_the_unaligned_end_of_the_file() {
+    fn a_prediction_is_read_in_pieces_up_to_the_unaligned_end_of_the_file() {
         let ((file, bytes), mut reader) = (sample(), Reader::default());
-        let mut window = Buffer::zeroed(GUESS_PIECE + 8192).unwrap();
+        let mut window = Buffer::zeroed(PREFETCH_PIECE + 8192).unwrap();
         let (path, refuses, needed) = (file.path(), &RefusesDirect::default(), bytes.len() - 4096);
-        reader.interest.set(Interest::GUESSED);
+        reader.interest.set(Interest::PREDICTED);
         reader.read(path, refuses, 4096, &mut window, needed).unwrap();
         assert!(window[..needed] == bytes[4096..] && reader.bytes_read == needed as u64);
 

@@ -14,14 +14,14 @@ use super::keys::Keys;
 use super::odds::{Grade, Odds};
 use super::policy::Policy;
 use super::pool::{Pool, footprint};
-use super::source::{GUESS_PIECE, Interest};
+use super::source::{Interest, PREFETCH_PIECE};
 use crate::ExpertStats;
 
 /// However long a prefill chunk is, it counts as no more uses of the average expert than this.
 /// Otherwise its early layers would evict its later ones just before they are needed.
 const HEAVIEST_CALL: f64 = 4.0;
-/// Guesses being read at once; more would only share the drive with the likeliest.
-const GUESSES_IN_FLIGHT: usize = 2;
+/// Prefetches in progress at once; more would only share the drive with the likeliest.
+const PREFETCHES_IN_FLIGHT: usize = 2;
 
 pub struct State {
     keys: Arc<Keys>,
@@ -30,13 +30,13 @@ pub struct State {
     pool: Pool,
     /// The pool's room beyond the cache.
     transit: u64,
-    most_guesses: usize,
+    most_predictions: usize,
     most_warming: usize,
     demanded: VecDeque<usize>,
-    /// Hinted and not yet confirmed or refuted, the oldest and likeliest first.
-    guesses: VecDeque<usize>,
-    /// When the latest hints came, and the disk wait until then.
-    guessed_at: Option<(Instant, Duration)>,
+    /// The experts that were hinted and are not yet confirmed or refuted, the oldest and likeliest first.
+    predictions: VecDeque<usize>,
+    /// When the latest hints came.
+    predicted_at: Option<Moment>,
     odds: Odds,
     /// The experts to keep warm, the most deserving first.
     wishes: Vec<usize>,
@@ -54,12 +54,18 @@ pub struct State {
     pub closed: bool,
 }
 
+struct Moment {
+    time: Instant,
+    /// The total of [`ExpertStats::disk_wait`] until then.
+    disk_wait: Duration,
+}
+
 #[derive(Default)]
 struct Slot {
     stage: Stage,
     /// Calls that have yet to compute with it.
     users: u32,
-    guessed: bool,
+    predicted: bool,
     grade: Grade,
     uncacheable: bool,
     /// A call can do nothing until it arrives, so it may exceed the pool's limit.
@@ -78,7 +84,7 @@ enum Stage {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Reason {
     Demand,
-    Guess,
+    Prefetch,
     Warm,
 }
 
@@ -121,11 +127,11 @@ impl State {
             policy,
             pool: Pool::default(),
             transit: reads as u64 * largest,
-            most_guesses: reads / 2,
+            most_predictions: reads / 2,
             most_warming: (super::reader_threads(reads) - 1).max(1),
             demanded: VecDeque::new(),
-            guesses: VecDeque::new(),
-            guessed_at: None,
+            predictions: VecDeque::new(),
+            predicted_at: None,
             odds: Odds::default(),
             wishes,
             restricted: false,
@@ -149,7 +155,7 @@ impl State {
     }
 
     pub fn wants_hints(&self) -> bool {
-        !self.everything_fits() && self.odds.is_worth_guessing()
+        !self.everything_fits() && self.odds.is_worth_predicting()
     }
 
     pub fn is_resident(&self, key: usize) -> bool {
@@ -207,7 +213,7 @@ impl State {
             slot.users += 1;
             self.stats.uses += 1;
             match &slot.stage {
-                Stage::Ready(_) => self.stats.hits += u64::from(!slot.guessed),
+                Stage::Ready(_) => self.stats.hits += u64::from(!slot.predicted),
                 Stage::Reading(interest) => interest.set(Interest::NEEDED),
                 Stage::Absent => self.demanded.push_back(key),
                 Stage::Failed(_) => {}
@@ -222,20 +228,21 @@ impl State {
         self.policy.record(&weighted, &mut evicted);
         evicted.into_iter().for_each(|key| self.tidy(key));
         self.odds.note_call(call.len() - (self.stats.hits - hits_before) as usize);
-        self.settle_guesses(layer, now);
+        self.settle_predictions(layer, now);
     }
 
-    fn settle_guesses(&mut self, layer: u32, now: Instant) {
-        if let Some((then, waited)) = self.guessed_at.take() {
-            self.odds.note_lead((now - then).saturating_sub(self.stats.disk_wait - waited));
+    fn settle_predictions(&mut self, layer: u32, now: Instant) {
+        if let Some(then) = self.predicted_at.take() {
+            self.odds
+                .note_lead((now - then.time).saturating_sub(self.stats.disk_wait - then.disk_wait));
         }
-        for _ in 0..self.guesses.len() {
-            let Some(key) = self.guesses.pop_front() else { break };
+        for _ in 0..self.predictions.len() {
+            let Some(key) = self.predictions.pop_front() else { break };
             if self.keys.layer(key).layer == layer {
                 self.odds.note_outcome(self.slots[key].grade, self.slots[key].users > 0);
-                self.forget_guess(key);
+                self.forget_prediction(key);
             } else {
-                self.guesses.push_back(key);
+                self.predictions.push_back(key);
             }
         }
     }
@@ -247,23 +254,23 @@ impl State {
         let mut taken = 0;
         for (position, &key) in keys.iter().enumerate() {
             let slot = &mut self.slots[key];
-            let unknown = matches!(slot.stage, Stage::Absent) && slot.users == 0 && !slot.guessed;
-            if unknown && taken < self.most_guesses {
-                (slot.guessed, slot.grade) = (true, Grade::new(position, keys.len()));
+            let unknown = matches!(slot.stage, Stage::Absent) && slot.users == 0 && !slot.predicted;
+            if unknown && taken < self.most_predictions {
+                (slot.predicted, slot.grade) = (true, Grade::new(position, keys.len()));
                 taken += 1;
-                self.guesses.push_back(key);
-                self.guessed_at = Some((now, self.stats.disk_wait));
+                self.predictions.push_back(key);
+                self.predicted_at = Some(Moment { time: now, disk_wait: self.stats.disk_wait });
             }
         }
-        while self.guesses.len() > self.most_guesses
-            && let Some(oldest) = self.guesses.pop_front()
+        while self.predictions.len() > self.most_predictions
+            && let Some(oldest) = self.predictions.pop_front()
         {
-            self.forget_guess(oldest);
+            self.forget_prediction(oldest);
         }
     }
 
-    fn forget_guess(&mut self, key: usize) {
-        self.slots[key].guessed = false;
+    fn forget_prediction(&mut self, key: usize) {
+        self.slots[key].predicted = false;
         self.tidy(key);
     }
 
@@ -301,7 +308,7 @@ impl State {
             return;
         }
         slot.starved_for = false;
-        let keep = (slot.guessed || self.policy.contains(key)) && !self.pool.is_overdrawn();
+        let keep = (slot.predicted || self.policy.contains(key)) && !self.pool.is_overdrawn();
         match &slot.stage {
             Stage::Ready(_) | Stage::Reading(_) if keep => {}
             Stage::Reading(interest) => interest.set(Interest::DROPPED),
@@ -318,10 +325,10 @@ impl State {
         if !self.demanded.is_empty() || self.in_flight[Reason::Demand as usize] > 0 {
             return self.demanded.len();
         }
-        usize::from(self.next_guess().is_some() || !self.warming.is_empty())
+        usize::from(self.next_prediction().is_some() || !self.warming.is_empty())
     }
 
-    /// Demand comes first. Guesses, and then warming, use only the time that it leaves idle.
+    /// Demand comes first. Prefetches, and then warming, use only the time that it leaves idle.
     pub fn next(&mut self, now: Instant) -> Next {
         while let Some(&key) = self.demanded.front() {
             let slot = &self.slots[key];
@@ -330,8 +337,8 @@ impl State {
             } else if slot.starved_for || self.has_room(key) {
                 self.demanded.pop_front();
                 return self.start(key, Reason::Demand);
-            } else if let Some(guess) = self.guesses.pop_back() {
-                self.forget_guess(guess);
+            } else if let Some(prediction) = self.predictions.pop_back() {
+                self.forget_prediction(prediction);
             } else {
                 return Next::Wait(None);
             }
@@ -341,14 +348,14 @@ impl State {
         }) {
             self.warming.pop_front();
         }
-        let (key, reason, most, gain) = match (self.next_guess(), self.warming.front()) {
-            (Some((key, gain)), _) => (key, Reason::Guess, GUESSES_IN_FLIGHT, gain),
+        let (key, reason, most, gain) = match (self.next_prediction(), self.warming.front()) {
+            (Some((key, gain)), _) => (key, Reason::Prefetch, PREFETCHES_IN_FLIGHT, gain),
             (None, Some(&key)) => (key, Reason::Warm, self.most_warming, 0.0),
             (None, None) => return Next::Wait(None),
         };
-        let [demanded, guessing, warming] = self.in_flight;
+        let [demanded, predicting, warming] = self.in_flight;
         let busy = self.in_flight[reason as usize] >= most
-            || self.drives.limited_count().is_some_and(|count| guessing + warming >= count);
+            || self.drives.limited_count().is_some_and(|count| predicting + warming >= count);
         if demanded > 0 || busy || !self.has_room(key) {
             return Next::Wait(None);
         }
@@ -361,12 +368,12 @@ impl State {
         }
     }
 
-    /// With its expected gain.
-    fn next_guess(&self) -> Option<(usize, f64)> {
+    /// The first predicted expert that is worth reading, and what that is expected to gain.
+    fn next_prediction(&self) -> Option<(usize, f64)> {
         let is_absent = |&&key: &&usize| matches!(self.slots[key].stage, Stage::Absent);
-        self.guesses.iter().filter(is_absent).find_map(|&key| {
+        self.predictions.iter().filter(is_absent).find_map(|&key| {
             let bytes = self.keys.record_bytes(key);
-            let committed = self.drives.commitment(bytes as u64, bytes.min(GUESS_PIECE) as u64);
+            let committed = self.drives.commitment(bytes as u64, bytes.min(PREFETCH_PIECE) as u64);
             Some((key, self.odds.gain(self.slots[key].grade, committed)?))
         })
     }
@@ -379,7 +386,7 @@ impl State {
         let interest = Interest::default();
         match reason {
             Reason::Demand => {}
-            Reason::Guess => interest.set(Interest::GUESSED),
+            Reason::Prefetch => interest.set(Interest::PREDICTED),
             Reason::Warm => drop(self.warming.pop_front()),
         }
         self.slots[key].stage = Stage::Reading(interest.clone());
@@ -406,10 +413,10 @@ impl State {
             }
         };
         self.tidy(key);
-        // A guess that came to nothing is not tried again; a call that needs it will say why.
-        if matches!(self.slots[key].stage, Stage::Absent) && self.slots[key].guessed {
-            self.slots[key].guessed = false;
-            self.guesses.retain(|&guess| guess != key);
+        // A prediction that came to nothing is not tried again; a call that needs it will say why.
+        if matches!(self.slots[key].stage, Stage::Absent) && self.slots[key].predicted {
+            self.slots[key].predicted = false;
+            self.predictions.retain(|&prediction| prediction != key);
         }
     }
 }

@@ -5,7 +5,7 @@
 //! numbered through the whole model, and members are indices into a slice whose first entry is the
 //! coordinator.
 
-pub mod flight;
+pub mod dispatch;
 pub mod member;
 pub mod placement;
 pub mod routing;
@@ -21,7 +21,7 @@ use std::ops::Range;
 #[derive(Clone, Debug)]
 pub struct Layer {
     pub experts: Range<usize>,
-    /// The size of each.
+    /// The size of one expert's record.
     pub bytes: u64,
 }
 

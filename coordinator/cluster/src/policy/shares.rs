@@ -16,7 +16,7 @@ const LAST_RESORT: f64 = 1e-6;
 /// A worker's costs, in seconds for an average expert and fractions of the model.
 #[derive(Clone, Copy, Debug)]
 pub struct Costs {
-    /// The round trip.
+    /// The round trip between it and the coordinator.
     pub distance: f64,
     pub compute: f64,
     pub disk: f64,

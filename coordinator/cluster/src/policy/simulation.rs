@@ -5,7 +5,7 @@ use rand::seq::index::sample;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::flight::{Flight, ORPHAN_SECONDS, Stranded};
+use super::dispatch::{Dispatch, ORPHAN_SECONDS, Stranded};
 use super::member::{COORDINATOR, HEARTBEAT, Member, Standing};
 use super::routing::{self, Need};
 use super::speed::Speed;
@@ -125,38 +125,38 @@ impl World {
 
     /// Runs one call to its end, and returns how long it took.
     fn call(&mut self) -> Result<f64, Stranded> {
-        let (start, mut flight) = (self.now, Flight::new(self.top_eight()));
+        let (start, mut dispatch) = (self.now, Dispatch::new(self.top_eight()));
         let mut answers: Vec<(f64, usize)> = Vec::new();
         let outcome = loop {
-            if flight.is_done() {
+            if dispatch.is_done() {
                 break Ok(self.now - start);
             }
-            let sent = match flight.advance(&mut self.members, self.now) {
+            let sent = match dispatch.advance(&mut self.members, self.now) {
                 Ok(sent) => sent,
                 Err(stranded) => break Err(stranded),
             };
-            answers.extend(sent.map(|index| (self.answer_time(&flight, index), index)));
-            let next = flight.next_deadline(self.now).min(self.next_heartbeat);
+            answers.extend(sent.map(|index| (self.answer_time(&dispatch, index), index)));
+            let next = dispatch.next_deadline(self.now).min(self.next_heartbeat);
             self.now = answers.iter().map(|answer| answer.0).fold(next, f64::min);
             let now = self.now;
             for (_, index) in answers.extract_if(.., |answer| answer.0 <= now) {
-                self.answer(&mut flight, index);
+                self.answer(&mut dispatch, index);
             }
             if now >= self.next_heartbeat {
-                self.heartbeat(&mut flight);
+                self.heartbeat(&mut dispatch);
             }
             assert!(now - start < 60.0, "the call neither ends nor fails");
         };
-        (0..flight.attempts().len()).for_each(|index| flight.close(index, &mut self.members));
+        (0..dispatch.attempts().len()).for_each(|index| dispatch.close(index, &mut self.members));
         assert!(self.members.iter().all(|member| member.backlog < 1e-9));
         outcome
     }
 
-    fn answer_time(&self, flight: &Flight, index: usize) -> f64 {
-        let attempt = &flight.attempts()[index];
+    fn answer_time(&self, dispatch: &Dispatch, index: usize) -> f64 {
+        let attempt = &dispatch.attempts()[index];
         let member = &self.members[attempt.member];
         assert!(
-            attempt.needs.iter().all(|&need| member.held.contains(flight.needs()[need].expert))
+            attempt.needs.iter().all(|&need| member.held.contains(dispatch.needs()[need].expert))
         );
         let delay = match self.health[attempt.member] {
             Health::Well | Health::Broken => member.speed.round_trip(),
@@ -166,27 +166,27 @@ impl World {
         self.now + delay + attempt.load.computed / COMPUTE_RATE
     }
 
-    fn answer(&mut self, flight: &mut Flight, index: usize) {
+    fn answer(&mut self, dispatch: &mut Dispatch, index: usize) {
         let (member, needs) =
-            (flight.attempts()[index].member, flight.attempts()[index].needs.len());
+            (dispatch.attempts()[index].member, dispatch.attempts()[index].needs.len());
         if self.health[member] == Health::Broken {
-            return flight.failed(index, &mut self.members, self.now);
+            return dispatch.failed(index, &mut self.members, self.now);
         }
         self.served[member] += needs;
-        flight.progressed(index, needs, self.now);
-        flight.close(index, &mut self.members);
+        dispatch.progressed(index, needs, self.now);
+        dispatch.close(index, &mut self.members);
     }
 
-    fn heartbeat(&mut self, flight: &mut Flight) {
+    fn heartbeat(&mut self, dispatch: &mut Dispatch) {
         self.next_heartbeat += HEARTBEAT;
         for worker in 1..self.members.len() {
             if self.health[worker] != Health::Frozen {
                 self.members[worker].heard();
             } else if self.members[worker].is_connected() && !self.members[worker].pinged() {
                 self.members[worker].standing = Standing::Absent;
-                for index in 0..flight.attempts().len() {
-                    if flight.attempts()[index].member == worker {
-                        flight.close(index, &mut self.members);
+                for index in 0..dispatch.attempts().len() {
+                    if dispatch.attempts()[index].member == worker {
+                        dispatch.close(index, &mut self.members);
                     }
                 }
             }

@@ -43,7 +43,7 @@ impl std::ops::AddAssign for Load {
     }
 }
 
-/// Seconds for each byte.
+/// A learned cost, in seconds for each byte.
 #[derive(Clone, Debug)]
 struct Pace {
     current: f64,

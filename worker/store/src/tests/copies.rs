@@ -50,7 +50,7 @@ fn a_file_of_the_same_shape_with_one_other_byte_is_not_used() {
     let copy = copy_layer(&model, 1);
     flip_byte(&copy, model.checkpoint.files()[0].data_start as usize + 1);
     let store = mirrored(&model);
-    assert_eq!(store.shared.sources.len(), 1);
+    assert_eq!(store.loader.sources.len(), 1);
     run(&model, &store, 1, &ALL).unwrap();
 }
 

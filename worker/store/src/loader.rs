@@ -1,4 +1,4 @@
-//! What the store's callers and its reader threads share, and the readers' work.
+//! The reader threads, which load experts from the sources, and what they share with the calls.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use super::keys::Keys;
 use super::source::{Interest, Reader, Source};
 use super::state::{Next, Outcome, State};
 
-pub struct Shared {
+pub struct Loader {
     pub keys: Arc<Keys>,
     pub sources: Vec<Arc<dyn Source>>,
     pub state: Mutex<State>,
@@ -32,7 +32,7 @@ pub struct Shared {
     warned: Vec<AtomicBool>,
 }
 
-impl Shared {
+impl Loader {
     pub fn new(
         keys: Arc<Keys>,
         sources: Vec<Arc<dyn Source>>,

@@ -50,7 +50,7 @@ impl Attempt {
 #[derive(Debug, PartialEq)]
 pub struct Stranded(pub Vec<usize>);
 
-pub struct Flight {
+pub struct Dispatch {
     needs: Vec<Need>,
     done: Vec<bool>,
     attempts: Vec<Attempt>,
@@ -58,7 +58,7 @@ pub struct Flight {
     orphaned_at: Option<f64>,
 }
 
-impl Flight {
+impl Dispatch {
     pub fn new(needs: Vec<Need>) -> Self {
         Self { done: vec![false; needs.len()], needs, attempts: Vec::new(), orphaned_at: None }
     }
