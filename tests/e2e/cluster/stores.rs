@@ -73,7 +73,7 @@ fn a_version_1_store_is_checked_against_the_hub_if_the_coordinator_has_no_expert
     let (hub, dense) = pull_dense_only(&lan);
     let coordinator = lan.listen_with(&dense, "127.0.0.1:0", &["--min-workers", "1"], &[]);
     let mut worker = coordinator.worker("worker");
-    worker.args(["--model", "test/model"]).env("HF_ENDPOINT", hub.endpoint());
+    worker.args(["--model", coli_testkit::hub::MODEL]).env("HF_ENDPOINT", hub.endpoint());
     let worker = lan.start(worker.env_remove("HF_HUB_OFFLINE"));
     coordinator.gives_the_same_logits();
     worker.logs(&format!("checked {STORED} and"));

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use coli_checkpoint::expert::{Catalog, ExpertId, ExpertLayer, Location};
 use coli_checkpoint::{Changed, Checkpoint, Extent, WeightFile};
 use coli_host::DIRECT_ALIGN;
@@ -118,13 +118,18 @@ impl Source for Files {
         let (layer, location) = self.locate(id)?;
         let first = &location.extents[0];
         let shard = self.shard(first);
-        let damaged = || format!("{} is damaged", shard.opened.path().display());
+        let is_own_record = location.checksum.is_some() && self.folder == self.checkpoint.folder();
+        let damaged = |error: anyhow::Error| match is_own_record {
+            // This also tells the next start that the container needs repair.
+            true => self.checkpoint.damaged(first.file, id),
+            false => error.context(format!("{} is damaged", shard.opened.path().display())),
+        };
         if location.checksum.is_some() && lead_in(first) == 0 {
             // The checksum comes from the manifest as it was opened, so other weights fail it.
             let path = shard.opened.path();
             let read = reader.read(path, &shard.refuses_direct, first.offset, record, record.len());
             read.map_err(|error| read_error(path, &error))?;
-            return location.verify(record).with_context(damaged);
+            return location.verify(record).map_err(damaged);
         }
         let room = location.extents.iter().map(window_len).sum();
         reader.with_staging(room, |reader, mut staging| {
@@ -134,7 +139,7 @@ impl Source for Files {
                 (window, staging) = staging.split_at_mut(window_len(extent));
                 parts.push(self.read_unchanged(extent, window, reader)?);
             }
-            layer.assemble(&location, &parts, record).with_context(damaged)
+            layer.assemble(&location, &parts, record).map_err(damaged)
         })
     }
 }
