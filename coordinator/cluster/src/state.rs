@@ -207,6 +207,7 @@ impl State {
             address: address.to_string(),
             transport,
             outbox: Some(outbox),
+            trouble: printable(&offer.holdings.unwrap_or_default().trouble, REASON_CHARS),
             disk_limit: offer.disk_limit,
             ..earlier
         };
