@@ -1,11 +1,17 @@
 //! A conversation, checked once, in the form that every chat format takes.
 
-use std::collections::HashSet;
+use std::borrow::Cow;
+use std::collections::{HashMap, HashSet};
 use std::ops::Deref;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value};
+
+/// A template takes memory for each message, call or tool, however short it is.
+const MAX_ENTRIES: usize = 50_000;
+const MAX_NAME: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -88,9 +94,12 @@ impl Message {
         self.parts.concat()
     }
 
+    fn may_hold_reasoning(&self) -> bool {
+        self.role == Role::Assistant && self.reasoning.is_none()
+    }
+
     fn lift_reasoning(&mut self) {
-        if self.role == Role::Assistant
-            && self.reasoning.is_none()
+        if self.may_hold_reasoning()
             && let Some((reasoning, content)) = self.text().split_once("</think>")
         {
             let reasoning = reasoning.rsplit("<think>").next().unwrap_or_default();
@@ -104,7 +113,8 @@ impl Message {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Tool {
     name: String,
-    function: Value,
+    /// Every reply to a request holds its tools, so they are shared.
+    function: Arc<Value>,
 }
 
 impl Tool {
@@ -113,14 +123,15 @@ impl Tool {
         let name = function["name"].as_str().context("a tool has no name; give each one")?;
         let fits = |c: char| !(c.is_whitespace() || c.is_control() || "<>\"".contains(c));
         ensure!(
-            !name.is_empty() && name.chars().all(fits),
-            "{name:?} cannot name a tool; use letters, digits, `_`, `-` and `.`"
+            (1..=MAX_NAME).contains(&name.len()) && name.chars().all(fits),
+            "`{name:.MAX_NAME$}` cannot name a tool; use up to {MAX_NAME} letters, digits, `_`, `-` \
+             and `.`"
         );
         ensure!(
             matches!(function["parameters"], Value::Null | Value::Object(_)),
             "the parameters of tool {name} must be a JSON Schema object"
         );
-        Ok(Self { name: name.to_owned(), function })
+        Ok(Self { name: name.to_owned(), function: function.into() })
     }
 
     pub fn name(&self) -> &str {
@@ -133,7 +144,7 @@ impl Tool {
 
     /// The tool as an entry of OpenAI's `tools` array.
     pub(super) fn declaration(&self) -> Value {
-        serde_json::json!({ "type": "function", "function": self.function })
+        serde_json::json!({ "type": "function", "function": self.function() })
     }
 
     /// The schema of the arguments, or null.
@@ -197,6 +208,12 @@ pub enum ResponseFormat {
     Text,
     JsonObject,
     JsonSchema(Value),
+    /// The whole content matches this regex.
+    Regex(String),
+    /// The content is one of these texts.
+    Choice(Vec<String>),
+    /// A grammar in GBNF or Lark.
+    Grammar(String),
 }
 
 /// A conversation as a client gives it, before [`check`](Self::check).
@@ -210,6 +227,10 @@ pub struct ConversationDraft {
     /// `None` leaves it to the model's format.
     pub thinking: Option<bool>,
     pub effort: Option<Effort>,
+    /// The reasoning is closed after this many tokens.
+    pub reasoning_budget: Option<usize>,
+    /// More variables for the chat template.
+    pub template_variables: Map<String, Value>,
     pub response_format: ResponseFormat,
     /// The last message is the beginning of the reply, for the model to go on with.
     pub continue_last: bool,
@@ -217,6 +238,15 @@ pub struct ConversationDraft {
 
 impl ConversationDraft {
     pub fn check(mut self) -> Result<Conversation> {
+        let calls: usize = self.messages.iter().map(|message| message.tool_calls.len()).sum();
+        ensure!(
+            self.messages.len() + calls + self.tools.len() <= MAX_ENTRIES,
+            "the conversation has more than {MAX_ENTRIES} messages, calls and tools; shorten it"
+        );
+        self.read_template_variables()?;
+        if self.reasoning_budget == Some(0) {
+            self.thinking = Some(false);
+        }
         let continued = if self.continue_last {
             let last = self.messages.pop().filter(|message| message.role == Role::Assistant);
             let last = last.context("only a last message by the assistant can be continued")?;
@@ -225,7 +255,11 @@ impl ConversationDraft {
                     && matches!(self.tool_choice, ToolChoice::Auto | ToolChoice::None),
                 "a continued message cannot have a response format or a forced tool call"
             );
-            self.thinking = Some(false);
+            // Only a message that was cut off before its content goes on reasoning.
+            let reasoned = last.reasoning.as_ref().is_some_and(|text| !text.is_empty());
+            if !reasoned || !last.text().is_empty() {
+                self.thinking = Some(false);
+            }
             Some(last)
         } else {
             None
@@ -255,8 +289,31 @@ impl ConversationDraft {
         }
         self.effort = self.effort.filter(|&effort| effort != Effort::None);
 
+        let mut calls = self.messages.iter().flat_map(|message| &message.tool_calls);
+        ensure!(
+            calls.all(|call| call.name.len() <= MAX_NAME),
+            "a tool call's name has more than {MAX_NAME} bytes; give the tool's name there"
+        );
         match_results_to_calls(&mut self.messages);
         Ok(Conversation { draft: self, continued })
+    }
+
+    /// Takes up the variables that also decide how the reply is read, or that need mapping.
+    fn read_template_variables(&mut self) -> Result<()> {
+        let variables = &mut self.template_variables;
+        for key in ["messages", "tools"] {
+            ensure!(!variables.contains_key(key), "give {key} as a field, not a template variable");
+        }
+        for key in ["enable_thinking", "thinking"] {
+            self.thinking = self.thinking.or(variables.get(key).and_then(Value::as_bool));
+        }
+        let effort = |key: &str| variables.get(key)?.as_str()?.parse().ok();
+        let (common, kimis) = (effort("reasoning_effort"), effort("thinking_effort"));
+        self.effort = self.effort.or(common).or(kimis);
+        if common.is_some() {
+            variables.shift_remove("reasoning_effort");
+        }
+        Ok(())
     }
 }
 
@@ -265,11 +322,12 @@ fn match_results_to_calls(messages: &mut [Message]) {
     for turn in messages.chunk_by_mut(|_, next| next.role == Role::Tool) {
         let [asking, results @ ..] = turn else { continue };
         let calls = &asking.tool_calls;
-        let place = |result: &Message| {
-            calls.iter().position(|call| result.tool_call_id.as_ref() == Some(&call.id))
-        };
+        // Of calls that share an id, the first is the one that a result answers.
+        let places: HashMap<_, _> =
+            calls.iter().enumerate().rev().map(|(place, call)| (&call.id, place)).collect();
+        let place = |result: &Message| places.get(result.tool_call_id.as_ref()?).copied();
         if results.iter().all(|result| place(result).is_some()) {
-            results.sort_by_key(place);
+            results.sort_by_cached_key(place);
         }
         for (index, result) in results.iter_mut().enumerate() {
             let by_order = result.name.is_none().then_some(index);
@@ -291,7 +349,11 @@ impl Conversation {
     /// The texts of the messages that every format puts in the prompt.
     pub fn texts(&self) -> Vec<&str> {
         let messages = self.messages.iter().chain(&self.continued);
-        messages.flat_map(|message| &message.parts).map(String::as_str).collect()
+        let texts = messages.flat_map(|message| {
+            let calls = message.tool_calls.iter().flat_map(|call| [&call.name, &call.arguments]);
+            message.parts.iter().chain(calls)
+        });
+        texts.map(String::as_str).collect()
     }
 
     /// The assistant's message that the reply goes on with.
@@ -304,10 +366,19 @@ impl Conversation {
         self.continued().map(Message::text).unwrap_or_default()
     }
 
-    /// A copy in which reasoning that was replayed inside the content stands apart from it.
-    pub(super) fn with_reasoning_lifted(&self) -> Self {
-        let mut lifted = self.clone();
-        lifted.draft.messages.iter_mut().for_each(Message::lift_reasoning);
+    /// The unfinished reasoning that the reply goes on with.
+    pub(super) fn opening_reasoning(&self) -> Option<&str> {
+        self.continued()?.reasoning.as_deref().filter(|_| self.thinking != Some(false))
+    }
+
+    /// The conversation with reasoning that was replayed inside the content set apart from it.
+    pub(super) fn with_reasoning_lifted(&self) -> Cow<'_, Self> {
+        let mut lifted = Cow::Borrowed(self);
+        let holds_some =
+            |one: &Message| one.may_hold_reasoning() && one.text().contains("</think>");
+        if self.messages.iter().any(holds_some) {
+            lifted.to_mut().draft.messages.iter_mut().for_each(Message::lift_reasoning);
+        }
         lifted
     }
 
@@ -320,9 +391,9 @@ impl Conversation {
         matches!(self.tool_choice, ToolChoice::Required | ToolChoice::Named(_))
     }
 
-    /// Whether to think, for a format that does so unless told otherwise.
-    pub(super) fn thinks(&self) -> bool {
-        self.thinking != Some(false)
+    /// Whether the template variable `key` is set to false.
+    pub(super) fn turns_off(&self, key: &str) -> bool {
+        self.template_variables.get(key).is_some_and(|value| value == false)
     }
 
     pub(super) fn last_user_index(&self) -> Option<usize> {

@@ -1,79 +1,60 @@
-//! Writes the Lark grammar that a constrained reply must follow.
+//! Builds a grammar in llguidance's Lark. Its expressions are plain strings.
 
-use anyhow::{Context, Result};
+use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
+use llguidance::regex_to_lark;
 use serde_json::{Value, json};
 
-use super::syntax::{Channel, Syntax};
-use super::vocabulary::{Piece, Vocabulary};
-use super::{Conversation, Prompt, ResponseFormat, Tool, ToolChoice};
+use crate::schema::{Allowance, Purpose, Schema};
+use crate::vocabulary::{Piece, Vocabulary};
 
-const ANY_TEXT: &str = r"/(.|\n)*/";
+pub(crate) const ANY_TEXT: &str = r"/(.|\n)*/";
 
 /// Collects named rules while expressions that use them are put together.
-pub(super) struct Grammar<'a> {
+pub(crate) struct Grammar<'a> {
     vocabulary: &'a Vocabulary,
     rules: Vec<String>,
+    /// A client's own grammar, which keeps its own names and whitespace rules.
+    embedded: Option<GrammarWithLexer>,
+    allowance: Allowance,
 }
 
-/// The grammar for the reply to `prompt`, or `None` if the reply is free.
-pub(super) fn for_reply(
-    conversation: &Conversation,
-    prompt: &Prompt,
-    syntax: &Syntax,
-    vocabulary: &Vocabulary,
-) -> Result<Option<String>> {
-    let mut grammar = Grammar { vocabulary, rules: Vec::new() };
-    let mut answers = Vec::new();
-    if !conversation.must_call() {
-        let schema = match &conversation.response_format {
-            ResponseFormat::Text => return Ok(None),
-            ResponseFormat::JsonObject => json!({ "type": "object" }),
-            ResponseFormat::JsonSchema(schema) => schema.clone(),
-        };
-        // Enough to indent with; a model allowed any amount may write spaces forever.
-        let json = grammar.json(schema, json!({ "whitespace_pattern": r"\n?[ \t]{1,32}|\n" }));
-        answers.push(grammar.between(syntax.content.0, &json, syntax.content.1));
-    }
-    if conversation.must_call()
-        || (syntax.calls.is_some() && !conversation.offered_tools().is_empty())
-    {
-        answers.push(grammar.calls(conversation, syntax)?);
-    }
-    let (open, close) = syntax.reasoning;
-    let opens_itself = matches!(vocabulary.pieces(open)[..], [Piece::Marker(..)]);
-    let gap = if close == "</think>" { r"/\n\n?/?" } else { "" };
-    let reasoning = if prompt.channel == Channel::Reasoning {
-        format!("{} {gap}", grammar.until(close))
-    } else if opens_itself && conversation.thinks() {
-        format!("({} {} {gap})?", grammar.literal(open), grammar.until(close))
-    } else {
-        String::new()
-    };
-    Ok(Some(format!("start: {reasoning} ({})\n{}", answers.join(" | "), grammar.rules.join("\n"))))
-}
-
-impl Grammar<'_> {
-    fn calls(&mut self, conversation: &Conversation, syntax: &Syntax) -> Result<String> {
-        let calls = syntax.calls.as_ref().context(
-            "this model's way of calling tools is not known, so tool_choice cannot be enforced",
-        )?;
-        let allowed = conversation.tools.iter().filter(|tool| match &conversation.tool_choice {
-            ToolChoice::Named(name) => tool.name() == name,
-            _ => true,
-        });
-        let each: Vec<_> = allowed.map(|tool| (calls.grammar)(self, tool)).collect();
-        let mut list = self.rule("", &each.join(" | "));
-        let [before, between, after] = calls.frame;
-        if !conversation.single_call {
-            list = format!("{list} ({} {list})*", self.literal(between));
-        }
-        Ok(self.between(before, &list, after))
+impl<'a> Grammar<'a> {
+    pub fn new(vocabulary: &'a Vocabulary) -> Self {
+        Self { vocabulary, rules: Vec::new(), embedded: None, allowance: Allowance::default() }
     }
 
-    fn rule(&mut self, attributes: &str, body: &str) -> String {
-        let name = format!("rule{}", self.rules.len());
+    pub fn finish(self, start: &str) -> TopLevelGrammar {
+        let lark = format!("start: {start}\n{}", self.rules.join("\n"));
+        let mut whole = TopLevelGrammar::from_lark(lark);
+        whole.grammars.extend(self.embedded);
+        whole
+    }
+
+    /// Opens a schema. All those of one grammar share one limit on their size.
+    pub fn schema<'s>(&self, root: &'s Value, purpose: Purpose) -> Schema<'s> {
+        Schema::new(root, purpose, self.allowance.clone())
+    }
+
+    fn define(&mut self, stem: &str, attributes: &str, body: &str) -> String {
+        let name = format!("{stem}{}", self.rules.len());
         self.rules.push(format!("{name}{attributes}: {body}"));
         name
+    }
+
+    pub fn rule(&mut self, body: &str) -> String {
+        self.define("rule", "", body)
+    }
+
+    /// A rule that the lexer matches as one regex. It cannot hold markers.
+    pub fn terminal(&mut self, body: &str) -> String {
+        self.define("TEXT", "", body)
+    }
+
+    pub fn embed(&mut self, lark: String) -> String {
+        let name = Some("client".into());
+        self.embedded =
+            Some(GrammarWithLexer { name, json_schema: None, lark_grammar: Some(lark) });
+        "@client".into()
     }
 
     /// Exactly this text, with markers as their tokens.
@@ -87,52 +68,68 @@ impl Grammar<'_> {
 
     /// Any text, then `end`.
     pub fn until(&mut self, end: &str) -> String {
-        // The lexer is greedy, so text that begins `end` must be in one lexeme with the free text.
         match &self.vocabulary.pieces(end)[..] {
-            [Piece::Text(text)] => self.rule("[lazy]", &format!("{ANY_TEXT} {}", json!(text))),
-            [Piece::Text(text), rest @ ..] => {
-                let name = format!("TEXT{}", self.rules.len());
-                self.rules.push(format!("{name}: {ANY_TEXT} {}", json!(text)));
-                format!("{name} {}", symbols(rest))
+            [Piece::Text(end)] => {
+                // Text that spelled the tag without the line ends around it would end there too.
+                let (tag, layout) = (end.trim(), &end[end.trim_end().len()..]);
+                let body = self.define("rule", "[lazy]", &format!("{ANY_TEXT} {}", text(tag)));
+                format!("{body} {}", text(layout))
             }
-            pieces => format!("{ANY_TEXT} {}", symbols(pieces)),
+            _ => self.matching_until(ANY_TEXT, end),
         }
     }
 
-    fn json(&mut self, mut schema: Value, options: Value) -> String {
-        schema["x-guidance"] = options;
-        self.rule("", &format!("%json {schema}"))
+    /// Text that matches the terminal expression `value`, then `end`.
+    pub fn matching_until(&mut self, value: &str, end: &str) -> String {
+        // The lexer is greedy, so text that begins `end` must be in one lexeme with the value.
+        match &self.vocabulary.pieces(end)[..] {
+            [Piece::Text(end)] => {
+                let holds_end = format!("({ANY_TEXT} {} {ANY_TEXT})", text(end.trim()));
+                self.terminal(&format!("(({value}) & ~{holds_end}) {}", text(end)))
+            }
+            [Piece::Text(start), rest @ ..] => {
+                format!(
+                    "{} {}",
+                    self.terminal(&format!("({value}) {}", text(start))),
+                    symbols(rest)
+                )
+            }
+            pieces => format!("{} {}", self.terminal(value), symbols(pieces)),
+        }
     }
 
-    /// All the arguments of a call, as one JSON object.
-    pub fn arguments_json(&mut self, tool: &Tool) -> String {
-        let mut schema = tool.parameters().as_object().cloned().unwrap_or_default();
-        schema.entry("type").or_insert("object".into());
-        if schema.contains_key("properties") || tool.parameters().is_null() {
-            schema.entry("additionalProperties").or_insert(false.into());
-        }
-        self.argument_json(&schema.into(), &Value::Null)
+    /// JSON that fits `schema`, which [`Schema::simplify`] wrote.
+    pub fn json(&mut self, mut schema: Value, purpose: Purpose) -> String {
+        schema["x-guidance"] = match purpose {
+            // This is enough to indent with. A model allowed any amount may write spaces forever.
+            Purpose::Response => json!({ "whitespace_pattern": r"\n?[ \t]{1,32}|\n" }),
+            Purpose::Tool => json!({
+                "whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?",
+                "lenient": true,
+            }),
+        };
+        self.rule(&format!("%json {schema}"))
     }
+}
 
-    /// One argument as JSON; `root` holds the definitions that `schema` may refer to.
-    pub fn argument_json(&mut self, schema: &Value, root: &Value) -> String {
-        let mut schema = schema.as_object().cloned().unwrap_or_default();
-        for key in ["$defs", "definitions"] {
-            schema.extend(root.get(key).map(|definitions| (key.to_owned(), definitions.clone())));
-        }
-        // Agents declare tools with any keyword at all, and check the arguments themselves.
-        let options = json!({
-            "whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?",
-            "lenient": true, "coerce_one_of": true,
-        });
-        self.json(schema.into(), options)
-    }
+/// Exactly this text, as plain characters whatever it spells.
+pub(crate) fn text(text: &str) -> String {
+    json!(text).to_string().replace('\x7f', "\\u007f")
+}
+
+pub(crate) fn one_of<'a>(texts: impl Iterator<Item = &'a str>) -> String {
+    texts.map(text).collect::<Vec<_>>().join(" | ")
+}
+
+/// Text that `pattern` matches from end to end. As in JSON Schema, `\d` and `\w` are ASCII.
+pub(crate) fn regex(pattern: &str) -> String {
+    format!("/(?:{})/", regex_to_lark(pattern, "dw"))
 }
 
 fn symbols(pieces: &[Piece]) -> String {
     let symbols = pieces.iter().map(|piece| match piece {
-        Piece::Text(text) => json!(text).to_string(),
-        Piece::Marker(id, _) => format!("<[{id}]>"),
+        Piece::Text(plain) => text(plain),
+        Piece::Marker { id, .. } => format!("<[{id}]>"),
     });
     symbols.collect::<Vec<_>>().join(" ")
 }

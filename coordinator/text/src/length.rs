@@ -1,30 +1,47 @@
-//! Telling that a text is far too long without encoding all of it.
+//! The refusal of a prompt that is too long to be worth encoding.
 
-use super::vocabulary::Vocabulary;
+use std::fmt;
 
-/// Small enough that encoding it takes little time and memory.
-const SAMPLE_BYTES: usize = 64 << 10;
-
-/// An estimate of the tokens in `texts`, if they are more than twice `context`.
-///
-/// Cutting the text adds a token or so at each cut, which the factor of two amply covers.
-pub(super) fn far_past(texts: &[&str], context: usize, vocabulary: &Vocabulary) -> Option<usize> {
-    let limit = context.saturating_mul(2);
-    let total: usize = texts.iter().map(|text| text.len()).sum();
-    if total <= limit.max(SAMPLE_BYTES) {
-        return None;
-    }
-    let (mut bytes, mut tokens) = (0, 0);
-    for mut rest in texts.iter().copied() {
-        while !rest.is_empty() {
-            let (sample, after) = rest.split_at(rest.floor_char_boundary(SAMPLE_BYTES));
-            rest = after;
-            bytes += sample.len();
-            tokens += vocabulary.encode_prompt(sample).ok()?.len();
-            if tokens > limit && bytes < total {
-                return Some((tokens as f64 * total as f64 / bytes as f64) as usize);
-            }
-        }
-    }
-    None
+/// A prompt that is plainly past the context.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct TooLong {
+    /// An estimate from the part that was encoded.
+    pub tokens: usize,
+    pub context: usize,
 }
+
+impl TooLong {
+    /// Fails if the first `done` of a prompt's `total` bytes have made far too many `tokens`.
+    ///
+    /// A prompt that is only somewhat too long is encoded whole, so that its exact length is known.
+    pub(crate) fn check(
+        tokens: usize,
+        done: usize,
+        total: usize,
+        context: usize,
+    ) -> Result<(), Self> {
+        if tokens <= Self::limit(context) {
+            return Ok(());
+        }
+        let scale = if done == 0 { 1.0 } else { total as f64 / done as f64 };
+        Err(Self { tokens: (tokens as f64 * scale).round() as usize, context })
+    }
+
+    /// The most tokens that are encoded for `context`.
+    pub(crate) fn limit(context: usize) -> usize {
+        context.saturating_mul(2).max(1 << 16)
+    }
+}
+
+impl fmt::Display for TooLong {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let Self { tokens, context } = self;
+        write!(
+            out,
+            "the prompt has about {tokens} tokens, but the context holds {context}; shorten it or \
+             raise --ctx"
+        )
+    }
+}
+
+impl std::error::Error for TooLong {}

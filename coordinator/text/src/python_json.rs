@@ -4,14 +4,14 @@ use std::fmt::Write;
 
 use serde_json::Value;
 
-use super::vocabulary::BREAK;
+use crate::vocabulary::BREAK;
 
 /// The options of `json.dumps`. The default keeps key order and non-ASCII characters.
 #[derive(Default)]
 pub(super) struct Style {
     pub indent: Option<String>,
-    /// Between items, and after a key.
-    pub separators: Option<(String, String)>,
+    pub item_separator: Option<String>,
+    pub key_separator: Option<String>,
     pub sort_keys: bool,
     pub ensure_ascii: bool,
 }
@@ -33,7 +33,7 @@ impl Style {
     }
 
     fn write(&self, value: &Value, depth: usize, out: &mut String) {
-        let (brackets, mut items): (_, Vec<_>) = match value {
+        let ([open, close], mut items): (_, Vec<_>) = match value {
             Value::Array(items) => (['[', ']'], items.iter().map(|item| (None, item)).collect()),
             Value::Object(map) => (['{', '}'], map.iter().map(|(k, v)| (Some(k), v)).collect()),
             Value::String(text) => return self.write_string(text, out),
@@ -42,11 +42,10 @@ impl Style {
         if self.sort_keys {
             items.sort_by_key(|&(key, _)| key);
         }
-        let (comma, colon) = match &self.separators {
-            Some((comma, colon)) => (&**comma, &**colon),
-            None => (if self.indent.is_some() { "," } else { ", " }, ": "),
-        };
-        out.push(brackets[0]);
+        let usual_comma = if self.indent.is_some() { "," } else { ", " };
+        let comma = self.item_separator.as_deref().unwrap_or(usual_comma);
+        let colon = self.key_separator.as_deref().unwrap_or(": ");
+        out.push(open);
         for (index, (key, item)) in items.iter().enumerate() {
             if index > 0 {
                 out.push_str(comma);
@@ -61,7 +60,7 @@ impl Style {
         if !items.is_empty() {
             self.new_line(depth, out);
         }
-        out.push(brackets[1]);
+        out.push(close);
     }
 
     fn new_line(&self, depth: usize, out: &mut String) {

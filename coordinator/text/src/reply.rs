@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use super::stop::StopStrings;
-use super::stream::{self, Cursor, Decoder};
-use super::syntax::{Channel, Syntax};
-use super::vocabulary::Vocabulary;
-use super::{Conversation, Prompt, Tool};
+use crate::conversation::{Conversation, Tool};
+use crate::formats::Prompt;
+use crate::stop::StopStrings;
+use crate::stream::{self, Cursor, Decoder};
+use crate::syntax::{self, Call, Channel, Rule, Syntax};
+use crate::vocabulary::Vocabulary;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum ReplyEvent {
@@ -44,7 +45,9 @@ pub struct ReplyParser {
     /// Whitespace is layout next to a delimiter, so it is held until text follows it.
     spaces: String,
     after_delimiter: bool,
+    /// A SentencePiece reply begins with a space that is no part of its text.
     drop_first_space: bool,
+    /// The only call allowed has come.
     calls_done: bool,
 }
 
@@ -58,12 +61,12 @@ impl ReplyParser {
         Self {
             vocabulary,
             stop_ids,
-            syntax: &super::syntax::PLAIN,
+            syntax: &syntax::PLAIN,
             transitions: Vec::new(),
             tools: Vec::new(),
             single_call: false,
             stops: StopStrings::new(stops),
-            decoder: Decoder::default(),
+            decoder: Decoder::new(),
             channel: Channel::Content,
             undecided: String::new(),
             opener: String::new(),
@@ -81,8 +84,8 @@ impl ReplyParser {
         prompt: &Prompt,
     ) -> Self {
         self.tools = conversation.offered_tools().to_vec();
-        let transitions = syntax.rules().filter_map(|(from, text, to)| {
-            let delimiter = stream::delimiter(text, &self.vocabulary);
+        let transitions = syntax.rules().filter_map(|Rule { from, delimiter, to }| {
+            let delimiter = stream::delimiter(delimiter, &self.vocabulary);
             let applies = match (from, to) {
                 (_, Channel::Call) => !self.tools.is_empty(),
                 // A model without think markers may well be writing about them.
@@ -96,7 +99,7 @@ impl ReplyParser {
             transitions: transitions.collect(),
             single_call: conversation.single_call,
             channel: prompt.channel,
-            after_delimiter: prompt.channel == Channel::Reasoning,
+            after_delimiter: prompt.channel == Channel::Reasoning && !conversation.continue_last,
             drop_first_space: self.vocabulary.prefixes_a_space() && !conversation.continue_last,
             ..self
         }
@@ -199,10 +202,7 @@ impl ReplyParser {
         let mut cursor = Cursor::new(text, &self.vocabulary);
         let mut calls = (self.syntax.calls.as_ref()?.parse)(&mut cursor, &self.tools)?;
         // A call that was cut off may have half a name.
-        let whole = |call: &ReplyEvent| {
-            matches!(call, ReplyEvent::ToolCall { name, .. }
-                if closed || self.tools.iter().any(|tool| tool.name() == name))
-        };
+        let whole = |call: &Call| closed || self.tools.iter().any(|tool| tool.name() == call.name);
         if calls.is_empty() || !calls.iter().all(whole) {
             return None;
         }
@@ -210,7 +210,11 @@ impl ReplyParser {
             calls.truncate(1);
             self.calls_done = true;
         }
-        events.extend(calls);
+        events.extend(
+            calls
+                .into_iter()
+                .map(|Call { name, arguments }| ReplyEvent::ToolCall { name, arguments }),
+        );
         Some(cursor.rest().trim_end().to_owned())
     }
 

@@ -1,6 +1,6 @@
 //! Stop strings, which may span tokens.
 
-use super::stream::undecided_from;
+use crate::stream::undecided_from;
 
 /// Passes text on up to the first stop string, holding back what may be the start of one.
 pub(super) struct StopStrings {

@@ -1,41 +1,54 @@
 //! A reply as text, in which a marker differs from text that spells it.
 //!
-//! A marker's spelling stands between two noncharacters that no token can produce, so plain
-//! string searches can look for delimiters that mix markers and text.
+//! A marker's spelling stands between two noncharacters, so plain string searches can look for
+//! delimiters that mix markers and text.
 
-use serde_json::Value;
+use serde_json::value::RawValue;
 
-use super::vocabulary::{Piece, Vocabulary};
+use crate::vocabulary::{Piece, Vocabulary};
 
 const BEGIN: char = '\u{FDD1}';
 const END: char = '\u{FDD2}';
 
+/// If the model writes one of the two itself, it travels as a marker that no vocabulary has.
+const ESCAPED_BEGIN: &str = "\t";
+const ESCAPED_END: &str = "\n";
+
 /// Turns tokens into text, waiting for the rest of a character that is split between them.
-#[derive(Default)]
-pub(super) struct Decoder {
-    partial: Vec<u8>,
-}
+pub(super) struct Decoder(encoding_rs::Decoder);
 
 impl Decoder {
+    pub fn new() -> Self {
+        Self(encoding_rs::UTF_8.new_decoder_without_bom_handling())
+    }
+
     pub fn push(&mut self, token: u32, vocabulary: &Vocabulary) -> String {
         let bytes = vocabulary.bytes(token);
         if vocabulary.is_marker(token) {
             return format!("{}{BEGIN}{}{END}", self.finish(), String::from_utf8_lossy(&bytes));
         }
-        self.partial.extend(bytes);
-        let tail = self.partial.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
-        let unfinished = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
-        let held =
-            self.partial.split_off(self.partial.len() - if unfinished { tail.len() } else { 0 });
-        let text = self.finish();
-        self.partial = held;
-        text
+        let mut stream = String::new();
+        for character in self.decode(&bytes, false).chars() {
+            match character {
+                BEGIN => stream += &format!("{BEGIN}{ESCAPED_BEGIN}{END}"),
+                END => stream += &format!("{BEGIN}{ESCAPED_END}{END}"),
+                _ => stream.push(character),
+            }
+        }
+        stream
     }
 
     /// Gives up on an unfinished character, which becomes U+FFFD.
     pub fn finish(&mut self) -> String {
-        String::from_utf8_lossy(&std::mem::take(&mut self.partial))
-            .replace([BEGIN, END], "\u{FFFD}")
+        std::mem::replace(self, Self::new()).decode(&[], true)
+    }
+
+    fn decode(&mut self, bytes: &[u8], last: bool) -> String {
+        let room = self.0.max_utf8_buffer_length(bytes.len()).unwrap_or_default();
+        let mut text = String::with_capacity(room);
+        // With that much room, all of the bytes are taken.
+        let _ = self.0.decode_to_string(bytes, &mut text, last);
+        text
     }
 }
 
@@ -43,7 +56,7 @@ impl Decoder {
 pub(super) fn delimiter(text: &str, vocabulary: &Vocabulary) -> String {
     let pieces = vocabulary.pieces(text).into_iter().map(|piece| match piece {
         Piece::Text(text) => text.to_owned(),
-        Piece::Marker(_, spelling) => format!("{BEGIN}{spelling}{END}"),
+        Piece::Marker { spelling, .. } => format!("{BEGIN}{spelling}{END}"),
     });
     pieces.collect()
 }
@@ -54,9 +67,16 @@ pub(super) fn has_marker(stream: &str) -> bool {
 
 /// What a reader sees of the stream: control markers vanish and the others are spelled out.
 pub(super) fn visible(stream: &str, vocabulary: &Vocabulary) -> String {
-    let stretches = stream.split([BEGIN, END]).enumerate();
-    let shown = stretches.filter(|(index, text)| index % 2 == 0 || !vocabulary.is_hidden(text));
-    shown.map(|(_, text)| text).collect()
+    let mut shown = String::new();
+    for (index, text) in stream.split([BEGIN, END]).enumerate() {
+        match (index % 2 == 1, text) {
+            (true, ESCAPED_BEGIN) => shown.push(BEGIN),
+            (true, ESCAPED_END) => shown.push(END),
+            (true, marker) if vocabulary.is_hidden(marker) => {}
+            _ => shown += text,
+        }
+    }
+    shown
 }
 
 /// Finds `needle` in the stream, but never within a marker's spelling.
@@ -101,17 +121,22 @@ impl<'a> Cursor<'a> {
         Some(self.split_off(end)?.rest())
     }
 
+    /// Whether the plain text `start` is next, whitespace aside.
+    pub fn comes_next(&self, start: &str) -> bool {
+        self.stream.trim_start().starts_with(start)
+    }
+
     pub fn rest(&mut self) -> String {
         visible(std::mem::take(&mut self.stream), self.vocabulary)
             + &std::mem::take(&mut self.after_json)
     }
 
-    /// Reads one JSON value; only [`rest`](Self::rest) can follow.
-    pub fn json(&mut self) -> Option<Value> {
+    /// Reads the text of one JSON value; only [`rest`](Self::rest) can follow.
+    pub fn json(&mut self) -> Option<String> {
         let text = self.rest();
         let mut values = serde_json::Deserializer::from_str(&text).into_iter();
-        let value = values.next()?.ok()?;
+        let value: &RawValue = values.next()?.ok()?;
         self.after_json = text[values.byte_offset()..].to_owned();
-        Some(value)
+        Some(value.get().to_owned())
     }
 }

@@ -40,6 +40,7 @@ pub fn conversation(fields: &Fields) -> Result<ConversationDraft, ApiError> {
         response_format: schema.map_or(ResponseFormat::Text, |format| {
             ResponseFormat::JsonSchema(format["schema"].clone())
         }),
+        ..Default::default()
     })
 }
 

@@ -94,6 +94,7 @@ fn conversation(fields: &Fields) -> Result<ConversationDraft, ApiError> {
         effort: effort.transpose().map_err(|error| fault("reasoning_effort", error))?,
         response_format: fields.convert("response_format", response_format)?,
         continue_last: fields.flag("continue_final_message")?,
+        ..Default::default()
     })
 }
 

@@ -1,30 +1,43 @@
 //! DeepSeek V4's format, which its download has only as Python code.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
+use crate::conversation::{Conversation, Effort, Message, Role, Tool};
+use crate::folder::Folder;
+use crate::python_json;
+use crate::syntax::dsml::SYNTAX;
 use crate::vocabulary::Vocabulary;
-use crate::{Conversation, Message, Role, Tool, python_json};
 
 const DSML: &str = "｜DSML｜";
+const SCRIPT: &str = "encoding/encoding_dsv4.py";
+/// These set a tool's result apart from the user's words, and are not tokens.
+pub(super) const RESULT_TAGS: [&str; 2] = ["<tool_result>", "</tool_result>"];
 
-pub(crate) struct Encoder {
-    /// The publisher's encoder. It is read as text, for its description of tool calls.
+/// Holds the fixed paragraphs of the format. They differ between releases, so they are read from
+/// the publisher's encoder, as text.
+pub(super) struct Encoder {
     script: PathBuf,
     tools_preamble: Option<String>,
+    high_effort: Option<String>,
+    max_effort: Option<String>,
 }
 
 impl Encoder {
-    pub fn open(folder: &Path) -> Result<Self> {
-        let script = folder.join("encoding").join("encoding_dsv4.py");
-        let source = script.exists().then(|| coli_host::json::read_text(&script)).transpose()?;
-        let tools_preamble = source.and_then(|source| {
-            let mut literals = source.split("\"\"\"");
-            let preamble = literals.find(|text| text.starts_with("## Tools"))?;
-            Some(preamble.replace("\r\n", "\n"))
-        });
-        Ok(Self { script, tools_preamble })
+    pub fn open(folder: &Folder) -> Result<Self> {
+        let source = folder.text(SCRIPT)?.unwrap_or_default();
+        let tools_preamble = source.split("\"\"\"").find(|text| text.starts_with("## Tools"));
+        let (high_effort, max_effort) = match source.split_once("\nREASONING_EFFORT_PROMPTS") {
+            Some((_, table)) => (string_after(table, "\"high\":"), string_after(table, "\"max\":")),
+            // In the first release, high is the default and adds nothing.
+            None => {
+                let max_effort = string_after(&source, "\nREASONING_EFFORT_MAX =");
+                (max_effort.as_ref().map(|_| String::new()), max_effort)
+            }
+        };
+        let (script, tools_preamble) = (folder.path.join(SCRIPT), tools_preamble.map(Into::into));
+        Ok(Self { script, tools_preamble, high_effort, max_effort })
     }
 
     pub fn render(&self, conversation: &Conversation, vocabulary: &Vocabulary) -> Result<String> {
@@ -32,12 +45,21 @@ impl Encoder {
         let tools = conversation.offered_tools();
         let leading = messages.iter().take_while(|message| message.role == Role::System).count();
         let system: Vec<_> = messages[..leading].iter().map(Message::text).collect();
-        let mut out = format!("<｜begin▁of▁sentence｜>{}", vocabulary.quote(&system.join("\n\n")));
+        let thinks = SYNTAX.thinks(conversation);
+        let mut out = String::from("<｜begin▁of▁sentence｜>");
+        out += match conversation.effort.filter(|_| thinks) {
+            Some(Effort::Max) => self.paragraph(&self.max_effort, "max effort")?,
+            Some(Effort::High) => self.paragraph(&self.high_effort, "high effort")?,
+            Some(Effort::Medium) => self.high_effort.as_deref().unwrap_or_default(),
+            _ => "",
+        };
+        out += &vocabulary.quote(&system.join("\n\n"));
         if !tools.is_empty() {
             out += "\n\n";
             out += &self.tools_section(tools, vocabulary)?;
         }
-        let keeps_reasoning = conversation.thinks() && !tools.is_empty();
+        let keeps_reasoning =
+            thinks && (!tools.is_empty() || conversation.turns_off("drop_thinking"));
         let mut in_user_turn = false;
         for message in &messages[leading..] {
             let text = vocabulary.quote(&message.text());
@@ -59,17 +81,21 @@ impl Encoder {
             }
             in_user_turn = message.role != Role::Assistant;
         }
-        Ok(out + "<｜Assistant｜>" + if conversation.thinks() { "<think>" } else { "</think>" })
+        Ok(out + "<｜Assistant｜>" + if thinks { "<think>" } else { "</think>" })
+    }
+
+    fn paragraph<'a>(&self, text: &'a Option<String>, purpose: &str) -> Result<&'a str> {
+        text.as_deref().with_context(|| {
+            format!(
+                "the publisher's text for {purpose} is not in {}; fetch that file from the \
+                 model's repository",
+                self.script.display()
+            )
+        })
     }
 
     fn tools_section(&self, tools: &[Tool], vocabulary: &Vocabulary) -> Result<String> {
-        let preamble = self.tools_preamble.as_ref().with_context(|| {
-            format!(
-                "tool calls need the publisher's tools preamble, which is not in {}; fetch that \
-                 file from the model's repository",
-                self.script.display()
-            )
-        })?;
+        let preamble = self.paragraph(&self.tools_preamble, "tool calls")?;
         let schemas: Vec<_> =
             tools.iter().map(|tool| python_json::dumps(tool.function())).collect();
         Ok(preamble
@@ -78,6 +104,13 @@ impl Encoder {
             .replace("{thinking_end_token}", "</think>")
             .replace("{tool_schemas}", &vocabulary.quote(&schemas.join("\n"))))
     }
+}
+
+/// Joins the adjacent string literals that follow `name` in Python source. Their escapes are JSON's.
+fn string_after(source: &str, name: &str) -> Option<String> {
+    let rest = source.split_once(name)?.1.trim_start().trim_start_matches('(');
+    let literals = serde_json::Deserializer::from_str(rest).into_iter::<String>();
+    Some(literals.map_while(Result::ok).collect::<String>()).filter(|text| !text.is_empty())
 }
 
 fn write_calls(message: &Message, vocabulary: &Vocabulary, out: &mut String) {

@@ -2,8 +2,10 @@
 
 use serde_json::Value;
 
+use crate::conversation::{Conversation, Effort, Message, Role, Tool};
+use crate::python_json;
+use crate::syntax::glm::SYNTAX;
 use crate::vocabulary::Vocabulary;
-use crate::{Conversation, Effort, Message, Role, Tool, python_json};
 
 const BEFORE_TOOLS: &str = "<|system|>\n# Tools\n\nYou may call one or more functions to assist \
     with the user query.\n\nYou are provided with function signatures within <tools></tools> XML \
@@ -15,8 +17,9 @@ const AFTER_TOOLS: &str = "</tools>\n\nFor each function call, output the functi
 
 pub(super) fn render(conversation: &Conversation, vocabulary: &Vocabulary) -> String {
     let mut out = String::from("[gMASK]<sop>");
-    if conversation.thinks() {
-        let effort = if conversation.effort == Some(Effort::High) { "High" } else { "Max" };
+    if SYNTAX.thinks(conversation) {
+        let is_max = conversation.effort.is_none_or(|effort| effort == Effort::Max);
+        let effort = if is_max { "Max" } else { "High" };
         out += &format!("<|system|>Reasoning Effort: {effort}");
     }
     let tools = conversation.offered_tools();
@@ -24,7 +27,9 @@ pub(super) fn render(conversation: &Conversation, vocabulary: &Vocabulary) -> St
         let lines: String = tools.iter().filter_map(signature).collect();
         out += &format!("{BEFORE_TOOLS}{}{AFTER_TOOLS}", vocabulary.quote(&lines));
     }
-    let last_user = conversation.last_user_index();
+    // Reasoning is kept only after this message.
+    let last_user =
+        conversation.last_user_index().filter(|_| !conversation.turns_off("clear_thinking"));
     let mut previous = None;
     for (index, message) in conversation.messages.iter().enumerate() {
         let text = vocabulary.quote(&message.text());

@@ -1,7 +1,7 @@
 //! A model's own chat template, run as `transformers` runs it.
 
+use std::collections::BTreeMap;
 use std::fmt::Write;
-use std::path::Path;
 
 use anyhow::{Result, anyhow, ensure};
 use minijinja::syntax::SyntaxConfig;
@@ -9,39 +9,60 @@ use minijinja::value::{Kwargs, Serde};
 use minijinja::{Environment, Error, ErrorKind};
 use serde_json::{Map, Value, json};
 
+use crate::conversation::{Conversation, Effort, Message, Role, Tool};
+use crate::folder::Folder;
 use crate::python_json::{self, Style};
 use crate::syntax::Syntax;
 use crate::vocabulary::Vocabulary;
-use crate::{Conversation, Effort, Message, Role, Tool, special_token};
 
-const NAME: &str = "chat_template";
+/// The names that `transformers` gives the templates for requests without and with tools.
+const DEFAULT: &str = "default";
+const TOOL_USE: &str = "tool_use";
 
-/// The template's source, from wherever the folder keeps it; `settings` is `tokenizer_config.json`.
-pub(super) fn find_source(folder: &Path, settings: &Value) -> Result<Option<String>> {
-    let file = folder.join("chat_template.jinja");
-    if file.exists() {
-        return coli_host::json::read_text(&file).map(Some);
-    }
-    let separate = crate::read_optional(folder, "chat_template.json")?;
-    Ok([settings, &separate].into_iter().find_map(|holder| {
-        let source = match &holder[NAME] {
-            Value::Array(named) => &named.iter().find(|one| one["name"] == "default")?["template"],
-            single => single,
-        };
-        source.as_str().map(str::to_owned)
-    }))
+/// A folder's templates. Most have one, which serves for both.
+pub(super) struct Sources {
+    pub default: String,
+    pub for_tools: String,
 }
 
-pub(crate) struct Template {
+impl Sources {
+    pub fn find(folder: &Folder) -> Result<Option<Self>> {
+        let separate = folder.json("chat_template.json")?;
+        let in_json = |name: &str| {
+            [&folder.tokenizer_config, &separate].into_iter().find_map(|holder| {
+                let source = match &holder["chat_template"] {
+                    Value::Array(list) => &list.iter().find(|one| one["name"] == name)?["template"],
+                    Value::Object(named) => named.get(name)?,
+                    single if name == DEFAULT => single,
+                    _ => return None,
+                };
+                source.as_str().map(str::to_owned)
+            })
+        };
+        let in_file = |name| folder.text(name).map(|text| text.filter(|t| !t.trim().is_empty()));
+        let for_tools = in_file("additional_chat_templates/tool_use.jinja")?;
+        // A template in a file of its own replaces all those in JSON.
+        let (default, for_tools) = match in_file("chat_template.jinja")? {
+            None => (in_json(DEFAULT), for_tools.or_else(|| in_json(TOOL_USE))),
+            default => (default, for_tools),
+        };
+        let default = default.or_else(|| for_tools.clone());
+        Ok(default.map(|default| Self { for_tools: for_tools.unwrap_or(default.clone()), default }))
+    }
+}
+
+pub(super) struct Template {
     environment: Environment<'static>,
     special_tokens: Map<String, Value>,
     knows_tools: bool,
-    /// Whether it writes an earlier turn's calls itself. Granite's does not.
-    writes_calls: bool,
+    /// Whether each template writes an earlier turn's calls itself. Granite's does not.
+    writes_calls: BTreeMap<&'static str, bool>,
+    /// How to call tools, where the template leaves that out of a client's own system prompt.
+    pub call_instructions: Option<String>,
 }
 
 impl Template {
-    pub fn new(source: String, settings: &Value) -> Result<Self, Error> {
+    pub fn new(sources: &Sources, folder: &Folder) -> Result<Self, Error> {
         let mut environment = Environment::new();
         environment
             .set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
@@ -53,13 +74,17 @@ impl Template {
             .add_test("iterable", |v: minijinja::Value| !v.is_none() && v.try_iter().is_ok());
         environment.add_function("raise_exception", raise_exception);
         environment.add_function("strftime_now", strftime_now);
-        let (knows_tools, writes_calls) = (source.contains("tools"), source.contains("tool_calls"));
-        environment.add_template_owned(NAME, prepare(&source))?;
+        let mut writes_calls = BTreeMap::new();
+        for (name, source) in [(DEFAULT, &sources.default), (TOOL_USE, &sources.for_tools)] {
+            environment.add_template_owned(name, prepare(source))?;
+            writes_calls.insert(name, source.contains("tool_calls"));
+        }
+        let knows_tools = sources.for_tools.contains("tools");
         let special_tokens = ["bos_token", "eos_token", "pad_token", "unk_token"]
             .into_iter()
-            .filter_map(|key| Some((key.to_owned(), special_token(settings, key)?.into())))
+            .filter_map(|key| Some((key.to_owned(), folder.special_token(key)?.into())))
             .collect();
-        Ok(Self { environment, special_tokens, knows_tools, writes_calls })
+        Ok(Self { environment, special_tokens, knows_tools, writes_calls, call_instructions: None })
     }
 
     pub fn render(
@@ -72,12 +97,19 @@ impl Template {
             self.knows_tools || conversation.offered_tools().is_empty(),
             "this model's chat template has no place for tools; send the request without them"
         );
-        let settings = self.settings(conversation, vocabulary, syntax);
+        let has_tools = !conversation.offered_tools().is_empty();
+        let name = if has_tools { TOOL_USE } else { DEFAULT };
+        let writer = MessageWriter { vocabulary, syntax, writes_calls: self.writes_calls[name] };
+        let variables = self.variables(conversation, vocabulary, syntax);
+        let variables: BTreeMap<_, _> =
+            variables.into_iter().map(|(key, value)| (key, for_template(&value))).collect();
         let render = |messages: &[Message]| {
-            let mut context = settings.clone();
-            let messages = messages.iter().map(|one| self.message(one, vocabulary, syntax));
-            context.insert("messages".into(), messages.collect());
-            self.environment.get_template(NAME)?.render(Serde(&context))
+            let mut instructions = self.call_instructions.as_deref().filter(|_| has_tools);
+            let messages = messages.iter().map(|one| writer.write(one, instructions.take()));
+            let messages: Vec<_> = messages.map(|message| for_template(&message)).collect();
+            let mut variables = variables.clone();
+            variables.insert("messages".into(), messages.into());
+            self.environment.get_template(name)?.render(variables)
         };
         // Clients send system messages anywhere; some templates take one at the start, or none.
         let messages = &conversation.messages;
@@ -92,7 +124,7 @@ impl Template {
     }
 
     /// The template's variables, other than the messages.
-    fn settings(
+    fn variables(
         &self,
         conversation: &Conversation,
         vocabulary: &Vocabulary,
@@ -105,18 +137,35 @@ impl Template {
         context.insert("tools".into(), declared);
         context.insert("documents".into(), Value::Null);
         context.insert("add_generation_prompt".into(), true.into());
-        if let Some(thinking) = conversation.thinking {
-            context.insert("enable_thinking".into(), thinking.into());
-            context.insert("thinking".into(), thinking.into());
+        let given = conversation.template_variables.iter();
+        context
+            .extend(given.map(|(key, value)| (key.clone(), quote_all(value.clone(), vocabulary))));
+        let thinks = syntax.thinks(conversation);
+        if conversation.thinking.is_some() {
+            context.insert("enable_thinking".into(), thinks.into());
+            if context.get("thinking").is_none_or(Value::is_boolean) {
+                context.insert("thinking".into(), thinks.into());
+            }
         }
-        let effort = if conversation.thinks() { conversation.effort } else { Some(Effort::None) };
+        let effort = if thinks { conversation.effort } else { Some(Effort::None) };
         if let Some(word) = effort.and_then(syntax.effort) {
             context.insert("reasoning_effort".into(), word.into());
         }
         context
     }
+}
 
-    fn message(&self, message: &Message, vocabulary: &Vocabulary, syntax: &Syntax) -> Value {
+/// Gives messages the shape that templates expect, with the client's text quoted.
+struct MessageWriter<'a> {
+    vocabulary: &'a Vocabulary,
+    syntax: &'a Syntax,
+    writes_calls: bool,
+}
+
+impl MessageWriter<'_> {
+    /// A system prompt gets the `call_instructions`, unless it has some of its own.
+    fn write(&self, message: &Message, call_instructions: Option<&str>) -> Value {
+        let Self { vocabulary, syntax, .. } = self;
         let mut fields = json!({ "role": message.role.as_str(), "content": message.text() });
         let optional = [
             ("name", message.name.clone()),
@@ -133,7 +182,11 @@ impl Template {
         if message.role == Role::System && !self.writes_calls {
             // Such a template leaves it to the system prompt to name the marker that begins a call.
             let text = vocabulary.quote(&message.text());
-            fields["content"] = text.replace(&vocabulary.quote(opener), opener).into();
+            let mut text = text.replace(&vocabulary.quote(opener), opener);
+            if let Some(instructions) = call_instructions.filter(|_| !text.contains(opener)) {
+                text = format!("{text}\n\n{instructions}");
+            }
+            fields["content"] = text.into();
         }
         if message.tool_calls.is_empty() {
             return fields;
@@ -154,6 +207,10 @@ impl Template {
         }
         fields
     }
+}
+
+fn for_template(value: &Value) -> minijinja::Value {
+    Serde(value).into()
 }
 
 /// Makes the changes that Python's Jinja makes to a source as it reads it.
@@ -206,10 +263,11 @@ fn invalid(message: impl ToString) -> Error {
 
 fn tojson(value: minijinja::Value, options: Kwargs) -> Result<String, Error> {
     let indent = options.get::<Option<minijinja::Value>>("indent")?.filter(|v| !v.is_none());
-    let separators = options.get::<Option<Vec<String>>>("separators")?;
+    let separators = options.get::<Option<Vec<String>>>("separators")?.unwrap_or_default();
     let style = Style {
         indent: indent.map(|v| v.as_usize().map_or_else(|| v.to_string(), |n| " ".repeat(n))),
-        separators: separators.and_then(|pair| Some(<[String; 2]>::try_from(pair).ok()?.into())),
+        item_separator: separators.first().cloned(),
+        key_separator: separators.get(1).cloned(),
         sort_keys: options.get::<Option<bool>>("sort_keys")?.unwrap_or_default(),
         ensure_ascii: options.get::<Option<bool>>("ensure_ascii")?.unwrap_or_default(),
     };

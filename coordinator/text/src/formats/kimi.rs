@@ -7,21 +7,28 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::Prompt;
-use crate::syntax::Channel;
-use crate::syntax::kimi::{escape, type_name};
-use crate::vocabulary::Vocabulary;
-use crate::{Conversation, Effort, Message, ResponseFormat, Role, Tool, ToolCall, ToolChoice};
+use crate::conversation::{
+    Conversation, Message, ResponseFormat, Role, Tool, ToolCall, ToolChoice,
+};
+use crate::schema::type_name;
+use crate::syntax::kimi::{SYNTAX, escape};
+use crate::syntax::{Channel, low_high_or_max};
+use crate::vocabulary::{Source, Vocabulary};
 
-pub(super) fn render(conversation: &Conversation, vocabulary: &Vocabulary) -> Result<Prompt> {
-    let mut out = Writer { vocabulary, tokens: Vec::new() };
-    let thinks = conversation.thinks();
+pub(super) fn render(
+    conversation: &Conversation,
+    vocabulary: &Vocabulary,
+    context: usize,
+) -> Result<Prompt> {
+    let mut out = Writer { vocabulary, context, tokens: Vec::new() };
+    let thinks = SYNTAX.thinks(conversation);
     if !conversation.tools.is_empty() {
         let tools = fenced(conversation.tools.iter().map(Tool::declaration).collect());
         let text = "# Tools\nHere are the available tools, described in JSONSchema.\n\n";
         out.notice("tool-declare", &format!("{text}{tools}"))?;
     }
     if thinks {
-        out.notice("thinking-effort", &effort_notice(conversation.effort))?;
+        out.notice("thinking-effort", &effort_notice(conversation))?;
     }
     let mut results = 0;
     for message in &conversation.messages {
@@ -41,7 +48,7 @@ pub(super) fn render(conversation: &Conversation, vocabulary: &Vocabulary) -> Re
     out.open("message", &[("role", "assistant")])?;
     let assistant_start = out.tokens.len();
     out.open(if thinks { "think" } else { "response" }, &[])?;
-    out.text(&conversation.opening())?;
+    out.text(conversation.opening_reasoning().unwrap_or(&conversation.opening()))?;
     let channel = if thinks { Channel::Reasoning } else { Channel::Content };
     Ok(Prompt { tokens: out.tokens, assistant_start, channel })
 }
@@ -51,13 +58,9 @@ fn fenced(mut value: Value) -> String {
     format!("```json\n{value}\n```")
 }
 
-fn effort_notice(effort: Option<Effort>) -> String {
+fn effort_notice(conversation: &Conversation) -> String {
     // The text offers `medium`, but the publisher's encoder refuses it.
-    let effort = match effort {
-        None | Some(Effort::Max) => "max",
-        Some(Effort::Medium | Effort::High) => "high",
-        Some(_) => "low",
-    };
+    let effort = conversation.effort.and_then(low_high_or_max).unwrap_or("max");
     format!(
         "`thinking_effort` guides on how much to think in your thinking channel (not including \
          the response channel), supported values include `low`, `medium`, `high`, and `max`.\n\
@@ -78,12 +81,12 @@ fn tool_choice_notice(conversation: &Conversation) -> Option<String> {
 
 fn response_format_notice(format: &ResponseFormat) -> Option<String> {
     let (kind, schema) = match format {
-        ResponseFormat::Text => return None,
         ResponseFormat::JsonObject => ("json_object", String::new()),
         ResponseFormat::JsonSchema(schema) => (
             "json_schema",
             format!("\nThe JSON data must match the following schema:\n{}", fenced(schema.clone())),
         ),
+        _ => return None,
     };
     Some(format!(
         "The system is invoked with `response_format={kind}`.\nYour response must be raw JSON \
@@ -93,13 +96,14 @@ fn response_format_notice(format: &ResponseFormat) -> Option<String> {
 
 struct Writer<'a> {
     vocabulary: &'a Vocabulary,
+    context: usize,
     tokens: Vec<u32>,
 }
 
 impl Writer<'_> {
     fn text(&mut self, text: &str) -> Result<()> {
-        self.tokens.extend(self.vocabulary.encode_prompt(&self.vocabulary.quote(text))?);
-        Ok(())
+        let quoted = self.vocabulary.quote(text);
+        self.vocabulary.encode(&quoted, Source::Quoted, self.context, &mut self.tokens)
     }
 
     fn marker(&mut self, spelling: &str) -> Result<()> {

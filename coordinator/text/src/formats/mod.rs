@@ -4,15 +4,18 @@ mod deepseek;
 mod glm;
 mod jinja;
 mod kimi;
+mod probe;
 
-use std::path::Path;
+use std::borrow::Cow;
 
 use anyhow::{Result, bail};
-use serde_json::Value;
 
-use super::Conversation;
-use super::syntax::{self, Channel, Syntax};
-use super::vocabulary::Vocabulary;
+use crate::conversation::Conversation;
+use crate::folder::Folder;
+use crate::length::TooLong;
+use crate::syntax::{self, Channel, Syntax};
+use crate::vocabulary::{Source, Vocabulary};
+use probe::Probe;
 
 /// A conversation as tokens, ready for the assistant to answer.
 #[derive(Clone, Debug, PartialEq)]
@@ -25,7 +28,14 @@ pub struct Prompt {
     pub(super) channel: Channel,
 }
 
-pub(super) enum Format {
+pub(super) struct Format {
+    renderer: Renderer,
+    pub syntax: &'static Syntax,
+    /// The token with which a chat template ends the assistant's turn.
+    pub end_of_turn: Option<u32>,
+}
+
+enum Renderer {
     Jinja(Box<jinja::Template>),
     Glm,
     Kimi,
@@ -35,58 +45,86 @@ pub(super) enum Format {
 }
 
 impl Format {
-    /// Chooses the folder's own template, or else the family's built-in format.
-    pub fn open(
-        folder: &Path,
-        model_type: &str,
-        settings: &Value,
-    ) -> Result<(Self, &'static Syntax)> {
-        if model_type == "kimi_k3" {
-            return Ok((Self::Kimi, &syntax::kimi::SYNTAX));
-        }
-        Ok(match (jinja::find_source(folder, settings)?, model_type) {
-            (Some(source), _) => {
-                let syntax = Syntax::of_template(&source);
-                let format = match jinja::Template::new(source, settings) {
-                    Ok(template) => Self::Jinja(Box::new(template)),
-                    Err(error) => Self::Unavailable(format!(
-                        "the chat template in {} is not valid Jinja ({error})",
-                        folder.display()
+    /// Chooses the folder's own template, or else the family's built-in format, and tells
+    /// `vocabulary` of the role markers that are not among its tokens.
+    pub fn open(folder: &Folder, vocabulary: &mut Vocabulary) -> Result<Self> {
+        let path = folder.path.display();
+        let (mut renderer, syntax) = match (folder.model_type(), jinja::Sources::find(folder)?) {
+            ("kimi_k3", _) => (Renderer::Kimi, &syntax::kimi::SYNTAX),
+            (_, Some(sources)) => {
+                let renderer = match jinja::Template::new(&sources, folder) {
+                    Ok(template) => Renderer::Jinja(Box::new(template)),
+                    Err(error) => Renderer::Unavailable(format!(
+                        "the chat template in {path} is not valid Jinja ({error})"
                     )),
                 };
-                (format, syntax)
+                (renderer, Syntax::of_template(&sources.for_tools))
             }
-            (None, "glm_moe_dsa") => (Self::Glm, &syntax::glm::SYNTAX),
-            (None, "deepseek_v4") => {
-                (Self::DeepSeek(deepseek::Encoder::open(folder)?), &syntax::dsml::SYNTAX)
+            ("glm_moe_dsa", None) => (Renderer::Glm, &syntax::glm::SYNTAX),
+            ("deepseek_v4", None) => {
+                vocabulary.set_plain_role_markers(&deepseek::RESULT_TAGS.map(String::from))?;
+                (Renderer::DeepSeek(deepseek::Encoder::open(folder)?), &syntax::dsml::SYNTAX)
             }
-            (None, _) => {
-                let reason = format!("the model in {} has no chat template", folder.display());
-                (Self::Unavailable(reason), &syntax::PLAIN)
+            (_, None) => {
+                let reason = format!("the model in {path} has no chat template");
+                (Renderer::Unavailable(reason), &syntax::PLAIN)
             }
-        })
+        };
+        let mut end_of_turn = None;
+        if let Renderer::Jinja(template) = &mut renderer {
+            let probe = Probe { template, vocabulary, syntax };
+            let (markers, instructions) = (probe.plain_role_markers(), probe.call_instructions());
+            end_of_turn = probe.end_of_turn();
+            template.call_instructions = instructions;
+            vocabulary.set_plain_role_markers(&markers)?;
+        }
+        Ok(Self { renderer, syntax, end_of_turn })
     }
 
     pub fn render(
         &self,
         conversation: &Conversation,
         vocabulary: &Vocabulary,
-        syntax: &Syntax,
+        context: usize,
     ) -> Result<Prompt> {
-        let lifted = vocabulary.marker("</think>").map(|_| conversation.with_reasoning_lifted());
-        let conversation = lifted.as_ref().unwrap_or(conversation);
-        let text = match self {
-            Self::Jinja(template) => template.render(conversation, vocabulary, syntax)?,
-            Self::Glm => glm::render(conversation, vocabulary),
-            Self::DeepSeek(encoder) => encoder.render(conversation, vocabulary)?,
-            Self::Kimi => return kimi::render(conversation, vocabulary),
-            Self::Unavailable(reason) => bail!(
+        refuse_vast(conversation, vocabulary, context)?;
+        let conversation = &match vocabulary.marker("</think>") {
+            Some(_) => conversation.with_reasoning_lifted(),
+            None => Cow::Borrowed(conversation),
+        };
+        let text = match &self.renderer {
+            Renderer::Jinja(template) => template.render(conversation, vocabulary, self.syntax)?,
+            Renderer::Glm => glm::render(conversation, vocabulary),
+            Renderer::DeepSeek(encoder) => encoder.render(conversation, vocabulary)?,
+            Renderer::Kimi => return kimi::render(conversation, vocabulary, context),
+            Renderer::Unavailable(reason) => bail!(
                 "{reason}; continue plain text with `coli run --raw` or /v1/completions, or put a \
                  chat_template.jinja in that folder"
             ),
         };
-        encode(text, conversation, vocabulary, syntax)
+        encode(text, conversation, vocabulary, self.syntax, context)
     }
+}
+
+/// Refuses a conversation whose texts alone are far past `context`, before a template copies them
+/// and its calls' arguments are parsed.
+fn refuse_vast(conversation: &Conversation, vocabulary: &Vocabulary, context: usize) -> Result<()> {
+    let tools = conversation.offered_tools().iter().map(|tool| tool.function().to_string());
+    let tools: Vec<_> = tools.collect();
+    let mut texts = conversation.texts();
+    texts.extend(tools.iter().map(String::as_str));
+    let total = texts.iter().map(|text| text.len()).sum();
+    let (mut tokens, mut done) = (Vec::new(), 0);
+    for text in texts {
+        // A token has at least one byte, so what is left may be too short to matter.
+        if tokens.len() + (total - done) <= TooLong::limit(context) {
+            break;
+        }
+        TooLong::check(tokens.len(), done, total, context)?;
+        vocabulary.encode(text, Source::Raw, context, &mut tokens)?;
+        done += text.len();
+    }
+    Ok(())
 }
 
 /// Encodes a rendered prompt, reading from its end whether the reply starts inside reasoning.
@@ -95,6 +133,7 @@ fn encode(
     conversation: &Conversation,
     vocabulary: &Vocabulary,
     syntax: &Syntax,
+    context: usize,
 ) -> Result<Prompt> {
     let mut channel = syntax.start;
     let turn_start = {
@@ -104,19 +143,26 @@ fn encode(
         if before.len() < end.len() { before.len() } else { text.len() }
     };
     if text[turn_start..].trim_end() == "<think>" {
-        if conversation.thinks() {
+        if syntax.thinks(conversation) {
             channel = Channel::Reasoning;
         } else {
             // Some templates have no switch for this.
             text.push_str("</think>");
         }
     }
-    if !conversation.opening().is_empty() {
-        text.push_str(syntax.content.0);
+    if let Some(reasoning) = conversation.opening_reasoning() {
+        if channel != Channel::Reasoning {
+            text.push_str(syntax.reasoning.open);
+        }
+        text.push_str(&vocabulary.quote(reasoning));
+        channel = Channel::Reasoning;
+    } else if !conversation.opening().is_empty() {
+        text.push_str(syntax.content.open);
         text.push_str(&vocabulary.quote(&conversation.opening()));
         channel = Channel::Content;
     }
-    let tokens = vocabulary.encode_prompt(&text)?;
-    let turn = vocabulary.encode_prompt(&text[turn_start..])?;
+    let (mut tokens, mut turn) = (Vec::new(), Vec::new());
+    vocabulary.encode(&text, Source::Quoted, context, &mut tokens)?;
+    vocabulary.encode(&text[turn_start..], Source::Quoted, context, &mut turn)?;
     Ok(Prompt { assistant_start: tokens.len().saturating_sub(turn.len()), tokens, channel })
 }

@@ -1,111 +1,219 @@
-//! Arguments written one by one, strings bare and the rest as JSON.
+//! Arguments that are written one by one, strings bare and the rest as JSON.
 
-use serde_json::{Map, Value};
+use anyhow::{Result, ensure};
+use serde_json::Value;
 
-use crate::grammar::Grammar;
-use crate::{ReplyEvent, Tool};
+use super::call::{Call, JsonText};
+use crate::conversation::Tool;
+use crate::grammar::{self, ANY_TEXT, Grammar};
+use crate::schema::{Allowance, Purpose, Schema, Variant, plain_type, type_name};
 
-/// A schema is followed through this many references and unions, since it may be circular.
-const MAX_DEPTH: usize = 4;
-
-pub(super) fn call(name: &str, arguments: Map<String, Value>) -> Option<Vec<ReplyEvent>> {
-    let name = name.trim();
-    let arguments = Value::from(arguments).to_string();
-    let named = !name.is_empty() && !name.contains(char::is_whitespace);
-    named.then(|| vec![ReplyEvent::ToolCall { name: name.to_owned(), arguments }])
+/// An argument as the model wrote it.
+pub(super) struct Written {
+    pub key: String,
+    pub text: String,
 }
 
 /// A value whose type the model stated.
-pub(super) fn stated_value(text: String, is_string: bool) -> Value {
-    if is_string {
-        text.into()
-    } else {
-        serde_json::from_str(&text).unwrap_or_else(|_| text.into())
-    }
+pub(super) fn stated_value(text: &str, is_string: bool) -> JsonText {
+    let json = if is_string { None } else { JsonText::parse(text) };
+    json.unwrap_or_else(|| JsonText::string(text))
 }
 
-/// A value whose type only the tool's schema tells: `2` may be a number or a string.
-pub(super) fn schema_value(text: String, tools: &[Tool], name: &str, key: &str) -> Value {
+/// A call whose types only the tool's schema tells: `2` may be a number or a string.
+pub(super) fn typed_call(name: &str, written: &[Written], tools: &[Tool]) -> Option<Call> {
     let tool = tools.iter().find(|tool| tool.name() == name.trim());
-    let types = tool.map(|tool| types_of(tool, key)).unwrap_or_default();
-    let may_be_text = types.contains(&"string");
-    let parsed = match text.trim() {
-        // Templates print scalars as Python does, and models copy that.
-        "True" if !may_be_text => Some(true.into()),
-        "False" if !may_be_text => Some(false.into()),
-        "None" if !may_be_text => Some(Value::Null),
-        json => serde_json::from_str(json).ok(),
-    };
-    let fits = |value: &Value| !may_be_text || types.contains(&type_name(value));
-    parsed.filter(|value| !value.is_string() && fits(value)).unwrap_or_else(|| text.into())
+    let root = tool.map_or(&Value::Null, Tool::parameters);
+    let open = || Schema::new(root, Purpose::Tool, Allowance::default());
+    let values = fitting_values(&open(), written).ok().flatten().unwrap_or_else(|| {
+        let schema = open();
+        written.iter().map(|argument| likely_value(&schema, argument)).collect()
+    });
+    Call::new(name, written.iter().map(|argument| argument.key.clone()).zip(values))
 }
 
-pub(crate) fn type_name(value: &Value) -> &'static str {
-    match value {
-        Value::Null => "null",
-        Value::Bool(_) => "boolean",
-        Value::Number(_) => "number",
-        Value::String(_) => "string",
-        Value::Array(_) => "array",
-        Value::Object(_) => "object",
-    }
+/// The value that `text` is as JSON, unless that is a string, which would have been written bare.
+fn unquoted_json(text: &str) -> Option<JsonText> {
+    JsonText::parse(text).filter(|json| !json.value.is_string())
 }
 
-/// The types that a tool's schema allows for an argument; none if it does not say.
-fn types_of<'a>(tool: &'a Tool, key: &str) -> Vec<&'a str> {
-    let root = tool.parameters();
-    let mut level = vec![&root["properties"][key]];
-    let mut types: Vec<&str> = Vec::new();
-    for _ in 0..MAX_DEPTH {
-        for schema in std::mem::take(&mut level) {
-            let named = items(&schema["type"]).chain([&schema["type"]]).filter_map(Value::as_str);
-            types.extend(named.map(|name| if name == "integer" { "number" } else { name }));
-            for value in items(&schema["enum"]).chain(schema.get("const")) {
-                types.push(type_name(value));
-            }
-            level
-                .extend(["anyOf", "oneOf", "allOf"].iter().flat_map(|union| items(&schema[union])));
-            level.extend(referent(root, schema));
+/// A reading of all the arguments that fits the schema, if there is one.
+fn fitting_values(schema: &Schema, written: &[Written]) -> Result<Option<Vec<JsonText>>> {
+    let has = |key: &str| written.iter().any(|argument| argument.key == key);
+    'objects: for object in schema.objects()? {
+        if !schema.has_keys(&object, written.len(), has) {
+            continue;
         }
-        level.truncate(256);
+        let mut values = Vec::new();
+        for Written { key, text } in written {
+            let schemas = schema.property(&object, key)?;
+            match (unquoted_json(text), JsonText::string(text)) {
+                (Some(json), _) if schema.fits(&schemas, &json.value)? => values.push(json),
+                (_, string) if schema.fits(&schemas, &string.value)? => values.push(string),
+                _ => continue 'objects,
+            }
+        }
+        return Ok(Some(values));
     }
-    types
+    Ok(None)
 }
 
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
+/// Goes by types alone, for a call that does not fit its schema.
+fn likely_value(schema: &Schema, Written { key, text }: &Written) -> JsonText {
+    let mut types = Vec::new();
+    for object in schema.objects().unwrap_or_default() {
+        let variants = schema.property(&object, key).and_then(|all| schema.variants(&all));
+        types.extend(variants.iter().flatten().map(|variant| plain_type(variant.kind)));
+    }
+    let may_be_text = types.contains(&"string");
+    let json = unquoted_json(match text.trim() {
+        // Templates print scalars as Python does, and models copy that.
+        "True" if !may_be_text => "true",
+        "False" if !may_be_text => "false",
+        "None" if !may_be_text => "null",
+        json => json,
+    });
+    json.filter(|json| !may_be_text || types.contains(&type_name(&json.value)))
+        .unwrap_or_else(|| JsonText::string(text))
 }
 
-fn referent<'a>(root: &'a Value, schema: &Value) -> Option<&'a Value> {
-    root.pointer(schema["$ref"].as_str()?.strip_prefix('#')?)
+/// The text around one argument in a syntax.
+pub(super) struct Layout {
+    pub before_key: &'static str,
+    pub escape_key: fn(&str) -> String,
+    /// The text between the key and a value of the given JSON type.
+    pub before_value: fn(&str) -> String,
+    pub after_value: &'static str,
 }
 
-/// The grammar of a tool's arguments, in the schema's order. `open` gives the text before a
-/// value from its key and type, and `close` follows it.
-pub(super) fn grammar(
-    grammar: &mut Grammar,
-    tool: &Tool,
-    open: impl Fn(&str, &str) -> String,
-    close: &str,
-) -> String {
-    let root = tool.parameters();
-    let mut sequence = String::new();
-    for (key, schema) in root["properties"].as_object().into_iter().flatten() {
-        let types = types_of(tool, key);
-        let kind = types.iter().copied().find(|&kind| kind != "null").unwrap_or("string");
-        let choices = items(&referent(root, schema).unwrap_or(schema)["enum"]);
-        let choices: Vec<_> =
-            choices.chain(schema.get("const")).filter_map(Value::as_str).collect();
-        let value = if kind != "string" {
-            format!("{} {}", grammar.argument_json(schema, root), grammar.literal(close))
-        } else if choices.is_empty() {
-            grammar.until(close)
-        } else {
-            let each = choices.iter().map(|choice| grammar.literal(&format!("{choice}{close}")));
-            format!("({})", each.collect::<Vec<_>>().join(" | "))
+impl Layout {
+    /// The grammar of a tool's arguments, which come in the schema's order.
+    pub fn grammar(&self, grammar: &mut Grammar, tool: &Tool) -> Result<String> {
+        let schema = grammar.schema(tool.parameters(), Purpose::Tool);
+        let mut choices = Vec::new();
+        for object in schema.objects()? {
+            choices.extend(self.object(grammar, &schema, &object)?);
+        }
+        ensure!(!choices.is_empty(), "no object fits it");
+        Ok(grammar.rule(&choices.join(" | ")))
+    }
+
+    /// `None` if no arguments fit `object`.
+    fn object<'a>(
+        &self,
+        grammar: &mut Grammar,
+        schema: &Schema<'a>,
+        object: &Variant<'a>,
+    ) -> Result<Option<String>> {
+        let properties = schema.properties(object)?;
+        let (least, most) = object.count_range("Properties").into_inner();
+        let limits_keys = object.has("patternProperties") || object.has("propertyNames");
+        if properties.is_empty() && !limits_keys && most > 0 {
+            let others = schema.other_properties(object);
+            let any = self.argument(grammar, schema, r"/[0-9a-zA-Z_.-]+/", &others)?;
+            let most = if most < 100 { most.to_string() } else { String::new() };
+            return Ok(Some(
+                any.map_or_else(String::new, |any| format!("{any}{{{least},{most}}}")),
+            ));
+        }
+        // `rest[n]` is what may follow once `n` arguments are written. Counting stops where the
+        // bounds no longer matter, which for most tools is at zero.
+        let bounded = most < properties.len();
+        let top = if bounded { most } else { least.min(properties.len()) };
+        let mut rest: Vec<_> = (0..=top).map(|n| (n >= least).then(|| grammar::text(""))).collect();
+        for property in properties.iter().rev() {
+            schema.spend(top)?;
+            let key = grammar::text(&(self.escape_key)(property.key));
+            let argument = self.argument(grammar, schema, &key, &property.schemas)?;
+            let from_here = |n: usize| {
+                let after = if n < top {
+                    &rest[n + 1]
+                } else if bounded {
+                    &None
+                } else {
+                    &rest[n]
+                };
+                let written =
+                    argument.as_ref().zip(after.as_ref()).map(|(a, b)| format!("{a} {b}"));
+                let skipped = rest[n].clone().filter(|_| !property.required);
+                let choices: Vec<_> = written.into_iter().chain(skipped).collect();
+                (!choices.is_empty()).then(|| grammar.rule(&choices.join(" | ")))
+            };
+            rest = (0..=top).map(from_here).collect();
+        }
+        Ok(rest.swap_remove(0))
+    }
+
+    /// One argument whose value fits all of `schemas`, or `None` if no value does.
+    fn argument<'a>(
+        &self,
+        grammar: &mut Grammar,
+        schema: &Schema<'a>,
+        key: &str,
+        schemas: &[&'a Value],
+    ) -> Result<Option<String>> {
+        let mut variants = schema.variants(schemas)?;
+        // Types that are announced alike share a rule, since the lexer cannot tell them apart.
+        let announcement = |variant: &Variant| (self.before_value)(plain_type(variant.kind));
+        variants.sort_by_cached_key(announcement);
+        let mut choices = Vec::new();
+        for alike in variants.chunk_by(|a, b| announcement(a) == announcement(b)) {
+            let values = self.values(grammar, schema, alike)?;
+            if !values.is_empty() {
+                let before = grammar.literal(&announcement(&alike[0]));
+                choices.push(format!("{before} ({})", values.join(" | ")));
+            }
+        }
+        let head = format!("{} {key}", grammar.literal(self.before_key));
+        Ok((!choices.is_empty())
+            .then(|| grammar.rule(&format!("{head} ({})", choices.join(" | ")))))
+    }
+
+    /// The ways to write a value that fits one of `variants`, and to end it.
+    fn values<'a>(
+        &self,
+        grammar: &mut Grammar,
+        schema: &Schema<'a>,
+        variants: &[Variant<'a>],
+    ) -> Result<Vec<String>> {
+        let (strings, others): (Vec<_>, Vec<_>) =
+            variants.iter().cloned().partition(|variant| variant.kind == "string");
+        let mut texts = Vec::new();
+        for string in strings.iter().filter(|string| !string.count_range("Length").is_empty()) {
+            match bare_string(schema, string)? {
+                Some(text) => texts.push(text),
+                // Any text includes the JSON of the other types.
+                None => return Ok(vec![grammar.until(self.after_value)]),
+            }
+        }
+        let mut values = Vec::new();
+        if !texts.is_empty() {
+            values.push(grammar.matching_until(&texts.join(" | "), self.after_value));
+        }
+        if let Some(simple) = schema.try_simplify(&others)? {
+            let json = grammar.json(simple, Purpose::Tool);
+            values.push(grammar.between("", &json, self.after_value));
+        }
+        Ok(values)
+    }
+}
+
+/// A terminal expression for the text of `string`, or `None` if any text will do.
+fn bare_string<'a>(schema: &Schema<'a>, string: &Variant<'a>) -> Result<Option<String>> {
+    if let Some(values) = &string.values {
+        return Ok(Some(grammar::one_of(values.iter().filter_map(|value| value.as_str()))));
+    }
+    let found_anywhere = |pattern: &String| {
+        // A schema's pattern may match anywhere in the text, unless it is anchored.
+        let signs = pattern.replace(r"\\", "").replace(r"\^", "").replace(r"\$", "");
+        let signs = signs.replace("[^", "");
+        let padding = |anchors: [&str; 2]| {
+            if anchors.iter().any(|anchor| signs.contains(anchor)) { "" } else { ANY_TEXT }
         };
-        let optional = if items(&root["required"]).any(|name| name == key) { "" } else { "?" };
-        sequence += &format!("({} {value}){optional} ", grammar.literal(&open(key, kind)));
-    }
-    sequence
+        let (before, after) = (padding(["^", r"\A"]), padding(["$", r"\z"]));
+        format!("({before} {} {after})", grammar::regex(pattern))
+    };
+    let mut rules: Vec<_> = schema.patterns(string)?.iter().map(found_anywhere).collect();
+    rules.extend(string.length_pattern().as_deref().map(grammar::regex));
+    Ok((!rules.is_empty()).then(|| format!("({})", rules.join(" & "))))
 }

@@ -1,50 +1,59 @@
 //! DeepSeek V4: `invoke` and `parameter` elements whose tags begin with the `｜DSML｜` marker.
 
-use serde_json::Map;
+use anyhow::Result;
 
-use super::{Calls, Channel, PLAIN, Rule, Syntax, THINK_TAGS, arguments};
+use super::arguments::{self, Layout};
+use super::{
+    Call, Calls, Channel, Delimiters, PLAIN, Rule, Syntax, THINK_TAGS, low_high_or_max, rule,
+};
+use crate::conversation::Tool;
 use crate::grammar::Grammar;
 use crate::stream::Cursor;
-use crate::{ReplyEvent, Tool};
 
 const CALL_TAGS: &[Rule] = &[
-    (Channel::Content, "<｜DSML｜tool_calls>", Channel::Call),
-    (Channel::Call, "</｜DSML｜tool_calls>", Channel::Content),
+    rule(Channel::Content, "<｜DSML｜tool_calls>", Channel::Call),
+    rule(Channel::Call, "</｜DSML｜tool_calls>", Channel::Content),
 ];
 
 pub(crate) const SYNTAX: Syntax = Syntax {
     rules: &[THINK_TAGS, CALL_TAGS],
     calls: Some(Calls {
-        frame: ["<｜DSML｜tool_calls>\n", "", "</｜DSML｜tool_calls>"],
+        list: Delimiters { open: "<｜DSML｜tool_calls>\n", close: "</｜DSML｜tool_calls>" },
+        separator: "",
         parse,
         grammar,
     }),
     stops: &["<｜end▁of▁sentence｜>"],
+    effort: low_high_or_max,
     ..PLAIN
 };
 
-fn parse(text: &mut Cursor, _: &[Tool]) -> Option<Vec<ReplyEvent>> {
+const ARGUMENT: Layout = Layout {
+    before_key: "<｜DSML｜parameter name=\"",
+    escape_key: str::to_owned,
+    before_value: |kind| format!("\" string=\"{}\">", kind == "string"),
+    after_value: "</｜DSML｜parameter>\n",
+};
+
+fn parse(text: &mut Cursor, _: &[Tool]) -> Option<Vec<Call>> {
     let mut calls = Vec::new();
     while text.until("<｜DSML｜invoke name=\"").is_some() {
         let name = text.until("\"")?;
         let mut body = text.split_off("</｜DSML｜invoke>")?;
-        let mut values = Map::new();
+        let mut values = Vec::new();
         while body.until("<｜DSML｜parameter name=\"").is_some() {
             let key = body.until("\"")?;
             let is_string = !body.until(">")?.contains("false");
             let value = body.until("</｜DSML｜parameter>")?;
-            values.insert(key, arguments::stated_value(value, is_string));
+            values.push((key, arguments::stated_value(&value, is_string)));
         }
-        calls.extend(arguments::call(&name, values)?);
+        calls.push(Call::new(&name, values)?);
     }
     Some(calls)
 }
 
-fn grammar(grammar: &mut Grammar, tool: &Tool) -> String {
-    let open = |key: &str, kind: &str| {
-        format!("<｜DSML｜parameter name=\"{key}\" string=\"{}\">", kind == "string")
-    };
-    let values = arguments::grammar(grammar, tool, open, "</｜DSML｜parameter>\n");
+fn grammar(grammar: &mut Grammar, tool: &Tool) -> Result<String> {
+    let values = ARGUMENT.grammar(grammar, tool)?;
     let head = format!("<｜DSML｜invoke name=\"{}\">\n", tool.name());
-    grammar.between(&head, &values, "</｜DSML｜invoke>\n")
+    Ok(grammar.between(&head, &values, "</｜DSML｜invoke>\n"))
 }

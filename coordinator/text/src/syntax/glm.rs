@@ -1,38 +1,53 @@
 //! GLM: `<tool_call>NAME<arg_key>K</arg_key><arg_value>V</arg_value></tool_call>`.
 
-use serde_json::Map;
+use anyhow::Result;
 
-use super::{Calls, PLAIN, Syntax, THINK_TAGS, TOOL_CALL_TAGS, arguments};
+use super::arguments::{self, Layout, Written};
+use super::{Call, Calls, PLAIN, Syntax, THINK_TAGS, TOOL_CALL_TAGS, UNDELIMITED, low_high_or_max};
+use crate::conversation::{Effort, Tool};
 use crate::grammar::Grammar;
 use crate::stream::Cursor;
-use crate::{Effort, ReplyEvent, Tool};
 
+/// GLM-5.2 has two efforts. The others are mapped as its publisher's API maps them.
 pub(crate) const SYNTAX: Syntax = Syntax {
     rules: &[THINK_TAGS, TOOL_CALL_TAGS],
-    calls: Some(Calls { frame: ["", "", ""], parse, grammar }),
+    calls: Some(Calls { list: UNDELIMITED, separator: "", parse, grammar }),
     stops: &["<|endoftext|>", "<|user|>", "<|observation|>"],
-    effort: |effort| (PLAIN.effort)(effort.max(Effort::Low)),
+    effort: |effort| low_high_or_max(effort.max(Effort::High)),
+    least_effort: Effort::Low,
     ..PLAIN
 };
 
-fn parse(text: &mut Cursor, tools: &[Tool]) -> Option<Vec<ReplyEvent>> {
+/// GLM-5.3 has three, and always states one.
+pub(super) const WITH_LOW_EFFORT: Syntax = Syntax {
+    effort: |effort| low_high_or_max(effort.max(Effort::Low)),
+    least_effort: Effort::Minimal,
+    ..SYNTAX
+};
+
+const ARGUMENT: Layout = Layout {
+    before_key: "<arg_key>",
+    escape_key: str::to_owned,
+    before_value: |_| "</arg_key><arg_value>".into(),
+    after_value: "</arg_value>",
+};
+
+fn parse(text: &mut Cursor, tools: &[Tool]) -> Option<Vec<Call>> {
     let first_key = text.until("<arg_key>");
     let mut more = first_key.is_some();
     // The model sometimes closes a value that it never opened.
     let name = first_key.unwrap_or_else(|| text.rest()).replace("</arg_value>", "");
-    let mut values = Map::new();
+    let mut written = Vec::new();
     while more {
         let key = text.until("</arg_key>")?.trim().to_owned();
         text.until("<arg_value>")?;
-        let value = arguments::schema_value(text.until("</arg_value>")?, tools, &name, &key);
-        values.insert(key, value);
+        written.push(Written { key, text: text.until("</arg_value>")? });
         more = text.until("<arg_key>").is_some();
     }
-    arguments::call(&name, values)
+    Some(vec![arguments::typed_call(&name, &written, tools)?])
 }
 
-fn grammar(grammar: &mut Grammar, tool: &Tool) -> String {
-    let open = |key: &str, _: &str| format!("<arg_key>{key}</arg_key><arg_value>");
-    let values = arguments::grammar(grammar, tool, open, "</arg_value>");
-    grammar.between(&format!("<tool_call>{}", tool.name()), &values, "</tool_call>")
+fn grammar(grammar: &mut Grammar, tool: &Tool) -> Result<String> {
+    let values = ARGUMENT.grammar(grammar, tool)?;
+    Ok(grammar.between(&format!("<tool_call>{}", tool.name()), &values, "</tool_call>"))
 }

@@ -1,23 +1,42 @@
 //! The syntaxes whose calls are JSON objects with a name and arguments.
 
-use serde_json::{Map, Value};
+use std::collections::HashMap;
 
-use super::{Calls, Channel, PLAIN, Syntax, THINK_TAGS, TOOL_CALL_TAGS, arguments, qwen};
+use anyhow::Result;
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use super::call::JsonText;
+use super::{
+    Call, Calls, Channel, Delimiters, PLAIN, Syntax, THINK_TAGS, TOOL_CALL_TAGS, UNDELIMITED, qwen,
+    rule,
+};
+use crate::conversation::Tool;
 use crate::grammar::Grammar;
+use crate::schema::Purpose;
 use crate::stream::Cursor;
-use crate::{ReplyEvent, Tool};
 
 /// A list after `<|tool_call|>`, which the model also writes as the plain text `<tool_call>`.
 pub(super) const GRANITE: Syntax = Syntax {
-    rules: &[THINK_TAGS, &[(Channel::Content, "<|tool_call|>", Channel::Call)], TOOL_CALL_TAGS],
-    calls: Some(Calls { frame: ["<|tool_call|>[", ", ", "]"], parse, grammar: plain_object }),
+    rules: &[THINK_TAGS, &[rule(Channel::Content, "<|tool_call|>", Channel::Call)], TOOL_CALL_TAGS],
+    calls: Some(Calls {
+        list: Delimiters { open: "<|tool_call|>[", close: "]" },
+        separator: ", ",
+        parse,
+        grammar: plain_object,
+    }),
     ..PLAIN
 };
 
 /// A list after `[TOOL_CALLS]`.
 pub(super) const MISTRAL: Syntax = Syntax {
-    rules: &[THINK_TAGS, &[(Channel::Content, "[TOOL_CALLS]", Channel::Call)]],
-    calls: Some(Calls { frame: ["[TOOL_CALLS] [", ", ", "]"], parse, grammar: plain_object }),
+    rules: &[THINK_TAGS, &[rule(Channel::Content, "[TOOL_CALLS]", Channel::Call)]],
+    calls: Some(Calls {
+        list: Delimiters { open: "[TOOL_CALLS] [", close: "]" },
+        separator: ", ",
+        parse,
+        grammar: plain_object,
+    }),
     // The template refuses any id that is not nine letters and digits.
     call_id: |id| match id.len() {
         9 if id.bytes().all(|byte| byte.is_ascii_alphanumeric()) => id.to_owned(),
@@ -30,11 +49,12 @@ pub(super) const MISTRAL: Syntax = Syntax {
 pub(super) const TAGGED: Syntax = Syntax {
     rules: &[THINK_TAGS, TOOL_CALL_TAGS],
     calls: Some(Calls {
-        frame: ["", "\n", ""],
+        list: UNDELIMITED,
+        separator: "\n",
         parse,
         grammar: |grammar, tool| {
-            let call = plain_object(grammar, tool);
-            grammar.between("<tool_call>\n", &call, "\n</tool_call>")
+            let call = plain_object(grammar, tool)?;
+            Ok(grammar.between("<tool_call>\n", &call, "\n</tool_call>"))
         },
     }),
     stops: qwen::STOPS,
@@ -45,24 +65,28 @@ pub(super) const TAGGED: Syntax = Syntax {
 pub(super) const INKLING: Syntax = Syntax {
     start: Channel::Framing,
     rules: &[&[
-        (Channel::Framing, "<|content_thinking|>", Channel::Reasoning),
-        (Channel::Framing, "<|content_text|>", Channel::Content),
-        (Channel::Framing, "<|content_invoke_tool_json|>", Channel::Call),
-        (Channel::Reasoning, "<|end_message|>", Channel::Framing),
-        (Channel::Content, "<|end_message|>", Channel::Framing),
-        (Channel::Call, "<|end_message|>", Channel::Framing),
+        rule(Channel::Framing, "<|content_thinking|>", Channel::Reasoning),
+        rule(Channel::Framing, "<|content_text|>", Channel::Content),
+        rule(Channel::Framing, "<|content_invoke_tool_json|>", Channel::Call),
+        rule(Channel::Reasoning, "<|end_message|>", Channel::Framing),
+        rule(Channel::Content, "<|end_message|>", Channel::Framing),
+        rule(Channel::Call, "<|end_message|>", Channel::Framing),
     ]],
-    reasoning: ("<|content_thinking|>", "<|end_message|><|message_model|>"),
-    content: ("<|content_text|>", "<|end_message|>"),
+    reasoning: Delimiters {
+        open: "<|content_thinking|>",
+        close: "<|end_message|><|message_model|>",
+    },
+    content: Delimiters { open: "<|content_text|>", close: "<|end_message|>" },
     calls: Some(Calls {
-        frame: ["", "<|message_model|>", ""],
+        list: UNDELIMITED,
+        separator: "<|message_model|>",
         parse,
         grammar: |grammar, tool| {
             let name = tool.name();
             let head =
                 format!("{name}<|content_invoke_tool_json|>{{\"name\":{},\"args\":", quoted(tool));
-            let values = grammar.arguments_json(tool);
-            grammar.between(&head, &values, "}<|end_message|>")
+            let values = arguments(grammar, tool)?;
+            Ok(grammar.between(&head, &values, "}<|end_message|>"))
         },
     }),
     stops: &["<|content_model_end_sampling|>"],
@@ -74,26 +98,31 @@ fn quoted(tool: &Tool) -> Value {
     tool.name().into()
 }
 
-fn plain_object(grammar: &mut Grammar, tool: &Tool) -> String {
-    let values = grammar.arguments_json(tool);
-    grammar.between(&format!("{{\"name\": {}, \"arguments\": ", quoted(tool)), &values, "}")
+fn arguments(grammar: &mut Grammar, tool: &Tool) -> Result<String> {
+    let schema = grammar.schema(tool.parameters(), Purpose::Tool);
+    Ok(grammar.json(schema.simplify(&schema.objects()?)?, Purpose::Tool))
 }
 
-fn parse(text: &mut Cursor, tools: &[Tool]) -> Option<Vec<ReplyEvent>> {
-    let objects = match text.json()? {
-        Value::Array(objects) => objects,
-        object => vec![object],
-    };
+fn plain_object(grammar: &mut Grammar, tool: &Tool) -> Result<String> {
+    let values = arguments(grammar, tool)?;
+    Ok(grammar.between(&format!("{{\"name\": {}, \"arguments\": ", quoted(tool)), &values, "}"))
+}
+
+fn parse(text: &mut Cursor, tools: &[Tool]) -> Option<Vec<Call>> {
+    let json = text.json()?;
+    let list = if json.starts_with('[') { json } else { format!("[{json}]") };
+    let objects: Vec<HashMap<String, &RawValue>> = serde_json::from_str(&list).ok()?;
     let calls = objects.iter().map(|object| {
-        let keys = ["arguments", "args", "parameters"];
-        let values = match keys.iter().find_map(|key| object.get(key)) {
-            None | Some(Value::Null) => Map::new(),
-            Some(Value::String(nested)) => serde_json::from_str(nested).ok()?,
-            Some(values) => values.as_object()?.clone(),
-        };
+        let field = |key: &str| object.get(key).map(|json| json.get());
+        let given = ["arguments", "args", "parameters"].into_iter().find_map(field);
+        let mut values = JsonText::parse(given.filter(|&json| json != "null").unwrap_or("{}"))?;
+        if let Value::String(nested) = &values.value {
+            values = JsonText::parse(nested)?;
+        }
+        let name: Option<String> = field("name").and_then(|json| serde_json::from_str(json).ok());
         // Granite sometimes leaves the name out, which is no loss if there is only one tool.
-        let sole = (tools.len() == 1 && object.get("arguments").is_some()).then(|| tools[0].name());
-        arguments::call(object["name"].as_str().or(sole)?, values)
+        let sole = (tools.len() == 1 && field("arguments").is_some()).then(|| tools[0].name());
+        Call::with_json(name.as_deref().or(sole)?, values.value.is_object().then_some(values.text)?)
     });
-    Some(calls.collect::<Option<Vec<_>>>()?.concat())
+    calls.collect()
 }

@@ -1,39 +1,49 @@
 //! Kimi K3: `think`, `response` and `tools` elements, between open, close and sep markers.
 
-use serde_json::Map;
+use anyhow::Result;
 
-use super::{Calls, Channel, PLAIN, Rule, Syntax, arguments};
+use super::arguments::{self, Layout};
+use super::call::JsonText;
+use super::{Call, Calls, Channel, Delimiters, PLAIN, Rule, Syntax, rule};
+use crate::conversation::Tool;
 use crate::grammar::Grammar;
 use crate::stream::Cursor;
-use crate::{ReplyEvent, Tool};
-
-pub(crate) use super::arguments::type_name;
 
 const ELEMENTS: &[Rule] = &[
-    (Channel::Reasoning, "<|close|>", Channel::Framing),
-    (Channel::Content, "<|close|>", Channel::Framing),
-    (Channel::Content, "<|open|>tools<|sep|>", Channel::Framing),
-    (Channel::Framing, "<|open|>think<|sep|>", Channel::Reasoning),
-    (Channel::Framing, "<|open|>response<|sep|>", Channel::Content),
-    (Channel::Framing, "<|open|>call", Channel::Call),
-    (Channel::Call, "<|close|>call<|sep|>", Channel::Framing),
+    rule(Channel::Reasoning, "<|close|>", Channel::Framing),
+    rule(Channel::Content, "<|close|>", Channel::Framing),
+    rule(Channel::Content, "<|open|>tools<|sep|>", Channel::Framing),
+    rule(Channel::Framing, "<|open|>think<|sep|>", Channel::Reasoning),
+    rule(Channel::Framing, "<|open|>response<|sep|>", Channel::Content),
+    rule(Channel::Framing, "<|open|>call", Channel::Call),
+    rule(Channel::Call, "<|close|>call<|sep|>", Channel::Framing),
 ];
 
 pub(crate) const SYNTAX: Syntax = Syntax {
     rules: &[ELEMENTS],
-    reasoning: ("<|open|>think<|sep|>", "<|close|>think<|sep|><|open|>response<|sep|>"),
-    content: ("", "<|close|>response<|sep|><|close|>message<|sep|>"),
+    reasoning: Delimiters {
+        open: "<|open|>think<|sep|>",
+        close: "<|close|>think<|sep|><|open|>response<|sep|>",
+    },
+    content: Delimiters { open: "", close: "<|close|>response<|sep|><|close|>message<|sep|>" },
     calls: Some(Calls {
-        frame: [
-            "<|close|>response<|sep|><|open|>tools<|sep|>",
-            "",
-            "<|close|>tools<|sep|><|close|>message<|sep|>",
-        ],
+        list: Delimiters {
+            open: "<|close|>response<|sep|><|open|>tools<|sep|>",
+            close: "<|close|>tools<|sep|><|close|>message<|sep|>",
+        },
+        separator: "",
         parse,
         grammar,
     }),
     stops: &["<|end_of_msg|>"],
     ..PLAIN
+};
+
+const ARGUMENT: Layout = Layout {
+    before_key: "<|open|>argument key=\"",
+    escape_key: escape,
+    before_value: |kind| format!("\" type=\"{kind}\"<|sep|>"),
+    after_value: "<|close|>argument<|sep|>",
 };
 
 pub(crate) fn escape(attribute: &str) -> String {
@@ -45,27 +55,25 @@ fn attribute(tag: &str, key: &str) -> Option<String> {
     Some(value.replace("&quot;", "\"").replace("&amp;", "&"))
 }
 
-fn parse(text: &mut Cursor, _: &[Tool]) -> Option<Vec<ReplyEvent>> {
+fn parse(text: &mut Cursor, _: &[Tool]) -> Option<Vec<Call>> {
     let name = attribute(&text.until("<|sep|>")?, "tool")?;
-    let mut values = Map::new();
+    let mut values = Vec::new();
     while text.until("<|open|>").is_some() {
         let (tag, value) = (text.until("<|sep|>")?, text.until("<|close|>")?);
         text.until("<|sep|>")?;
         if tag.starts_with("json") {
-            return Some(vec![ReplyEvent::ToolCall { name, arguments: value }]);
+            let object = JsonText::parse(&value).filter(|json| json.value.is_object())?;
+            return Some(vec![Call::with_json(&name, object.text)?]);
         }
         let is_string = attribute(&tag, "type").is_none_or(|kind| kind == "string");
-        values.insert(attribute(&tag, "key")?, arguments::stated_value(value, is_string));
+        values.push((attribute(&tag, "key")?, arguments::stated_value(&value, is_string)));
     }
-    arguments::call(&name, values)
+    Some(vec![Call::new(&name, values)?])
 }
 
-fn grammar(grammar: &mut Grammar, tool: &Tool) -> String {
-    let open = |key: &str, kind: &str| {
-        format!("<|open|>argument key=\"{}\" type=\"{kind}\"<|sep|>", escape(key))
-    };
-    let values = arguments::grammar(grammar, tool, open, "<|close|>argument<|sep|>");
+fn grammar(grammar: &mut Grammar, tool: &Tool) -> Result<String> {
+    let values = ARGUMENT.grammar(grammar, tool)?;
     let head = format!("<|open|>call tool=\"{}\" index=\"", escape(tool.name()));
     let head = grammar.between(&head, "/[1-9][0-9]?/", "\"<|sep|>");
-    format!("{head} {values} {}", grammar.literal("<|close|>call<|sep|>"))
+    Ok(format!("{head} {values} {}", grammar.literal("<|close|>call<|sep|>")))
 }

@@ -4,15 +4,20 @@
 //! its delimiters, so neither knows any family.
 
 mod arguments;
+mod call;
 pub(super) mod dsml;
 pub(super) mod glm;
 pub(super) mod json;
 pub(super) mod kimi;
 pub(super) mod qwen;
 
-use super::grammar::Grammar;
-use super::stream::Cursor;
-use super::{Effort, ReplyEvent, Tool};
+use anyhow::Result;
+
+use crate::conversation::{Conversation, Effort, Tool};
+use crate::grammar::Grammar;
+use crate::stream::Cursor;
+
+pub(super) use call::Call;
 
 /// What a stretch of the reply is.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -24,74 +29,106 @@ pub(super) enum Channel {
     Framing,
 }
 
-/// In the first channel, this text is dropped and leads to the second.
-pub(super) type Rule = (Channel, &'static str, Channel);
+/// In the channel `from`, the `delimiter` is dropped and leads to the channel `to`.
+#[derive(Clone, Copy)]
+pub(super) struct Rule {
+    pub from: Channel,
+    pub delimiter: &'static str,
+    pub to: Channel,
+}
+
+const fn rule(from: Channel, delimiter: &'static str, to: Channel) -> Rule {
+    Rule { from, delimiter, to }
+}
+
+/// What a model writes before and after something.
+#[derive(Clone, Copy)]
+pub(super) struct Delimiters {
+    pub open: &'static str,
+    pub close: &'static str,
+}
+
+const UNDELIMITED: Delimiters = Delimiters { open: "", close: "" };
 
 pub(super) struct Syntax {
     /// The channel of a reply whose prompt does not open the reasoning.
     pub start: Channel,
     pub rules: &'static [&'static [Rule]],
-    /// What the model writes before and after its reasoning.
-    pub reasoning: (&'static str, &'static str),
-    /// What it writes before and after its content.
-    pub content: (&'static str, &'static str),
+    pub reasoning: Delimiters,
+    pub content: Delimiters,
     pub calls: Option<Calls>,
     /// Markers that end a turn, whatever the model's config files say.
     pub stops: &'static [&'static str],
     /// The word that the family's template knows for an effort.
     pub effort: fn(Effort) -> Option<&'static str>,
+    /// A lower effort than this turns reasoning off.
+    pub least_effort: Effort,
     /// A call's id in the form that the template accepts.
     pub call_id: fn(&str) -> String,
 }
 
 pub(super) struct Calls {
-    /// What comes before the first call, between two, and after the last.
-    pub frame: [&'static str; 3],
+    /// The text around all the calls of a reply.
+    pub list: Delimiters,
+    pub separator: &'static str,
     /// Reads the text of the `Call` channel, leaving in the cursor what is not part of a call.
-    pub parse: fn(&mut Cursor, &[Tool]) -> Option<Vec<ReplyEvent>>,
+    pub parse: fn(&mut Cursor, &[Tool]) -> Option<Vec<Call>>,
     /// The grammar expression for one call of a tool.
-    pub grammar: fn(&mut Grammar, &Tool) -> String,
+    pub grammar: fn(&mut Grammar, &Tool) -> Result<String>,
 }
 
 const THINK_TAGS: &[Rule] = &[
-    (Channel::Content, "<think>", Channel::Reasoning),
-    (Channel::Reasoning, "</think>", Channel::Content),
-    (Channel::Content, "</think>", Channel::Content),
+    rule(Channel::Content, "<think>", Channel::Reasoning),
+    rule(Channel::Reasoning, "</think>", Channel::Content),
+    rule(Channel::Content, "</think>", Channel::Content),
 ];
 
 const TOOL_CALL_TAGS: &[Rule] = &[
-    (Channel::Content, "<tool_call>", Channel::Call),
-    (Channel::Call, "</tool_call>", Channel::Content),
+    rule(Channel::Content, "<tool_call>", Channel::Call),
+    rule(Channel::Call, "</tool_call>", Channel::Content),
     // Models sometimes forget to close a call.
-    (Channel::Call, "<tool_call>", Channel::Call),
+    rule(Channel::Call, "<tool_call>", Channel::Call),
 ];
+
+/// The nearest of three levels of effort.
+pub(super) fn low_high_or_max(effort: Effort) -> Option<&'static str> {
+    match effort {
+        Effort::None => None,
+        Effort::Minimal | Effort::Low => Some("low"),
+        Effort::Medium | Effort::High => Some("high"),
+        Effort::Max => Some("max"),
+    }
+}
 
 /// A reply without tool calls.
 pub(super) const PLAIN: Syntax = Syntax {
     start: Channel::Content,
     rules: &[THINK_TAGS],
-    reasoning: ("<think>", "</think>"),
-    content: ("", ""),
+    reasoning: Delimiters { open: "<think>", close: "</think>" },
+    content: UNDELIMITED,
     calls: None,
     stops: &["<|im_end|>"],
     effort: |effort| (effort != Effort::None).then(|| effort.as_str()),
+    least_effort: Effort::Minimal,
     call_id: str::to_owned,
 };
 
 impl Syntax {
     /// Recognises the syntax by what the template writes, which also holds for a fine-tune.
     pub fn of_template(source: &str) -> &'static Self {
+        let knows_low_effort = source.contains("'low'") || source.contains("\"low\"");
+        let glm = if knows_low_effort { &glm::WITH_LOW_EFFORT } else { &glm::SYNTAX };
         let signs: [(_, &'static Self); 8] = [
-            ("<arg_key>", &glm::SYNTAX),
+            ("<arg_key>", glm),
             ("<function=", &qwen::SYNTAX),
             ("｜DSML｜", &dsml::SYNTAX),
             ("<|message_model|>", &json::INKLING),
             ("[TOOL_CALLS]", &json::MISTRAL),
             ("<|tool_call|>", &json::GRANITE),
             ("<tool_call>", &json::TAGGED),
-            ("<|observation|>", &glm::SYNTAX),
+            ("<|observation|>", glm),
         ];
-        signs.into_iter().find(|(sign, _)| source.contains(sign)).map_or(&PLAIN, |found| found.1)
+        signs.into_iter().find(|(sign, _)| source.contains(sign)).map_or(&PLAIN, |(_, it)| it)
     }
 
     pub fn rules(&self) -> impl Iterator<Item = Rule> {
@@ -100,6 +137,12 @@ impl Syntax {
 
     /// The text that begins a call.
     pub fn call_opener(&self) -> &'static str {
-        self.rules().find(|rule| rule.2 == Channel::Call).map_or("", |rule| rule.1)
+        self.rules().find(|rule| rule.to == Channel::Call).map_or("", |rule| rule.delimiter)
+    }
+
+    /// Whether the reply to `conversation` may reason.
+    pub fn thinks(&self, conversation: &Conversation) -> bool {
+        conversation.thinking != Some(false)
+            && conversation.effort.is_none_or(|effort| effort >= self.least_effort)
     }
 }

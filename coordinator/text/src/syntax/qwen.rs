@@ -1,17 +1,18 @@
 //! Qwen 3.5 and later: `<tool_call><function=NAME><parameter=K>V</parameter>…`, a tag a line.
 
-use serde_json::Map;
+use anyhow::Result;
 
-use super::{Calls, PLAIN, Syntax, THINK_TAGS, TOOL_CALL_TAGS, arguments};
+use super::arguments::{self, Layout, Written};
+use super::{Call, Calls, PLAIN, Syntax, THINK_TAGS, TOOL_CALL_TAGS, UNDELIMITED};
+use crate::conversation::{Effort, Tool};
 use crate::grammar::Grammar;
 use crate::stream::Cursor;
-use crate::{Effort, ReplyEvent, Tool};
 
 pub(super) const STOPS: &[&str] = &["<|im_end|>", "<|endoftext|>"];
 
 pub(super) const SYNTAX: Syntax = Syntax {
     rules: &[THINK_TAGS, TOOL_CALL_TAGS],
-    calls: Some(Calls { frame: ["", "\n", ""], parse, grammar }),
+    calls: Some(Calls { list: UNDELIMITED, separator: "\n", parse, grammar }),
     stops: STOPS,
     effort: |effort| match effort {
         Effort::None => None,
@@ -22,25 +23,37 @@ pub(super) const SYNTAX: Syntax = Syntax {
     ..PLAIN
 };
 
-fn parse(text: &mut Cursor, tools: &[Tool]) -> Option<Vec<ReplyEvent>> {
+const ARGUMENT: Layout = Layout {
+    before_key: "<parameter=",
+    escape_key: str::to_owned,
+    before_value: |_| ">\n".into(),
+    after_value: "\n</parameter>\n",
+};
+
+fn parse(text: &mut Cursor, tools: &[Tool]) -> Option<Vec<Call>> {
     text.until("<function=")?;
     let name = text.until(">")?;
-    let mut values = Map::new();
+    let mut written = Vec::new();
     while text.until("<parameter=").is_some() {
         let key = text.until(">")?;
-        let padded = text.until("</parameter>")?;
+        let mut padded = text.until("</parameter>")?;
+        // The tag is plain text, so a value may quote it.
+        while !text.comes_next("<parameter=")
+            && !text.comes_next("</function>")
+            && !padded.ends_with('\n')
+            && let Some(more) = text.until("</parameter>")
+        {
+            padded += &format!("</parameter>{more}");
+        }
         let value = padded.strip_prefix('\n').unwrap_or(&padded);
-        let value = value.strip_suffix('\n').unwrap_or(value).to_owned();
-        let value = arguments::schema_value(value, tools, &name, &key);
-        values.insert(key, value);
+        written.push(Written { key, text: value.strip_suffix('\n').unwrap_or(value).to_owned() });
     }
     text.until("</function>")?;
-    arguments::call(&name, values)
+    Some(vec![arguments::typed_call(&name, &written, tools)?])
 }
 
-fn grammar(grammar: &mut Grammar, tool: &Tool) -> String {
-    let open = |key: &str, _: &str| format!("<parameter={key}>\n");
-    let values = arguments::grammar(grammar, tool, open, "\n</parameter>\n");
+fn grammar(grammar: &mut Grammar, tool: &Tool) -> Result<String> {
+    let values = ARGUMENT.grammar(grammar, tool)?;
     let head = format!("<tool_call>\n<function={}>\n", tool.name());
-    grammar.between(&head, &values, "</function>\n</tool_call>")
+    Ok(grammar.between(&head, &values, "</function>\n</tool_call>"))
 }

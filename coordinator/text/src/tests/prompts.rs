@@ -75,7 +75,8 @@ fn kimi_matches_the_reference_ids() {
     let expected: Value = coli_host::json::read(&fixture("kimi-k3/expected.json")).unwrap();
     for case in expected["tokenizer_cases"].as_array().unwrap() {
         let text = case["text"].as_str().unwrap();
-        let ids = model.vocabulary.encode_prompt(&model.vocabulary.quote(text)).unwrap();
+        let (quoted, mut ids) = (model.vocabulary.quote(text), Vec::new());
+        model.vocabulary.encode(&quoted, Source::Quoted, usize::MAX, &mut ids).unwrap();
         assert_eq!((json!(ids), &*model.decode(&ids)), (case["ids"].clone(), text));
     }
     for case in expected["chat_cases"].as_array().unwrap() {
@@ -289,8 +290,9 @@ fn a_sentencepiece_vocabulary_has_its_bos_spaces_and_bytes() {
 #[test]
 fn a_huge_text_is_sized_from_its_beginning() {
     let (model, text) = (glm(), "é ".repeat(10_000_000));
-    assert_eq!(model.far_too_long(&[&text], 4096), Some(text.len()));
-    assert_eq!(model.far_too_long(&[&text[..9000]], 4096), None);
+    let error = model.encode_within(&text, 4096).unwrap_err();
+    assert_eq!(error.downcast_ref(), Some(&TooLong { tokens: text.len(), context: 4096 }));
+    assert_eq!(model.encode_within(&text[..9000], 4096).unwrap().len(), 9000);
 }
 
 #[test]

@@ -3,7 +3,7 @@
 //! A byte that is a visible Latin-1 character stands for itself. The 68 others take the
 //! characters from U+0100 up, in order.
 
-pub(super) fn encode(bytes: &[u8]) -> String {
+pub(crate) fn encode(bytes: &[u8]) -> String {
     let code = |byte: u8| match u32::from(byte) {
         byte @ 0..=0x20 => 0x100 + byte,
         byte @ 0x7f..=0xa0 => 0x121 + (byte - 0x7f),

@@ -14,14 +14,13 @@ use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
 use tokenizers::{AddedToken, SplitDelimiterBehavior, Tokenizer};
 
 use super::byte_alphabet;
-use super::vocabulary::Vocabulary;
 
 /// This many special ids follow the ranks.
 const SPECIAL_IDS: u32 = 256;
 
 /// Reads the ranks at `path`; `settings` is `tokenizer_config.json`, which names the special ids.
-pub(super) fn read(path: &Path, settings: &Value) -> Result<Vocabulary> {
-    let text = coli_host::json::read_text(path)?;
+pub(super) fn read(path: &Path, settings: &Value) -> Result<Tokenizer> {
+    let text = coli_host::text::read(path)?;
     let lines = text.lines().enumerate().filter(|(_, line)| !line.trim().is_empty());
     let ranks = lines.map(|(index, line)| {
         parse_rank(line).with_context(|| {
@@ -31,7 +30,6 @@ pub(super) fn read(path: &Path, settings: &Value) -> Result<Vocabulary> {
     });
     build(&ranks.collect::<Result<_>>()?, settings)
         .map_err(|error| anyhow!("{error}"))
-        .and_then(Vocabulary::new)
         .with_context(|| format!("cannot use {}", path.display()))
 }
 

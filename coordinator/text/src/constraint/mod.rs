@@ -1,0 +1,115 @@
+//! Token masks that hold a reply to a grammar and to a reasoning budget.
+
+mod budget;
+mod gbnf;
+mod reply_grammar;
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Matcher, ParserFactory};
+
+use crate::sampling::TokenMask;
+use crate::vocabulary::Vocabulary;
+
+pub(crate) use budget::ReasoningBudget;
+pub(crate) use reply_grammar::{for_chat, for_completion};
+
+/// llguidance compiles by recursion, as deep as a grammar's rules are chained. The limits on
+/// schemas and grammars keep that within this stack, of which only the used pages take memory.
+const COMPILER_STACK: usize = 256 << 20;
+
+/// Indexes the vocabulary for grammars. That is slow, so it is done once, when first needed.
+pub(crate) fn index(vocabulary: &Vocabulary, stop_ids: &[u32]) -> Result<ParserFactory> {
+    ensure!(!stop_ids.is_empty(), "the model has no stop token, so a format cannot be enforced");
+    let words: Vec<_> = (0..vocabulary.size())
+        .map(|id| {
+            let mut bytes = vocabulary.bytes(id);
+            if vocabulary.is_marker(id) || stop_ids.contains(&id) {
+                bytes.insert(0, TokTrie::SPECIAL_TOKEN_MARKER);
+            }
+            bytes
+        })
+        .collect();
+    let trie = TokTrie::from(&TokRxInfo::new(vocabulary.size(), stop_ids[0]), &words);
+    let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(stop_ids)));
+    let mut factory = ParserFactory::new_simple(&tokens)?;
+    let limits = factory.quiet().limits_mut();
+    limits.verbose_errors = false;
+    // Any optional property may come next, and the defaults give up at a few hundred of them.
+    limits.max_items_in_row = 40_000;
+    limits.step_max_items = 2_000_000;
+    limits.step_lexer_fuel = 2_000_000;
+    Ok(factory)
+}
+
+/// Writes a grammar and compiles it. What fails even at the first token fails here, where the
+/// request can still be refused.
+pub(crate) fn compile(
+    factory: &ParserFactory,
+    write: impl FnOnce() -> Result<TopLevelGrammar> + Send,
+) -> Result<Matcher> {
+    let compile = || {
+        let mut matcher = Matcher::new(factory.create_parser(write()?));
+        matcher.compute_mask_or_eos().map_err(|error| {
+            let cause = cause(&error);
+            anyhow!("the format cannot be enforced: {cause}; mend or simplify that part of it")
+        })?;
+        Ok(matcher)
+    };
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().stack_size(COMPILER_STACK);
+        let compiled = thread.spawn_scoped(scope, compile)?.join();
+        compiled.ok().context("the format cannot be enforced; simplify it")?
+    })
+}
+
+/// Follows one reply. Once its grammar is complete, only stop tokens are allowed.
+#[derive(Clone)]
+pub struct Constraint {
+    pub(crate) grammar: Option<Matcher>,
+    pub(crate) budget: Option<ReasoningBudget>,
+    pub(crate) valid_tokens: Arc<TokenMask>,
+    pub(crate) stop_ids: Arc<[u32]>,
+}
+
+impl Constraint {
+    /// The tokens that may come next.
+    pub fn mask(&mut self) -> Result<TokenMask> {
+        let allowed = match &mut self.grammar {
+            Some(grammar) => {
+                let allowed = grammar.compute_mask_or_eos().map_err(gave_up)?;
+                TokenMask::from_words(allowed.as_slice().to_vec())
+            }
+            None => TokenMask::clone(&self.valid_tokens),
+        };
+        Ok(self.budget.as_ref().and_then(|budget| budget.narrow(&allowed)).unwrap_or(allowed))
+    }
+
+    /// Moves past a token that the last mask allowed.
+    pub fn accept(&mut self, token: u32) -> Result<()> {
+        if self.stop_ids.contains(&token) {
+            return Ok(());
+        }
+        if let Some(budget) = &mut self.budget {
+            budget.accept(token);
+        }
+        self.grammar
+            .as_mut()
+            .map_or(Ok(()), |grammar| grammar.consume_token(token).map_err(gave_up))
+    }
+}
+
+fn gave_up(error: anyhow::Error) -> anyhow::Error {
+    anyhow!("cannot hold the reply to its format: {}", cause(&error))
+}
+
+/// One line of llguidance's error. The others quote a grammar that the client may never have seen.
+fn cause(error: &anyhow::Error) -> String {
+    let text = error.to_string();
+    let line = text.lines().find_map(|line| line.strip_prefix("error: ")).or(text.lines().next());
+    let line = line.unwrap_or_default();
+    line.rsplit_once("JSON schema: ").map_or(line, |(_, cause)| cause).chars().take(300).collect()
+}

@@ -1,0 +1,76 @@
+//! What a chat template shows of itself when it renders small conversations.
+
+use super::jinja::Template;
+use crate::conversation::{ConversationDraft, Message, Role, Tool};
+use crate::syntax::Syntax;
+use crate::vocabulary::{Piece, Vocabulary};
+
+/// The content of every message, which no template writes by itself.
+const CONTENT: &str = "q7z";
+
+pub(super) struct Probe<'a> {
+    pub template: &'a Template,
+    pub vocabulary: &'a Vocabulary,
+    pub syntax: &'a Syntax,
+}
+
+impl Probe<'_> {
+    /// The empty text stands for a conversation that the template refuses.
+    fn render(&self, roles: &[Role], with_tool: bool) -> String {
+        let parameters = serde_json::json!({ "type": "object", "properties": {} });
+        let tool = serde_json::json!({ "name": "f", "description": "", "parameters": parameters });
+        let draft = ConversationDraft {
+            messages: roles.iter().map(|&role| Message::new(role, CONTENT)).collect(),
+            tools: Tool::new(tool).into_iter().filter(|_| with_tool).collect(),
+            ..Default::default()
+        };
+        let render =
+            |conversation| self.template.render(&conversation, self.vocabulary, self.syntax);
+        draft.check().and_then(render).unwrap_or_default()
+    }
+
+    /// The marker that follows an assistant's content.
+    pub fn end_of_turn(&self) -> Option<u32> {
+        let text = self.render(&[Role::User, Role::Assistant, Role::User], false);
+        match self.vocabulary.pieces(text.split(CONTENT).nth(2)?.trim_start()).first()? {
+            // Where the syntax closes content with a marker, more messages may follow in the turn.
+            Piece::Marker { id, .. } if self.syntax.content.close.is_empty() => Some(*id),
+            _ => None,
+        }
+    }
+
+    /// The role markers that are plain text to the vocabulary, such as `[INST]` or `USER:`.
+    pub fn plain_role_markers(&self) -> Vec<String> {
+        let text = self.render(&[Role::System, Role::User, Role::Assistant, Role::User], false);
+        let is_tag = |word: &&str| {
+            word.starts_with(['<', '[']) && word.ends_with(['>', ']']) && !word.contains("think>")
+        };
+        let mut markers = Vec::new();
+        for piece in text.split(CONTENT).flat_map(|between| self.vocabulary.pieces(between)) {
+            let Piece::Text(plain) = piece else { continue };
+            markers.extend(plain.split_whitespace().filter(is_tag));
+            let last_line = plain.trim_end().lines().last().map(str::trim);
+            markers.extend(last_line.filter(|line| line.ends_with(':')));
+        }
+        markers.retain(|marker| marker.contains(char::is_alphabetic));
+        markers.into_iter().map(str::to_owned).collect()
+    }
+
+    /// The sentences on how to call tools, if the template has them only in its default system
+    /// prompt, as Granite's does. Without them the model writes calls that cannot be parsed.
+    pub fn call_instructions(&self) -> Option<String> {
+        let opener = self.syntax.call_opener();
+        if self.render(&[Role::System, Role::User], true).contains(opener) {
+            return None;
+        }
+        let [plain, with_tool] = [false, true].map(|tool| self.render(&[Role::User], tool));
+        let shared = plain.bytes().zip(with_tool.bytes()).take_while(|(a, b)| a == b).count();
+        let sentence = with_tool[..with_tool.floor_char_boundary(shared)].rfind(['.', '\n', '>']);
+        let pieces = self.vocabulary.pieces(&with_tool[sentence.map_or(0, |at| at + 1)..]);
+        let text = pieces.into_iter().map_while(|piece| match piece {
+            Piece::Text(text) => Some(text),
+            Piece::Marker { spelling, .. } => (spelling == opener).then_some(spelling),
+        });
+        Some(text.collect::<String>().trim().to_owned()).filter(|text| text.contains(opener))
+    }
+}
