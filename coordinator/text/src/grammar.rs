@@ -84,8 +84,7 @@ impl<'a> Grammar<'a> {
         // The lexer is greedy, so text that begins `end` must be in one lexeme with the value.
         match &self.vocabulary.pieces(end)[..] {
             [Piece::Text(end)] => {
-                let holds_end = format!("({ANY_TEXT} {} {ANY_TEXT})", text(end.trim()));
-                self.terminal(&format!("(({value}) & ~{holds_end}) {}", text(end)))
+                self.terminal(&format!("(({value}) & {}) {}", without(end.trim()), text(end)))
             }
             [Piece::Text(start), rest @ ..] => {
                 format!(
@@ -124,6 +123,20 @@ pub(crate) fn one_of<'a>(texts: impl Iterator<Item = &'a str>) -> String {
 /// Text that `pattern` matches from end to end. As in JSON Schema, `\d` and `\w` are ASCII.
 pub(crate) fn regex(pattern: &str) -> String {
     format!("/(?:{})/", regex_to_lark(pattern, "dw"))
+}
+
+/// Text that does not hold `tag`, whose first character is not repeated in it.
+///
+/// Lark's `~` says the same, but llguidance then searches every length that a value may have to
+/// find that a text with the tag is a dead end.
+fn without(tag: &str) -> String {
+    let mut codes = tag.chars().map(|character| format!(r"\x{{{:x}}}", u32::from(character)));
+    let first = codes.next().unwrap_or_default();
+    let not_the_rest = codes.rev().fold(None, |later: Option<String>, code| {
+        let goes_on = later.map(|later| format!("|{code}{later}")).unwrap_or_default();
+        Some(format!("([^{first}{code}][^{first}]*{goes_on})?"))
+    });
+    format!("/[^{first}]*({first}{})*/", not_the_rest.unwrap_or_default())
 }
 
 fn symbols(pieces: &[Piece]) -> String {

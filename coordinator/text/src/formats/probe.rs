@@ -7,6 +7,8 @@ use crate::vocabulary::{Piece, Vocabulary};
 
 /// The content of every message, which no template writes by itself.
 const CONTENT: &str = "q7z";
+/// A longer line that ends with a colon is a sentence, and not a label such as `### Response:`.
+const MAX_LABEL: usize = 20;
 
 pub(super) struct Probe<'a> {
     pub template: &'a Template,
@@ -50,7 +52,7 @@ impl Probe<'_> {
             let Piece::Text(plain) = piece else { continue };
             markers.extend(plain.split_whitespace().filter(is_tag));
             let last_line = plain.trim_end().lines().last().map(str::trim);
-            markers.extend(last_line.filter(|line| line.ends_with(':')));
+            markers.extend(last_line.filter(|line| line.ends_with(':') && line.len() <= MAX_LABEL));
         }
         markers.retain(|marker| marker.contains(char::is_alphabetic));
         markers.into_iter().map(str::to_owned).collect()

@@ -87,8 +87,8 @@ impl Variant<'_> {
     }
 }
 
-/// llguidance knows these formats too, but only for strings in quotes.
-fn format_pattern(format: &str) -> Option<String> {
+/// The regex of a `format`. llguidance has its own, but only for strings in quotes.
+pub(super) fn format_pattern(format: &str) -> Option<String> {
     let year = r"(\d{3}[1-9]|\d\d[1-9]0|\d[1-9]00|[1-9]000)";
     let leap_year = r"(\d\d(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)";
     let day = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)";

@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
+use super::strings::format_pattern;
 use super::{Schema, Variant, type_name};
 
 /// `not` can lead back to its own schema, so the depth needs a limit of its own.
@@ -48,8 +49,10 @@ impl<'a> Schema<'a> {
             Value::Number(number) => fits &= number.as_f64().is_some_and(|x| in_range(branch, x)),
             Value::String(text) => {
                 fits &= branch.count_range("Length").contains(&text.chars().count());
-                for pattern in branch.stated("pattern").filter_map(Value::as_str) {
-                    fits = fits && self.finds(pattern, text)? != Some(false);
+                let stated = |keyword| branch.stated(keyword).filter_map(Value::as_str);
+                let formats = stated("format").filter_map(format_pattern);
+                for pattern in stated("pattern").map(str::to_owned).chain(formats) {
+                    fits = fits && self.finds(&pattern, text)? != Some(false);
                 }
             }
             Value::Array(entries) => {

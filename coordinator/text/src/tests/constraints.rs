@@ -1,40 +1,8 @@
 use super::*;
-use crate::sampling::Sampler;
 
-fn constrain(model: &TextModel, draft: ConversationDraft) -> Result<Constraint> {
-    let conversation = draft.check()?;
-    Ok(model.constraint(&conversation, &model.render(&conversation)?)?.unwrap())
-}
-
-/// Whether the constraint lets the model write `text` and stop.
-fn admits(model: &TextModel, draft: ConversationDraft, text: &str) -> bool {
-    let mut constraint = constrain(model, draft).unwrap();
-    let mut tokens = model.encode(text).unwrap().into_iter().chain([model.stop_ids()[0]]);
-    tokens.all(|token| constraint.mask().unwrap().allows(token) && constraint.accept(token).is_ok())
-}
-
-/// The reply of a model that writes noise, with a taste for markers and for closing things.
-fn babble(model: &TextModel, draft: ConversationDraft, seed: u64) -> Option<Reply> {
-    let mut constraint = constrain(model, draft.clone()).unwrap();
-    let ends = |id| model.vocabulary.is_marker(id) || b"\"]},".contains(&model.token_bytes(id)[0]);
-    let logits: Vec<_> =
-        (0..model.vocabulary.size()).map(|id| if ends(id) { 4.0 } else { 0.0 }).collect();
-    let mut sampler =
-        Sampler::new(Params { seed: Some(seed), top_p: 1.0, ..Params::default() }, &[]);
-    let mut tokens = Vec::new();
-    while tokens.len() < 200 {
-        let token = sampler.sample(&logits, Some(&constraint.mask().unwrap())).unwrap().token;
-        constraint.accept(token).unwrap();
-        if model.stop_ids().contains(&token) {
-            return Some(parse(model, draft, &tokens));
-        }
-        tokens.push(token);
-    }
-    None
-}
-
-fn with_schema(schema: Value) -> ConversationDraft {
-    ConversationDraft { response_format: ResponseFormat::JsonSchema(schema), ..question() }
+fn babbled(model: &TextModel, draft: ConversationDraft, seed: u64) -> Reply {
+    let tokens = babble(model, constrain(model, draft.clone()).unwrap(), seed, 4.0).unwrap();
+    parse(model, draft, &tokens)
 }
 
 #[test]
@@ -86,12 +54,12 @@ fn whatever_a_constrained_model_writes_parses() {
     };
     for Family { name, model, .. } in families() {
         for seed in 0..3 {
-            let reply = babble(&model, calling.clone(), seed).expect(name);
+            let reply = babbled(&model, calling.clone(), seed);
             assert!(
                 matches!(&reply.calls[..], [(tool, v)] if tool == "set" && fits(v)),
                 "{name} {reply:?}"
             );
-            let reply = babble(&model, with_schema(object.clone()), seed).expect(name);
+            let reply = babbled(&model, with_schema(object.clone()), seed);
             assert!(fits(&serde_json::from_str(&reply.content).unwrap()), "{name} {reply:?}");
         }
     }
@@ -100,6 +68,101 @@ fn whatever_a_constrained_model_writes_parses() {
 #[test]
 fn an_unsupported_keyword_is_named() {
     let schema = json!({ "type": "array", "uniqueItems": true });
-    let error = constrain(&granite(), with_schema(schema)).err().unwrap().to_string();
+    let error = refusal(&granite(), with_schema(schema));
     assert!(error.contains("uniqueItems") && !error.contains("rule0"), "{error}");
+}
+
+fn with_format(response_format: ResponseFormat) -> ConversationDraft {
+    ConversationDraft { response_format, ..question() }
+}
+
+#[test]
+fn regexes_choices_and_grammars_bind_chats_and_raw_completions() {
+    let gbnf = "# Sums\nroot ::= term (\"+\" term)*\nterm ::= [0-9]{1,2} ws |\n  \"(\" root \")\"\n\
+        ws ::= | \"\\x20\"";
+    let lark = "start: term (\"+\" term)*\nterm: /[0-9]{1,2} ?/ | \"(\" start \")\"";
+    let formats = [
+        ResponseFormat::Regex(r"\(\d \+\d+\)|a/b".into()),
+        ResponseFormat::Choice(vec!["(1 +23)".into(), "(1".into()]),
+        ResponseFormat::Grammar(gbnf.into()),
+        ResponseFormat::Grammar(lark.into()),
+    ];
+    for Family { name, model, reply: [think, open, ..], content_end, .. } in families() {
+        for format in &formats {
+            let chat = |text| {
+                let reply = format!("{think}{open}{text}{content_end}");
+                admits(&model, with_format(format.clone()), &reply)
+            };
+            assert!(chat("(1 +23)") && !chat("(1 +23"), "{name} {format:?}");
+        }
+    }
+    let model = granite();
+    for format in &formats {
+        let raw = |text| follows(&model, model.raw_constraint(format).unwrap().unwrap(), text);
+        assert!(raw("(1 +23)") && !raw("(1 +23))"), "{format:?}");
+    }
+}
+
+#[test]
+fn a_faulty_regex_or_grammar_is_refused_with_its_cause() {
+    let grammar = |source: &str| ResponseFormat::Grammar(source.into());
+    let cases = [
+        (ResponseFormat::Regex("a)(b".into()), "unopened group"),
+        (ResponseFormat::Choice(Vec::new()), "empty"),
+        (grammar("root ::= item"), "no rule item"),
+        (grammar("root ::= \"a\"\nb ::= [a-"), "line 2"),
+        (grammar("start: item"), "item"),
+        (grammar(&"x".repeat(70_000)), "at most"),
+    ];
+    for (format, cause) in cases {
+        let error = refusal(&granite(), with_format(format));
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn a_long_chain_of_rules_does_not_overflow_the_stack() {
+    let rules: String = (0..2000).map(|n| format!("r{n}::=r{}\n", n + 1)).collect();
+    let format = ResponseFormat::Grammar(format!("root::=r0\n{rules}r2000::=\"a\" root?"));
+    assert!(admits(&granite(), with_format(format), "aa"));
+}
+
+/// The reply of a model that writes `wish` for as long as it may, and the first allowed token when
+/// it may not.
+fn insisting(model: &TextModel, draft: ConversationDraft, wish: &str) -> Reply {
+    let mut constraint = constrain(model, draft.clone()).unwrap();
+    let tokens = model.encode(wish).unwrap().into_iter().map(|wished| {
+        let mask = constraint.mask().unwrap();
+        let mut ids = [wished].into_iter().chain(0..model.vocabulary.size());
+        let token = ids.find(|&id| mask.allows(id)).unwrap();
+        constraint.accept(token).unwrap();
+        token
+    });
+    parse(model, draft, &tokens.collect::<Vec<_>>())
+}
+
+#[test]
+fn reasoning_is_closed_when_its_budget_is_spent() {
+    let budget = |tokens| ConversationDraft { reasoning_budget: Some(tokens), ..question() };
+    let zs = "z".repeat(40);
+    let cases =
+        [(glm(), ""), (kimi(), ""), (granite(), "<think>"), (signed("<|end|>", "", "<think>"), "")];
+    for (model, open) in cases {
+        let reply = insisting(&model, budget(5), &format!("{open}{zs}"));
+        assert!(reply.reasoning == "zzzzz" && reply.content.starts_with("zz"), "{reply:?}");
+    }
+    let early = insisting(&glm(), budget(5), &format!("z</think>{zs}"));
+    assert_eq!((&*early.reasoning, early.content), ("z", zs));
+
+    let bound =
+        ConversationDraft { response_format: ResponseFormat::Regex("y".into()), ..budget(1) };
+    let reply = insisting(&glm(), bound, "é</think>y");
+    assert_eq!((&*reply.reasoning, &*reply.content), ("é", "y"));
+}
+
+#[test]
+fn a_model_told_not_to_reason_cannot_begin_to() {
+    let direct = ConversationDraft { thinking: Some(false), ..question() };
+    let reply = insisting(&granite(), direct, "<think>zzz");
+    assert_eq!((&*reply.reasoning, &*reply.content), ("", "zz"));
 }

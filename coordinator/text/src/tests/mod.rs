@@ -3,12 +3,14 @@
 mod constraints;
 mod prompts;
 mod replies;
+mod schemas;
 
 use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
 use super::*;
+use crate::sampling::Sampler;
 use crate::vocabulary::{Source, byte_alphabet};
 
 fn fixture(name: &str) -> PathBuf {
@@ -281,4 +283,46 @@ fn parse(model: &TextModel, draft: ConversationDraft, tokens: &[u32]) -> Reply {
     let conversation = draft.check().unwrap();
     let prompt = model.render(&conversation).unwrap();
     gather(model.reply_parser(&conversation, &prompt, Vec::new()), tokens)
+}
+
+fn constrain(model: &TextModel, draft: ConversationDraft) -> Result<Constraint> {
+    let conversation = draft.check()?;
+    Ok(model.constraint(&conversation, &model.render(&conversation)?)?.unwrap())
+}
+
+/// Whether the constraint lets the model write `text` and stop.
+fn admits(model: &TextModel, draft: ConversationDraft, text: &str) -> bool {
+    follows(model, constrain(model, draft).unwrap(), text)
+}
+
+fn follows(model: &TextModel, mut constraint: Constraint, text: &str) -> bool {
+    let mut tokens = model.encode(text).unwrap().into_iter().chain([model.stop_ids()[0]]);
+    tokens.all(|token| constraint.mask().unwrap().allows(token) && constraint.accept(token).is_ok())
+}
+
+/// The tokens of a model that writes noise, with a `taste` for markers and for closing things.
+fn babble(model: &TextModel, mut constraint: Constraint, seed: u64, taste: f32) -> Option<Vec<u32>> {
+    let ends = |id| model.vocabulary.is_marker(id) || b"\"]},".contains(&model.token_bytes(id)[0]);
+    let logits: Vec<_> =
+        (0..model.vocabulary.size()).map(|id| if ends(id) { taste } else { 0.0 }).collect();
+    let mut sampler =
+        Sampler::new(Params { seed: Some(seed), top_p: 1.0, ..Params::default() }, &[]);
+    let mut tokens = Vec::new();
+    while tokens.len() < 400 {
+        let token = sampler.sample(&logits, Some(&constraint.mask().unwrap())).unwrap().token;
+        constraint.accept(token).unwrap();
+        if model.stop_ids().contains(&token) {
+            return Some(tokens);
+        }
+        tokens.push(token);
+    }
+    None
+}
+
+fn with_schema(schema: Value) -> ConversationDraft {
+    ConversationDraft { response_format: ResponseFormat::JsonSchema(schema), ..question() }
+}
+
+fn refusal(model: &TextModel, draft: ConversationDraft) -> String {
+    constrain(model, draft).err().unwrap().to_string()
 }
