@@ -301,7 +301,12 @@ fn follows(model: &TextModel, mut constraint: Constraint, text: &str) -> bool {
 }
 
 /// The tokens of a model that writes noise, with a `taste` for markers and for closing things.
-fn babble(model: &TextModel, mut constraint: Constraint, seed: u64, taste: f32) -> Option<Vec<u32>> {
+fn babble(
+    model: &TextModel,
+    mut constraint: Constraint,
+    seed: u64,
+    taste: f32,
+) -> Option<Vec<u32>> {
     let ends = |id| model.vocabulary.is_marker(id) || b"\"]},".contains(&model.token_bytes(id)[0]);
     let logits: Vec<_> =
         (0..model.vocabulary.size()).map(|id| if ends(id) { taste } else { 0.0 }).collect();

@@ -88,7 +88,8 @@ fn a_look_ahead_is_ignored_in_a_tool_and_named_in_a_response_schema() {
 #[test]
 fn a_bare_string_cannot_end_before_its_least_length() {
     let model = signed(QWEN_MARKERS, "<function=", "");
-    let draft = || forced(&argument(json!({ "type": "string", "minLength": 5, "maxLength": 100_000 })));
+    let draft =
+        || forced(&argument(json!({ "type": "string", "minLength": 5, "maxLength": 100_000 })));
     let call = |value: &str| {
         format!(
             "<tool_call>\n<function=f>\n<parameter=a>\n{value}\n</parameter>\n</function>\n</tool_call>"
