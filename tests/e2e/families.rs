@@ -4,7 +4,9 @@ mod colibri;
 mod downloads;
 mod drafter;
 mod forced;
+mod indexer;
 mod pinned;
+mod pull;
 mod rehearsal;
 mod sequences;
 mod yarn;
@@ -14,25 +16,12 @@ use std::path::Path;
 
 use pinned::logits_keep_their_bits;
 use sequences::{drafts_change_no_bit, neighbours_and_detours_change_no_bit};
-use serde_json::json;
 
 use crate::cluster::harness::{Lan, TRANSPORTS};
 use crate::support::{Outcome, Sandbox, bits, fixture, read_f32, read_json};
 
 fn tokens(name: &str) -> Vec<u32> {
     serde_json::from_value(read_json(&fixture(name).join("tokens.json"))).unwrap()
-}
-
-/// A file of these tensors: by name, each with its type, shape and bytes.
-fn safetensors(tensors: BTreeMap<String, (&str, Vec<usize>, Vec<u8>)>) -> Vec<u8> {
-    let (mut header, mut data) = (json!({}), Vec::new());
-    for (name, (dtype, shape, bytes)) in tensors {
-        let offsets = [data.len(), data.len() + bytes.len()];
-        header[name] = json!({ "dtype": dtype, "shape": shape, "data_offsets": offsets });
-        data.extend(bytes);
-    }
-    let header = header.to_string();
-    [&(header.len() as u64).to_le_bytes()[..], header.as_bytes(), &data].concat()
 }
 
 fn largest_difference(ours: &[f32], theirs: &[f32]) -> f32 {

@@ -38,7 +38,7 @@ pub use manifest::{
     CONTAINER_VERSION, MANIFEST_FILE, Manifest, PackedExperts, PackedMatrix, checksum,
 };
 pub use quantization::unsupported_quant_method;
-pub use shards::{INDEX_FILE, choose_shards, indexed_shards};
+pub use shards::{INDEX_FILE, choose_shards};
 pub use slice::Slice;
 pub use stored::Stored;
 pub use weight_file::{Changed, WeightFile};

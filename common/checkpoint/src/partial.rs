@@ -14,7 +14,7 @@ use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{CONFIG_FILE, Checkpoint, Digest, Files, Header, MANIFEST_FILE, Manifest, WeightFile};
+use crate::{CONFIG_FILE, Checkpoint, Digest, Files, Header, Manifest, WeightFile};
 
 const INDEX_FILE: &str = "coli-partial.json";
 const VERSION: u32 = 1;
@@ -205,8 +205,7 @@ pub(super) fn open(folder: &Path) -> Result<Checkpoint> {
     let opened =
         index.shards.par_iter().map(|each| open_shard(each).with_context(|| damaged(each.0)));
     let (headers, files) = opened.collect::<Result<_>>()?;
-    let manifest = Some(folder.join(MANIFEST_FILE)).filter(|path| path.exists());
-    let manifest = manifest.map(|path| Manifest::parse(&text::read(&path)?)).transpose()?;
+    let manifest = Manifest::read(folder)?;
     let config = json::read(&folder.join(CONFIG_FILE))?;
     Checkpoint::from_headers(
         folder,

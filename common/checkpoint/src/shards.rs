@@ -53,7 +53,7 @@ pub fn choose_shards(files: &[&str], index: Option<&str>) -> Result<BTreeSet<Str
 }
 
 /// The files that an index names.
-pub fn indexed_shards(index: &str) -> Result<BTreeSet<String>> {
+fn indexed_shards(index: &str) -> Result<BTreeSet<String>> {
     // An index can have half a million names, so they are borrowed from the text.
     #[derive(Deserialize, PartialEq, Eq, Hash)]
     struct Name<'a>(#[serde(borrow)] Cow<'a, str>);

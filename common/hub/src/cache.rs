@@ -54,15 +54,15 @@ impl ModelCache {
     /// The commits that the revision names or has named here, the best first.
     ///
     /// The Python client moves `refs/` to the latest commit whenever it fetches one file, which
-    /// must not hide a finished download. Where coli has no record of its own, any commit that no
-    /// other revision accounts for may be the earlier one.
+    /// must not hide a finished download. So coli's own record follows it, and then any commit
+    /// that no other revision accounts for, since another client may have downloaded the earlier one.
     pub fn commits(&self) -> Vec<String> {
         let revision = self.id.revision();
         if is_sha1(revision) {
             return vec![revision.to_owned()];
         }
         let [shared, own] = self.ref_folders().map(|folder| read_ref(&folder.join(revision)));
-        let earlier = if shared.is_some() && own.is_none() { self.unnamed() } else { Vec::new() };
+        let earlier = if shared.is_some() { self.unnamed() } else { Vec::new() };
         shared.into_iter().chain(own).chain(earlier).collect()
     }
 

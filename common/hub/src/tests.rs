@@ -335,9 +335,9 @@ fn a_commit_that_another_revision_names_does_not_stand_in_for_this_one() {
     fs::write(root.join("refs/main"), &latest).unwrap();
     assert_eq!(setup.commits(), [&*latest, &earlier]);
 
-    // Once coli has finished a download itself, it need not guess.
+    // A download that coli has finished comes before any guess.
     setup.pull().unwrap();
     let pulled = setup.commits().remove(0);
     fs::write(root.join("refs/main"), &latest).unwrap();
-    assert_eq!(setup.commits(), [latest, pulled]);
+    assert_eq!(setup.commits(), [latest, pulled, earlier]);
 }

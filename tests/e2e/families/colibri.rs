@@ -1,18 +1,18 @@
 //! colibri's formats that no fixture has. Experts are drawn as codes, and decoded here by the
 //! formats' description into a twin checkpoint of floats.
 
-use std::collections::BTreeMap;
 use std::fs;
 
+use coli_testkit::checkpoints::{Tensor, safetensors};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde_json::json;
 
-use super::{largest_difference, safetensors};
+use super::largest_difference;
 use crate::cluster::harness::Lan;
 use crate::support::Sandbox;
 
-/// E8 rotates this in two segments.
+/// The E8 format rotates a vector of this width in two segments.
 const HIDDEN: usize = 768;
 const INNER: usize = 256;
 /// Some rows of ggml's IQ3_XXS table.
@@ -66,7 +66,7 @@ fn e8(drawn: &mut Drawn, random: &mut ChaCha8Rng, cols: usize) {
         }));
         drawn.codes.extend(cells.map(|(index, _)| index));
         drawn.codes.extend(words.into_iter().flat_map(u32::to_le_bytes));
-        // One 1024th as an f16.
+        // The block's scale is 1/1024, as an f16.
         drawn.codes.extend([0x00, 0x14]);
     }
     while !row.is_empty() {
@@ -100,8 +100,8 @@ fn unrotated(mut row: Vec<f32>) -> Vec<f32> {
 /// Writes the folders `coded` and `plain`, with gate, up and down in these formats.
 fn write_twins(sandbox: &Sandbox, [gate, up, down]: [DrawRow; 3]) {
     let mut random = ChaCha8Rng::seed_from_u64(0);
-    let floats = |shape: &[usize], values: &[f32]| {
-        ("F32", shape.to_vec(), bytemuck::cast_slice(values).to_vec())
+    let floats = |name: &str, shape: &[usize], values: &[f32]| {
+        Tensor::new(name, "F32", shape, bytemuck::cast_slice(values).to_vec())
     };
     let dense: [(&str, &[usize]); 10] = [
         ("lm_head", &[16, HIDDEN]),
@@ -115,13 +115,13 @@ fn write_twins(sandbox: &Sandbox, [gate, up, down]: [DrawRow; 3]) {
         ("model.layers.0.self_attn.o_proj", &[HIDDEN, 16]),
         ("model.layers.0.block_sparse_moe.gate", &[1, HIDDEN]),
     ];
-    let mut plain = BTreeMap::new();
+    let mut plain = Vec::new();
     for (name, shape) in dense {
         let range = if shape.len() == 1 { 0.5..1.5 } else { -0.06..0.06 };
         let values: Vec<f32> = (0..shape.iter().product())
             .map(|_: usize| random.random_range(range.clone()))
             .collect();
-        plain.insert(format!("{name}.weight"), floats(shape, &values));
+        plain.push(floats(&format!("{name}.weight"), shape, &values));
     }
     let mut coded = plain.clone();
     for (name, draw, rows, cols) in
@@ -130,9 +130,9 @@ fn write_twins(sandbox: &Sandbox, [gate, up, down]: [DrawRow; 3]) {
         let name = format!("model.layers.0.block_sparse_moe.experts.0.{name}.weight");
         let mut drawn = Drawn::default();
         (0..rows).for_each(|_| draw(&mut drawn, &mut random, cols));
-        plain.insert(name.clone(), floats(&[rows, cols], &drawn.values));
-        coded.insert(format!("{name}.qs"), floats(&[drawn.scales.len()], &drawn.scales));
-        coded.insert(name, ("U8", vec![drawn.codes.len()], drawn.codes));
+        plain.push(floats(&name, &[rows, cols], &drawn.values));
+        coded.push(floats(&format!("{name}.qs"), &[drawn.scales.len()], &drawn.scales));
+        coded.push(Tensor::new(name, "U8", &[drawn.codes.len()], drawn.codes));
     }
     let config = json!({
         "model_type": "mixtral", "vocab_size": 16, "hidden_size": HIDDEN, "intermediate_size": INNER,
@@ -143,7 +143,7 @@ fn write_twins(sandbox: &Sandbox, [gate, up, down]: [DrawRow; 3]) {
         fs::create_dir(&folder).unwrap();
         fs::write(folder.join("config.json"), config.to_string()).unwrap();
         fs::write(folder.join("tokens.json"), "[3, 1, 4, 1, 5]").unwrap();
-        fs::write(folder.join("out-00000.safetensors"), safetensors(tensors)).unwrap();
+        fs::write(folder.join("out-00000.safetensors"), safetensors(&tensors)).unwrap();
     }
 }
 

@@ -3,14 +3,15 @@
 use std::fs;
 use std::path::Path;
 
+use coli_checkpoint::Checkpoint;
+use coli_testkit::checkpoints::{Tensor, safetensors};
 use serde_json::{Value, json};
 
-use super::safetensors;
 use crate::support::{Outcome, Sandbox, bits, fixture, read_json};
 
 /// Adds a shard with one tensor of one zero, and lists it in the index.
 fn add_tensor(model: &Path, name: &str) {
-    let bytes = safetensors([(name.to_owned(), ("F32", vec![1], vec![0; 4]))].into());
+    let bytes = safetensors(&[Tensor::new(name, "F32", &[1], vec![0; 4])]);
     fs::write(model.join("extra.safetensors"), bytes).unwrap();
     edit(&model.join("model.safetensors.index.json"), |index| {
         index["weight_map"][name] = "extra.safetensors".into();
@@ -73,7 +74,7 @@ fn a_colibri_container_says_once_that_it_lacks_the_indexer_and_names_a_gap() {
     let model = sandbox.copy(&["glm-5.2-colibri-g64"], "model");
     let mut score = sandbox.score(&model, &model.join("tokens.json"));
     let log = score.args(["--quant", "int4"]).succeeds().stderr;
-    assert_eq!(log.matches("lack the sparse-attention indexer: up to 2048").count(), 1, "{log}");
+    assert_eq!(log.matches("lack the sparse-attention indexer").count(), 1, "{log}");
     fs::remove_file(model.join("out-00001.safetensors")).unwrap();
     sandbox.coli(["info", "model"]).fails_with(&["is missing", "out-00001.safetensors"]);
 }
@@ -95,15 +96,15 @@ fn the_n_gram_table_takes_no_ram() {
 #[test]
 fn a_text_only_export_of_qwen_gives_the_same_logits() {
     let (sandbox, whole) = (Sandbox::new(), fixture("qwen3.6"));
-    let checkpoint = coli_convert::source::open(&whole).unwrap();
+    let checkpoint = Checkpoint::open(&whole).unwrap();
     let text =
         checkpoint.tensors().filter(|(name, _)| !name.contains("visual")).map(|(name, tensor)| {
             let bytes = checkpoint.read(tensor.extent).unwrap();
-            (name.replace("language_model.", ""), ("BF16", tensor.shape.clone(), bytes))
+            Tensor::new(name.replace("language_model.", ""), "BF16", &tensor.shape, bytes)
         });
     let export = sandbox.path("export");
     fs::create_dir(&export).unwrap();
-    fs::write(export.join("outside.safetensors"), safetensors(text.collect())).unwrap();
+    fs::write(export.join("outside.safetensors"), safetensors(&text.collect::<Vec<_>>())).unwrap();
     fs::write(export.join("config.json"), checkpoint.config()["text_config"].to_string()).unwrap();
     sandbox.score(&export, &whole.join("tokens.json")).succeeds();
     assert!(bits(&sandbox.written_logits()) == bits(&sandbox.logits(&whole, &[])));

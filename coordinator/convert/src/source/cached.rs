@@ -2,10 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use coli_checkpoint::{CONFIG_FILE, INDEX_FILE, partial};
+use coli_checkpoint::{CONFIG_FILE, INDEX_FILE, choose_shards, partial};
 use coli_hub::{Hub, ModelCache, ModelId, Repo};
 
-use super::files::{is_full_set, shard_names, shards_in, small_files};
+use super::files::{TOOL_TEMPLATE, is_full_set, shard_names, shards_in, small_files};
 
 /// A download that can run.
 pub(super) struct Download {
@@ -58,7 +58,7 @@ pub(super) fn dense_folder(cache: &ModelCache, commit: &str) -> PathBuf {
 fn has_every_file(repo: &Repo) -> bool {
     let has = |name: &str| repo.cached_file(name).is_some();
     // The index comes first, since naming the shards would otherwise fetch it.
-    small_files().filter(|name| repo.has(name)).all(has)
+    small_files().filter(|&name| repo.has(name) && name != TOOL_TEMPLATE).all(has)
         && shard_names(repo).is_ok_and(|names| names.iter().all(|name| has(name)))
 }
 
@@ -68,7 +68,7 @@ fn looks_whole(folder: &Path) -> bool {
     let has = |name: &str| folder.join(name).is_file();
     let indexed = || {
         let index = coli_host::text::read(&folder.join(INDEX_FILE));
-        index.and_then(|index| coli_checkpoint::indexed_shards(&index))
+        index.and_then(|index| choose_shards(&[], Some(&index)))
     };
     has(CONFIG_FILE)
         && (has("tokenizer.json") || has("tiktoken.model"))

@@ -3,11 +3,14 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use coli_checkpoint::{CONFIG_FILE, INDEX_FILE, MANIFEST_FILE, indexed_shards};
+use coli_checkpoint::{CONFIG_FILE, INDEX_FILE, MANIFEST_FILE, choose_shards};
 use coli_hub::Repo;
 
+/// A download runs without this file, so one that lacks it still counts as whole.
+pub(super) const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
+
 /// What the engine and the text layer read beside the weights, where a model has them.
-pub(crate) const SUPPORT_FILES: [&str; 9] = [
+pub(crate) const SUPPORT_FILES: [&str; 10] = [
     CONFIG_FILE,
     "generation_config.json",
     "tokenizer.json",
@@ -15,6 +18,7 @@ pub(crate) const SUPPORT_FILES: [&str; 9] = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    TOOL_TEMPLATE,
     "tiktoken.model",
     "encoding/encoding_dsv4.py",
 ];
@@ -36,16 +40,15 @@ pub(super) fn shards_in(folder: &Path) -> Vec<String> {
     names.filter(|name| is_shard(name) && folder.join(name).is_file()).collect()
 }
 
-/// The shards that a whole copy would open: those of the index, or else all. An index can run to
-/// 60 MB, so it is read only if the names leave a doubt.
+/// The shards that a whole copy would open. An index can run to 60 MB, so it is read only if the
+/// names leave a doubt.
 pub(super) fn shard_names(repo: &Repo) -> Result<Vec<String>> {
-    let names: Vec<_> = repo.files().filter(|name| is_shard(name)).map(String::from).collect();
-    if is_full_set(&names) || !repo.has(INDEX_FILE) {
-        return Ok(names);
-    }
-    let indexed = indexed_shards(&read_text(repo, INDEX_FILE)?);
-    let indexed = indexed.with_context(|| format!("{INDEX_FILE} on the hub is damaged"))?;
-    Ok(names.into_iter().filter(|name| indexed.contains(name)).collect())
+    let files: Vec<_> = repo.files().collect();
+    let shards: Vec<_> = repo.files().filter(|name| is_shard(name)).map(String::from).collect();
+    let needs_index = repo.has(INDEX_FILE) && !is_full_set(&shards);
+    let index = needs_index.then(|| read_text(repo, INDEX_FILE)).transpose()?;
+    let chosen = choose_shards(&files, index.as_deref())?;
+    Ok(chosen.into_iter().filter(|name| repo.has(name)).collect())
 }
 
 /// Whether these are one unsharded file, or as many files as each `-of-N` says.

@@ -4,7 +4,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use coli_checkpoint::{CONFIG_FILE, Checkpoint, Digest, Files, Header, MANIFEST_FILE, Manifest};
+use coli_checkpoint::{
+    CONFIG_FILE, Checkpoint, Digest, Files, Header, MANIFEST_FILE, Manifest,
+    unsupported_quant_method,
+};
 use coli_host::progress::Progress;
 use coli_hub::Repo;
 use coli_models::model::Blueprint;
@@ -38,7 +41,12 @@ impl Remote {
         let config = serde_json::from_str(&read_text(&repo, CONFIG_FILE)?)
             .with_context(|| format!("{CONFIG_FILE} of {name} is not JSON"))?;
         Blueprint::from_config(&config).with_context(|| format!("cannot run {name}"))?;
-        Ok(Self { repo: Arc::new(repo), config })
+        let remote = Self { repo: Arc::new(repo), config };
+        if unsupported_quant_method(&remote.config).is_some() {
+            // Only the headers can tell whether the weights are what the config says.
+            remote.open()?;
+        }
+        Ok(remote)
     }
 
     pub(crate) fn small_file(&self, name: &str) -> Result<Option<Vec<u8>>> {
