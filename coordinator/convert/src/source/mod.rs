@@ -66,11 +66,6 @@ pub fn resolve(model: &str) -> Result<PathBuf> {
     }
 }
 
-/// Opens a model's folder, which may hold a whole model or a dense-only download.
-pub fn open(folder: &Path) -> Result<Checkpoint> {
-    Checkpoint::open(folder)
-}
-
 /// Whether a folder has more of a model than its config.
 pub fn has_weights(folder: &Path) -> bool {
     partial::is_in(folder) || !files::shards_in(folder).is_empty()
