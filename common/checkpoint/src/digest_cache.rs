@@ -78,3 +78,38 @@ fn entry_path(fact: Fact, about: &Path) -> Option<PathBuf> {
     };
     Some(folder.join(format!("{name:032x}.{extension}")))
 }
+
+#[cfg(test)]
+mod tests {
+    use coli_host::progress::Progress;
+
+    use super::*;
+    use crate::{Checkpoint, WeightFile};
+
+    /// The state folder belongs to the process, so one test covers all that is kept in it.
+    #[test]
+    fn what_is_remembered_ends_with_a_write_or_with_damage() {
+        let root = tempfile::tempdir().unwrap();
+        keep_digests_in(root.path());
+
+        // Each write has the size of the last, and follows its hashing as closely as it can.
+        let path = root.path().join("weights");
+        for byte in 0..5 {
+            fs::write(&path, [byte; 100]).unwrap();
+            let file = WeightFile::open(&path).unwrap();
+            assert_eq!(file.known_digest(), None);
+            file.compute_digest(&Progress::bytes("hashing", 100)).unwrap();
+            let remembered = WeightFile::open(&path).unwrap().known_digest();
+            assert_eq!(remembered, Some(Digest::of(&[byte; 100])));
+        }
+
+        let folder =
+            Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/container-v1");
+        let container = || Checkpoint::open(&folder).unwrap();
+        assert!(!container().is_known_sound());
+        container().note_sound();
+        assert!(container().is_known_sound());
+        let _ = container().damaged(0, "a matrix");
+        assert!(!container().is_known_sound());
+    }
+}

@@ -1,58 +1,15 @@
 //! The header of one safetensors file.
 
 use std::collections::HashMap;
-use std::fmt;
 
 use anyhow::{Context, Result, bail, ensure};
+use coli_kernels::format::Dtype;
 use serde::Deserialize;
 
 /// The safetensors format sets this limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 /// Enough of a file's start to tell what it is.
 pub const PREFIX_BYTES: usize = 64;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "UPPERCASE")]
-pub enum Dtype {
-    F32,
-    F16,
-    Bf16,
-    #[serde(rename = "F8_E4M3")]
-    E4m3,
-    #[serde(rename = "F8_E8M0")]
-    E8m0,
-    I8,
-    U8,
-    I32,
-    I64,
-    /// Any other type is tolerated in a tensor that is never read.
-    #[serde(other)]
-    Other,
-}
-
-impl Dtype {
-    pub fn bytes(self) -> Option<u64> {
-        match self {
-            Self::I64 => Some(8),
-            Self::F32 | Self::I32 => Some(4),
-            Self::F16 | Self::Bf16 => Some(2),
-            Self::E4m3 | Self::E8m0 | Self::I8 | Self::U8 => Some(1),
-            Self::Other => None,
-        }
-    }
-}
-
-/// Spells the type as a safetensors header does.
-impl fmt::Display for Dtype {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::E4m3 => out.write_str("F8_E4M3"),
-            Self::E8m0 => out.write_str("F8_E8M0"),
-            Self::Other => out.write_str("an unsupported type"),
-            plain => out.write_str(&format!("{plain:?}").to_uppercase()),
-        }
-    }
-}
 
 /// A tensor's entry, or the metadata; one type for both keeps huge headers quick to parse.
 #[derive(Deserialize)]

@@ -30,10 +30,11 @@ use anyhow::{Result, anyhow, bail, ensure};
 use coli_kernels::format::Element;
 use serde::{Deserialize, Serialize};
 
+pub use coli_kernels::format::Dtype;
 pub use digest::Digest;
 pub use digest_cache::{keep_digests_in, record_digest};
 pub use folder::{Folder, JOURNAL_FILE};
-pub use header::{Dtype, Header, PREFIX_BYTES, json_len};
+pub use header::{Header, PREFIX_BYTES, json_len};
 pub use manifest::{
     CONTAINER_VERSION, MANIFEST_FILE, Manifest, PackedExperts, PackedMatrix, checksum,
 };

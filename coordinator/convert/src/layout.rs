@@ -6,9 +6,9 @@ use std::collections::{BTreeMap, HashMap};
 use anyhow::Result;
 use coli_checkpoint::expert::ExpertLayer;
 use coli_checkpoint::{
-    CONTAINER_VERSION, Checkpoint, Dtype, Extent, Manifest, PackedExperts, PackedMatrix, Stored,
+    CONTAINER_VERSION, Checkpoint, Extent, Manifest, PackedExperts, PackedMatrix, Stored,
 };
-use coli_kernels::format::Format;
+use coli_kernels::format::{Dtype, Format};
 
 use crate::recipe::{ConvertedLayer, ConvertedMatrix, Recipe, records_tensor};
 use crate::safetensors::Table;

@@ -1,7 +1,7 @@
 //! Laying out a safetensors file before any of its tensors exists.
 
-use coli_checkpoint::Dtype;
 use coli_checkpoint::expert::RECORD_ALIGN;
+use coli_kernels::format::Dtype;
 use serde_json::{Map, json};
 
 /// A file's tensors, end to end in the order they are added.
