@@ -4,9 +4,10 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use coli_checkpoint::{Changed, Checkpoint, Digest, Extent};
+use coli_testkit::hub::{MODEL, MockHub};
 use serde_json::{Value, json};
 
-use super::{JOURNAL, contents, convert};
+use super::{JOURNAL, contents, convert, online};
 use crate::support::{Outcome, Sandbox, bits, fixture, read_json};
 
 /// The fingerprint that version-1 data gives the fixture `granitemoe`, and its `--quant` copy.
@@ -80,6 +81,34 @@ fn fingerprints_never_change() {
     assert_eq!(model.fingerprint().unwrap(), "ae3c4d8c8da82235a4163fc3909c0648");
     assert_eq!(model.sampled_fingerprint().unwrap(), SAMPLED);
     assert_eq!(fingerprint(&fixture("container-v1")), CONTAINER);
+}
+
+#[test]
+fn every_view_of_a_hub_model_has_the_fingerprint_of_its_files() {
+    let (sandbox, model) = (Sandbox::new(), fixture("granitemoe"));
+    let (hub, expected) = (MockHub::of_folder(&model).unwrap(), fingerprint(&model));
+    let out = sandbox.copy(&["container-v1"], "out");
+    online(&sandbox, &hub, &["convert", "--repo", MODEL, "--model", "out"]).succeeds();
+    assert_eq!(read_json(&out.join("coli.json"))["checked_source"], expected);
+    for pull in [&["pull", "--dense-only", MODEL][..], &["pull", MODEL]] {
+        let folder = online(&sandbox, &hub, pull).succeeds().stdout;
+        assert_eq!(fingerprint(Path::new(folder.trim())), expected);
+    }
+}
+
+#[test]
+fn doctor_names_the_blob_of_a_damaged_download_and_the_command_that_repairs_it() {
+    let sandbox = Sandbox::new();
+    let hub = MockHub::of_folder(&fixture("granitemoe")).unwrap();
+    let pull = || online(&sandbox, &hub, &["pull", MODEL]).succeeds().stdout;
+    let snapshot = PathBuf::from(pull().trim());
+    edit(&snapshot, NORM);
+    let blob = snapshot.join("model.safetensors").canonicalize().unwrap();
+    let message = deep(&sandbox, Path::new(MODEL), 1);
+    assert!(message.contains(&format!("coli pull {MODEL}")), "{message}");
+    assert!(message.contains(blob.file_name().unwrap().to_str().unwrap()), "{message}");
+    pull();
+    assert!(deep(&sandbox, Path::new(MODEL), 0).contains("match the hub"));
 }
 
 #[test]
