@@ -23,19 +23,21 @@ fn fingerprint(folder: &Path) -> String {
     Checkpoint::open(folder).unwrap().fingerprint().unwrap()
 }
 
-/// Negates a tensor's first value if it is BF16, and leaves the file's size and time as they were.
+/// Negates a tensor's first 16 values if they are BF16, and leaves the file's size and time as they were.
 fn edit(folder: &Path, tensor: &str) {
     let checkpoint = Checkpoint::open(folder).unwrap();
     let extent = checkpoint.require(tensor).unwrap().extent;
     let path = checkpoint.path(extent.file);
     let (mut bytes, time) =
         (fs::read(&path).unwrap(), path.metadata().unwrap().modified().unwrap());
-    bytes[extent.offset as usize + 1] ^= 0x80;
+    for value in bytes[extent.offset as usize..].chunks_mut(2).take(16) {
+        value[1] ^= 0x80;
+    }
     fs::write(&path, bytes).unwrap();
     File::options().write(true).open(path).unwrap().set_modified(time).unwrap();
 }
 
-/// A copy of `granitemoe` with one other value, which the sampled fingerprint misses.
+/// A copy of `granitemoe` with a few other values, which the sampled fingerprint misses.
 fn fine_tune(sandbox: &Sandbox, tensor: &str) -> PathBuf {
     let tuned = sandbox.copy(&["granitemoe"], "tuned");
     edit(&tuned, tensor);
