@@ -9,8 +9,8 @@ use anyhow::{Context, Result, ensure};
 use clap::builder::{BoolishValueParser, RangedU64ValueParser};
 use coli_engine::Engine;
 use coli_engine::scheduler::{self, Scheduler, Spill, Turn};
-use coli_server::observe::Observer;
-use coli_server::{Access, Server};
+use coli_server::{Access, Limits, Observer, Server};
+use coli_store::budget::default_ceiling;
 use coli_text::TextModel;
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
@@ -20,6 +20,8 @@ use crate::options::{EngineArgs, amount};
 
 /// How long clients get to read their last events when the server stops.
 const FAREWELL: Duration = Duration::from_secs(2);
+/// The lowest limit on open files that systems come with.
+const FEWEST_DESCRIPTORS: u64 = 256;
 /// Templates and grammars recurse as deep as a request's JSON nests.
 const STACK_BYTES: usize = 16 << 20;
 
@@ -98,17 +100,19 @@ pub fn run_with(mut args: Args, listening: impl FnOnce(SocketAddr)) -> Result<()
 async fn serve(args: Args, listening: impl FnOnce(SocketAddr)) -> Result<Option<Arc<Engine>>> {
     let mut stop = Box::pin(stop_signal()?);
     let config = args.server_config();
+    let reserved = config.limits.reserved_bytes();
     let listener = args.listen(config.access.api_key.is_some()).await?;
     let address = listener.local_addr()?;
     tracing::info!("listening on http://{address}");
     listening(address);
     let (server, observer) = (Server::new(config), Arc::<Observer>::default());
     let (close, closing) = oneshot::channel::<()>();
-    let router = server.router(observer.routes());
-    let http = tokio::spawn(coli_server::serve(listener, router, async { drop(closing.await) }));
+    let closing = async { drop(closing.await) };
+    let http =
+        tokio::spawn(coli_server::serve(listener, server.clone(), observer.clone(), closing));
 
     let (finish, loading) = oneshot::channel();
-    std::thread::spawn(move || finish.send(args.load(observer)).is_ok());
+    std::thread::spawn(move || finish.send(args.load(observer, reserved)).is_ok());
     let (engine, scheduler) = tokio::select! {
         loaded = loading => loaded.context("loading the model failed")??,
         () = &mut stop => return Ok(None),
@@ -134,7 +138,15 @@ impl Args {
         let name = folder.and_then(|folder| Some(folder.file_name()?.to_str()?.to_owned()));
         let key = self.api_key.as_deref().map(str::trim).filter(|key| !key.is_empty());
         let hosts = self.allowed_host.iter().chain([&self.host]);
+        let ram = self.engine.options().ram;
+        let ceiling = ram.unwrap_or_else(|| default_ceiling(coli_host::available_memory()));
+        let descriptors = coli_host::raise_descriptor_limit().unwrap_or(FEWEST_DESCRIPTORS);
         coli_server::Config {
+            limits: Limits::new(
+                ceiling,
+                descriptors,
+                self.max_running.saturating_add(self.max_queue),
+            ),
             model_id: self.model_id.clone().or(name).unwrap_or_else(|| model.clone()),
             max_tokens: self.ngen,
             access: Access {
@@ -164,12 +176,17 @@ impl Args {
         })
     }
 
-    fn load(&self, observer: Arc<Observer>) -> Result<(Arc<Engine>, Arc<Scheduler>)> {
+    fn load(
+        &self,
+        observer: Arc<Observer>,
+        reserved: u64,
+    ) -> Result<(Arc<Engine>, Arc<Scheduler>)> {
         let folder = self.engine.model.folder()?;
-        // First, because it is quick and the weights may take minutes.
+        // The tokenizer comes first, because it is quick and the weights may take minutes.
         let text = Arc::new(TextModel::open(&folder)?);
         let watch = |link: &Link| link.cluster.iter().for_each(|c| observer.watch_cluster(c));
-        let engine = self.engine.load_watched(&folder, |_| {}, watch)?;
+        let engine =
+            self.engine.load_watched(&folder, |options| options.reserved = reserved, watch)?;
         observer.watch_engine(&engine);
         let max_bytes = (self.prefix_disk * 1e9) as u64;
         let config = scheduler::Config {

@@ -2,9 +2,13 @@
 
 mod access;
 mod anthropic;
+mod fields;
 mod fuzz;
 pub mod harness;
+#[cfg(target_os = "linux")]
+mod memory;
 mod openai;
 mod prefixes;
 mod soak;
+mod unavailable;
 mod waits;

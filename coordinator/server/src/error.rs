@@ -4,9 +4,12 @@ use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use coli_engine::scheduler::Rejected;
+use coli_store::Unavailable;
+use coli_text::TooLong;
 use serde_json::{Value, json};
 
 const RETRY_AFTER_SECONDS: u16 = 5;
+const MAX_MESSAGE_BYTES: usize = 4096;
 
 #[derive(Debug)]
 pub struct ApiError {
@@ -17,17 +20,23 @@ pub struct ApiError {
 }
 
 impl ApiError {
-    pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), code: None, param: None }
+    pub fn new(status: StatusCode, message: impl AsRef<str>) -> Self {
+        Self { status, message: shortened(message.as_ref()), code: None, param: None }
     }
 
-    /// The client's fault. An `anyhow` error is given with its causes.
+    /// An error that is the client's fault. An `anyhow` error is given with its causes.
     pub fn invalid(cause: impl std::fmt::Display) -> Self {
         Self::new(StatusCode::BAD_REQUEST, format!("{cause:#}"))
     }
 
-    pub fn too_long(message: impl std::fmt::Display) -> Self {
-        Self::invalid(message).code("context_length_exceeded")
+    fn too_long(cause: impl std::fmt::Display) -> Self {
+        Self::invalid(cause).code("context_length_exceeded")
+    }
+
+    /// A request that may well succeed once others have ended.
+    pub fn busy(cause: &str) -> Self {
+        Self::new(StatusCode::TOO_MANY_REQUESTS, format!("{cause}; retry later"))
+            .code("server_busy")
     }
 
     pub fn code(self, code: &'static str) -> Self {
@@ -38,7 +47,7 @@ impl ApiError {
         Self { param: Some(param), ..self }
     }
 
-    /// OpenAI's shape. With the outer `type` and these kinds it is Anthropic's too.
+    /// The body is in OpenAI's shape. With the outer `type` and these kinds it is Anthropic's too.
     pub fn body(&self) -> Value {
         let kind = match self.status {
             StatusCode::UNAUTHORIZED => "authentication_error",
@@ -52,6 +61,22 @@ impl ApiError {
         let Self { message, param, code, .. } = self;
         let error = json!({ "message": message, "type": kind, "param": param, "code": code });
         json!({ "type": "error", "error": error })
+    }
+}
+
+/// A message may quote megabytes of a request. Its two ends hold the cause and the remedy.
+fn shortened(message: &str) -> String {
+    if message.len() <= MAX_MESSAGE_BYTES {
+        return message.to_owned();
+    }
+    let head = message.floor_char_boundary(MAX_MESSAGE_BYTES / 2);
+    let tail = message.ceil_char_boundary(message.len() - MAX_MESSAGE_BYTES / 2);
+    format!("{} … {}", &message[..head], &message[tail..])
+}
+
+impl From<Unavailable> for ApiError {
+    fn from(Unavailable(cause): Unavailable) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, cause).code("experts_unavailable")
     }
 }
 
@@ -71,10 +96,17 @@ impl From<Rejected> for ApiError {
 /// A failure of generation, which is the server's fault unless the scheduler says otherwise.
 impl From<anyhow::Error> for ApiError {
     fn from(error: anyhow::Error) -> Self {
-        error.downcast::<Rejected>().map(Self::from).unwrap_or_else(|error| {
-            tracing::error!("a request failed: {error:#}");
-            Self::new(StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}"))
-        })
+        if let Some(rejected) = error.downcast_ref::<Rejected>() {
+            return rejected.clone().into();
+        }
+        if error.is::<TooLong>() {
+            return Self::too_long(error);
+        }
+        tracing::error!("a request failed: {error:#}");
+        match error.downcast_ref::<Unavailable>() {
+            Some(unavailable) => unavailable.clone().into(),
+            None => Self::new(StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}")),
+        }
     }
 }
 

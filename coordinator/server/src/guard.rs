@@ -12,7 +12,8 @@ use subtle::ConstantTimeEq;
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 use tracing::{Instrument, debug_span, info_span};
 
-use super::{ApiError, Server, fresh_id};
+use crate::error::ApiError;
+use crate::ids::fresh_id;
 
 /// Names that no outsider's DNS can point at us: loopback, and the services of the shipped
 /// Compose and Kubernetes files.
@@ -77,7 +78,7 @@ impl Access {
         offered.any(|offered| offered.trim().as_bytes().ct_eq(key.as_bytes()).into())
     }
 
-    pub(super) fn cors(&self) -> CorsLayer {
+    pub(crate) fn cors(&self) -> CorsLayer {
         let access = self.clone();
         let allowed = move |origin: &HeaderValue, _: &_| {
             origin.to_str().is_ok_and(|origin| access.allows_origin(origin))
@@ -97,20 +98,19 @@ fn host_name(host: &str) -> Option<String> {
 
 /// Gives every request an id and a span, and refuses foreign hosts and origins.
 pub async fn screen(
-    State(server): State<Arc<Server>>,
+    State(access): State<Arc<Access>>,
     mut request: Request,
     next: Next,
 ) -> Response {
     let (id, path) = (fresh_id("req_"), request.uri().path().to_owned());
     // Probes and polls would drown the traces of generation.
     let span = match *request.method() {
-        Method::POST => info_span!("request", %id, path),
+        Method::POST if !path.starts_with("/dashboard/") => info_span!("request", %id, path),
         _ => debug_span!("request", %id, path),
     };
     if let Some(Ok(traceparent)) = request.headers().get("traceparent").map(HeaderValue::to_str) {
         coli_host::trace::set_parent(&span, traceparent);
     }
-    let access = &server.config.access;
     let mut response = match access.check(request.headers()) {
         Ok(()) => {
             let authorised = Authorised(access.authorises(request.headers()));
@@ -119,7 +119,7 @@ pub async fn screen(
         }
         Err(error) => error.into_response(),
     };
-    // Only the status: a message may quote the prompt.
+    // Only the status is logged, since a message may quote the prompt.
     if response.status().is_client_error() {
         let span = if span.is_disabled() { info_span!("request", %id, path) } else { span };
         tracing::info!(parent: &span, "refused with {}", response.status());

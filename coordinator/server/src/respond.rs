@@ -1,64 +1,90 @@
 //! Sends replies, streamed or plain, so that a long wait never looks like a dead server.
 
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Json;
 use axum::body::Body;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
+use coli_engine::generate::{Replies, Update, Usage};
 use futures_util::{Stream, StreamExt, stream};
 use serde_json::Value;
 use tokio::time::timeout;
 use tracing::{Instrument, Span};
 
-use super::ApiError;
-use super::reply::{Replies, Update, Usage};
+use crate::error::ApiError;
+use crate::lazy_json::Pieces;
+use crate::limits::BUFFER_BYTES;
+use crate::memory::Lease;
 
 /// The longest that a connection stays silent.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
+const JSON: &str = "application/json";
 
-/// How a protocol writes replies. All but `whole` give the text of server-sent events.
+/// How a protocol writes replies. All methods that return a string give a part of a stream.
 pub trait Writer: Send + 'static {
+    /// The content type of a streamed reply.
+    const STREAM_TYPE: &'static str;
+
     fn open(&mut self, choices: usize, usage: Usage) -> String;
     fn update(&mut self, index: usize, update: Update) -> String;
     fn keep_alive(&self) -> String;
     fn close(&mut self, usage: Usage) -> String;
     fn error(&self, error: &ApiError) -> String;
-    /// The reply that is not streamed.
-    fn whole(self, choices: Vec<Update>, usage: Usage) -> Value;
+    /// The JSON of a reply that is not streamed.
+    fn whole(self, choices: Vec<Update>, usage: Usage) -> Pieces;
+
+    /// The size of what the writer keeps of the request, if that can be large.
+    fn held_bytes(&self) -> usize {
+        0
+    }
 }
 
-pub async fn respond(
+/// An object with the fields by which every protocol's usage says that a reply is not the model's
+/// own. It is empty if nothing lossy is on.
+pub fn lossy_fields(usage: Usage) -> Value {
+    let changed = usage.experts_changed.map(|share| ("experts_changed", share.into()));
+    let past = usage.lossy_past.map(|tokens| ("lossy_past", Value::from(tokens)));
+    changed.into_iter().chain(past).collect()
+}
+
+/// The `lease` is held until the response has been sent.
+pub async fn respond<W: Writer>(
     replies: Replies,
-    writer: impl Writer,
+    writer: W,
     streamed: bool,
+    lease: Arc<Lease>,
 ) -> Result<Response, ApiError> {
     if streamed {
         let filler = writer.keep_alive();
-        let events = kept_alive(events(replies, writer), move || filler.clone(), KEEP_ALIVE);
-        Ok(unbuffered("text/event-stream", events.map(Ok)))
+        let events = kept_alive(events(replies, writer, lease), move || filler.clone(), KEEP_ALIVE);
+        Ok(unbuffered(W::STREAM_TYPE, events.map(Ok)))
     } else {
-        padded(collect(replies, writer).in_current_span(), KEEP_ALIVE).await
+        let engine = replies.engine().clone();
+        let may_fail = move || engine.experts().check_available().is_err();
+        padded(collect(replies, writer, lease).in_current_span(), may_fail, KEEP_ALIVE).await
     }
 }
 
 fn events(
     replies: Replies,
     mut writer: impl Writer,
+    lease: Arc<Lease>,
 ) -> impl Stream<Item = String> + Send + 'static {
     let opening = writer.open(replies.choices(), replies.usage());
-    let rest = stream::unfold(Some((replies, writer, Span::current())), |state| async {
-        let (mut replies, mut writer, span) = state?;
+    let rest = stream::unfold(Some((replies, writer, Span::current(), lease)), |state| async {
+        let (mut replies, mut writer, span, lease) = state?;
         Some(match replies.next().await {
             Ok(Some((index, update))) => {
-                (writer.update(index, update), Some((replies, writer, span)))
+                (writer.update(index, update), Some((replies, writer, span, lease)))
             }
             Ok(None) => (writer.close(replies.usage()), None),
             Err(error) => (writer.error(&span.in_scope(|| error.into())), None),
         })
     });
-    stream::iter([opening]).chain(rest)
+    // A token that the parser holds back gives no text, and must not put off the keep-alive.
+    stream::iter([opening]).chain(rest).filter(|text| std::future::ready(!text.is_empty()))
 }
 
 /// Adds a filler to a stream whenever it has been silent for `interval`.
@@ -73,36 +99,66 @@ fn kept_alive<T: Send>(
     })
 }
 
-async fn collect(mut replies: Replies, writer: impl Writer) -> Result<Value, ApiError> {
+/// Waits for all choices, and gives their JSON in parts that each fill a connection's buffer.
+async fn collect(
+    mut replies: Replies,
+    writer: impl Writer,
+    lease: Arc<Lease>,
+) -> Result<Pieces, ApiError> {
     let mut choices: Vec<_> = (0..replies.choices()).map(|_| Update::default()).collect();
     while let Some((index, update)) = replies.next().await? {
+        lease.resize(lease.bytes() + update.heap_bytes()).await?;
         choices[index].append(update);
     }
-    Ok(writer.whole(choices, replies.usage()))
+    let mut pieces = writer.whole(choices, replies.usage());
+    Ok(Box::new(std::iter::from_fn(move || {
+        let _held = &lease;
+        let mut part = pieces.next()?;
+        while part.len() < BUFFER_BYTES
+            && let Some(piece) = pieces.next()
+        {
+            part += &piece;
+        }
+        Some(part)
+    })))
 }
 
 /// Sends a JSON reply. If it takes over `interval`, the headers go ahead of it, followed by
 /// newlines, which JSON allows. An error after that cannot change the status, so it is written
-/// and the connection broken, lest the client take it for a reply.
+/// and the connection broken, lest the client take it for a reply. So the headers wait for as long
+/// as the reply `may_fail`.
 async fn padded(
-    reply: impl Future<Output = Result<Value, ApiError>> + Send + 'static,
+    reply: impl Future<Output = Result<Pieces, ApiError>> + Send + 'static,
+    may_fail: impl Fn() -> bool,
     interval: Duration,
 ) -> Result<Response, ApiError> {
     let mut reply = Box::pin(reply);
-    if let Ok(reply) = timeout(interval, &mut reply).await {
-        return Ok(Json(reply?).into_response());
+    let mut early = timeout(interval, &mut reply).await;
+    while early.is_err() && may_fail() {
+        early = timeout(interval, &mut reply).await;
     }
-    let ending = stream::once(reply).flat_map(|reply| {
-        let text = reply.as_ref().map_or_else(|error| error.body().to_string(), Value::to_string);
-        let break_off = stream::iter(reply.err()).then(|error| async {
-            // Lets the text be flushed first.
-            tokio::task::yield_now().await;
-            Err(io::Error::other(error.message))
+    if let Ok(parts) = early {
+        let mut parts = parts?.peekable();
+        let first = parts.next().unwrap_or_default();
+        return Ok(match parts.peek() {
+            None => ([(CONTENT_TYPE, JSON)], first).into_response(),
+            Some(_) => unbuffered(JSON, stream::iter([first].into_iter().chain(parts)).map(Ok)),
         });
-        stream::iter([Ok(text)]).chain(break_off)
+    }
+    let ending = stream::once(reply).flat_map(|reply| match reply {
+        Ok(parts) => stream::iter(parts).map(Ok).left_stream(),
+        Err(error) => {
+            let text = stream::iter([Ok(error.body().to_string())]);
+            let break_off = stream::once(async {
+                // This lets the text be flushed first.
+                tokio::task::yield_now().await;
+                Err(io::Error::other(error.message))
+            });
+            text.chain(break_off).right_stream()
+        }
     });
     let body = stream::iter([Ok("\n".to_owned())]).chain(ending);
-    Ok(unbuffered("application/json", kept_alive(body, || Ok("\n".to_owned()), interval)))
+    Ok(unbuffered(JSON, kept_alive(body, || Ok("\n".to_owned()), interval)))
 }
 
 fn unbuffered(
@@ -126,13 +182,13 @@ mod tests {
     /// The rest of a slow reply's body, once three newlines have come and then `outcome`.
     async fn after_padding(outcome: Result<Value, ApiError>) -> Vec<Result<String, axum::Error>> {
         let (sender, reply) = oneshot::channel();
-        let response = padded(async { reply.await.unwrap() }, TICK).await.unwrap();
+        let response = padded(async { reply.await.unwrap() }, || false, TICK).await.unwrap();
         assert_eq!(response.headers()["x-accel-buffering"], "no");
         let mut body = response.into_body().into_data_stream();
         for _ in 0..3 {
             assert_eq!(body.next().await.unwrap().unwrap(), "\n");
         }
-        sender.send(outcome).unwrap();
+        assert!(sender.send(outcome.map(crate::lazy_json::value)).is_ok());
         body.map(|part| Ok(String::from_utf8(part?.to_vec()).unwrap())).collect().await
     }
 
@@ -147,6 +203,16 @@ mod tests {
         let rest = after_padding(Err(ApiError::new(StatusCode::BAD_GATEWAY, "no worker"))).await;
         assert!(rest[0].as_ref().unwrap().contains("no worker"));
         assert!(rest.last().unwrap().is_err());
+    }
+
+    #[tokio::test]
+    async fn a_failure_that_was_foreseen_keeps_its_status() {
+        let late = async {
+            tokio::time::sleep(20 * TICK).await;
+            Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "no worker"))
+        };
+        let error = padded(late, || true, TICK).await.unwrap_err();
+        assert_eq!(error.status, StatusCode::SERVICE_UNAVAILABLE);
     }
 
     #[tokio::test]

@@ -1,4 +1,4 @@
-//! The dashboard's routes. `.ci/dashboard` tests the page itself, in a browser.
+//! The dashboard's routes. A system test runs the page itself, in a browser.
 
 use serde_json::json;
 
@@ -27,6 +27,16 @@ fn the_page_is_open_and_its_data_needs_the_key() {
         server.get(path).bearer_auth("sesam").answers(401);
         assert_eq!(server.get(path).bearer_auth("sesame").send().unwrap().status(), 200);
     }
+}
+
+#[test]
+fn markdown_is_rendered_for_those_with_the_key() {
+    let sandbox = Sandbox::new();
+    let server = Server::launch(&sandbox, &["--api-key", "sesame"]);
+    let post = || server.post("/dashboard/markdown").body("**a** <b>");
+    post().answers(401);
+    let html = post().bearer_auth("sesame").send().unwrap().text().unwrap();
+    assert_eq!(html, "<p><strong>a</strong> &lt;b&gt;</p>\n");
 }
 
 #[test]

@@ -62,6 +62,12 @@ impl Daemon {
         })
     }
 
+    /// The bytes under a heading of the process's status, where the system has one.
+    pub fn memory(&self, heading: &str) -> Option<u64> {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).ok()?;
+        Some(status.split_once(heading)?.1.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
+    }
+
     #[cfg(unix)]
     pub fn terminate(&mut self) -> ExitStatus {
         assert!(Command::new("kill").arg(self.child.id().to_string()).status().unwrap().success());

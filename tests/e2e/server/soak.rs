@@ -42,13 +42,6 @@ fn request(server: &Server, seed: usize, expected: &Value) {
     }
 }
 
-/// Resident bytes, where the system tells them.
-fn rss(server: &Server) -> Option<u64> {
-    let status =
-        std::fs::read_to_string(format!("/proc/{}/status", server.daemon.child.id())).ok()?;
-    Some(status.split_once("VmRSS:")?.1.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
-}
-
 #[test]
 fn a_soak_has_no_server_error_no_hang_and_flat_memory() {
     let sandbox = Sandbox::new();
@@ -87,7 +80,7 @@ fn a_soak_has_no_server_error_no_hang_and_flat_memory() {
             worker = Some(start_worker());
         });
         server.wait_until_idle();
-        resident.extend(rss(&server));
+        resident.extend(server.daemon.memory("VmRSS:"));
     }
 
     let totals = &server.scheduler()["totals"];

@@ -6,11 +6,12 @@
 mod reply;
 mod update;
 
+use anyhow::Result;
 use coli_text::sampling::Params;
-use coli_text::{Conversation, Prompt};
+use coli_text::{Constraint, Conversation, Prompt, ResponseFormat, TooLong};
 
 use crate::scheduler::{Caching, Job, Rejected, Scheduler};
-use reply::Reply;
+use reply::Reading;
 
 pub use reply::{PartialReply, Replies};
 pub use update::{End, FinishReason, Logprob, TokenLogprobs, Update, Usage};
@@ -26,16 +27,33 @@ pub enum Input {
     Resume(Box<PartialReply>),
 }
 
+impl Input {
+    /// The number of prompts, each of which gets [`Request::n`] replies.
+    pub fn prompts(&self) -> usize {
+        match self {
+            Self::Chat(_) | Self::Resume(_) => 1,
+            Self::Texts(prompts) => prompts.len(),
+            Self::Tokens(prompts) => prompts.len(),
+        }
+    }
+}
+
 pub struct Request {
     pub input: Input,
     pub params: Params,
     pub stops: Vec<String>,
+    /// Tokens that end a reply as the model's own stop tokens do.
+    pub stop_tokens: Vec<u32>,
     /// The most tokens in each reply, if the context has room for them.
     pub max_tokens: usize,
     /// The number of replies to each prompt. Reply `i` is sampled with the seed plus `i`.
     pub n: usize,
     /// Whether to go on past the model's stop tokens.
     pub ignore_eos: bool,
+    /// The format of replies to raw prompts. A conversation has its own.
+    pub raw_format: ResponseFormat,
+    /// Whether the model's reasoning is left out of the updates.
+    pub hide_reasoning: bool,
     /// Whether a reply that is cut can be had from [`Replies::into_partial`]. Text that its parser
     /// holds back, such as half a character, then waits for the rest instead of being released.
     pub resumable: bool,
@@ -45,80 +63,82 @@ pub struct Request {
 impl Request {
     /// A request for one reply, which ends at a stop token.
     pub fn new(input: Input, params: Params, max_tokens: usize) -> Self {
-        let (stops, ignore_eos, resumable, caching) = Default::default();
-        Self { input, params, stops, max_tokens, n: 1, ignore_eos, resumable, caching }
+        Self {
+            input,
+            params,
+            stops: Vec::new(),
+            stop_tokens: Vec::new(),
+            max_tokens,
+            n: 1,
+            ignore_eos: false,
+            raw_format: ResponseFormat::Text,
+            hide_reasoning: false,
+            resumable: false,
+            caching: Caching::default(),
+        }
     }
 }
 
 /// Submits a job for each choice of `request`. If one is refused, those before it are cancelled.
+/// The error is a [`Rejected`], or a [`TooLong`] for a prompt that was not worth tokenizing.
 ///
 /// Templates, tokenizers and grammars take real time, so asynchronous callers run this on a
 /// thread that may block.
-pub fn generate(scheduler: &Scheduler, request: Request) -> Result<Replies, Rejected> {
-    let Request { input, params, stops, max_tokens, n, ignore_eos, resumable, caching } = request;
-    let text = scheduler.text();
-    let mut replies = Replies::new(scheduler, resumable);
-    let mut submit = |choice: usize, partial: PartialReply, constraint| {
+pub fn generate(scheduler: &Scheduler, request: Request) -> Result<Replies> {
+    let Request { input, params, stops, stop_tokens, n, hide_reasoning, resumable, .. } = request;
+    let (text, context) = (scheduler.text(), scheduler.engine().context());
+    let mut replies = Replies::new(scheduler, Reading { stop_tokens, hide_reasoning, resumable });
+    let mut submit = |choice: usize, partial: PartialReply, constraint: &Option<Constraint>| {
         let seed = params.seed.map(|seed| seed.wrapping_add(choice as u64));
         let job = Job {
             prompt: partial.tokens.clone(),
             turn_start: partial.turn_start,
             params: Params { seed, ..params.clone() },
-            constraint,
-            max_tokens,
-            ignore_eos,
+            constraint: constraint.clone(),
+            max_tokens: request.max_tokens,
+            ignore_eos: request.ignore_eos,
         };
-        let generation = scheduler.submit_with(job, caching.clone())?;
-        replies.push(Reply::new(generation, partial, choice == 0));
+        replies.push(scheduler.submit_with(job, request.caching.clone())?, partial, choice == 0);
         Ok::<_, Rejected>(())
     };
+    let raw_constraint = text.raw_constraint(&request.raw_format).map_err(rejection)?;
     let mut submit_raw = |prompt: Vec<u32>| {
         (0..n).try_for_each(|choice| {
             let parser = text.raw_parser(stops.clone());
             let partial = PartialReply { tokens: prompt.clone(), turn_start: prompt.len(), parser };
-            submit(choice, partial, None)
+            submit(choice, partial, &raw_constraint)
         })
     };
     match input {
         Input::Chat(conversation) => {
             let prompt = render(scheduler, &conversation)?;
+            let constraint = text.constraint(&conversation, &prompt).map_err(rejection)?;
             for choice in 0..n {
                 let partial = PartialReply {
                     tokens: prompt.tokens.clone(),
                     turn_start: prompt.assistant_start,
                     parser: text.reply_parser(&conversation, &prompt, stops.clone()),
                 };
-                submit(choice, partial, text.constraint(&conversation, &prompt).map_err(invalid)?)?;
+                submit(choice, partial, &constraint)?;
             }
         }
         Input::Texts(prompts) => {
             for prompt in prompts {
-                refuse_far_too_long(scheduler, &[&prompt])?;
-                submit_raw(text.encode(&prompt).map_err(invalid)?)?;
+                submit_raw(text.encode_within(&prompt, context).map_err(rejection)?)?;
             }
         }
         Input::Tokens(prompts) => prompts.into_iter().try_for_each(submit_raw)?,
-        Input::Resume(partial) => submit(0, *partial, None)?,
+        Input::Resume(partial) => submit(0, *partial, &None)?,
     }
     Ok(replies)
 }
 
 /// The prompt that [`generate`] would run for `conversation`.
-pub fn render(scheduler: &Scheduler, conversation: &Conversation) -> Result<Prompt, Rejected> {
-    refuse_far_too_long(scheduler, &conversation.texts())?;
-    scheduler.text().render(conversation).map_err(invalid)
+pub fn render(scheduler: &Scheduler, conversation: &Conversation) -> Result<Prompt> {
+    scheduler.text().render_within(conversation, scheduler.engine().context()).map_err(rejection)
 }
 
-/// Refuses text that is far past the context without tokenizing all of it, which would take a
-/// hundred times its size in memory. The count in the error is an estimate.
-fn refuse_far_too_long(scheduler: &Scheduler, texts: &[&str]) -> Result<(), Rejected> {
-    let context = scheduler.engine().context();
-    match scheduler.text().far_too_long(texts, context) {
-        Some(tokens) => Err(Rejected::TooLong { tokens, context }),
-        None => Ok(()),
-    }
-}
-
-fn invalid(error: anyhow::Error) -> Rejected {
-    Rejected::Invalid(format!("{error:#}"))
+/// Whatever the text side refuses is the request's fault.
+fn rejection(error: anyhow::Error) -> anyhow::Error {
+    if error.is::<TooLong>() { error } else { Rejected::Invalid(format!("{error:#}")).into() }
 }

@@ -21,14 +21,23 @@ pub struct PartialReply {
     pub(super) parser: ReplyParser,
 }
 
+/// How a request's tokens are read.
+pub(super) struct Reading {
+    pub stop_tokens: Vec<u32>,
+    pub hide_reasoning: bool,
+    pub resumable: bool,
+}
+
 /// One choice of a request.
-pub(super) struct Reply {
+struct Reply {
     generation: Generation,
     partial: PartialReply,
     /// Usage counts a prompt once, under the first of its choices.
     first_of_prompt: bool,
     prefill: Option<PrefillProgress>,
     called_tools: bool,
+    /// Whether the request's own stops have ended the reply, which the scheduler has yet to confirm.
+    stopped: bool,
     ended: Option<FinishReason>,
 }
 
@@ -39,11 +48,6 @@ struct PrefillProgress {
 }
 
 impl Reply {
-    pub fn new(generation: Generation, partial: PartialReply, first_of_prompt: bool) -> Self {
-        let (prefill, called_tools, ended) = Default::default();
-        Self { generation, partial, first_of_prompt, prefill, called_tools, ended }
-    }
-
     fn show_prefill(&mut self, done: usize, total: usize, usage: &mut Usage) {
         let shown = self.prefill.get_or_insert_with(|| {
             // The first report comes before any work, so it says what the cache supplied.
@@ -55,32 +59,38 @@ impl Reply {
         shown.done = done.max(shown.done);
     }
 
-    fn push(&mut self, Choice { token, logprobs }: Choice, text: &TextModel) -> Update {
+    fn push(&mut self, choice: Choice, reading: &Reading, text: &TextModel) -> Update {
+        let Choice { token, logprobs } = choice;
         self.prefill = None;
-        self.partial.tokens.push(token);
-        let events = self.partial.parser.push(token);
-        self.note_calls(&events);
-        if self.partial.parser.stopped() {
+        if reading.resumable {
+            self.partial.tokens.push(token);
+        }
+        let is_stop = reading.stop_tokens.contains(&token);
+        let events = if is_stop { Vec::new() } else { self.partial.parser.push(token) };
+        self.stopped = is_stop || self.partial.parser.stopped();
+        if self.stopped {
             self.generation.stop();
         }
-        let entry = |(token, value)| Logprob { bytes: text.token_bytes(token), value };
-        let logprobs = logprobs.filter(|_| !text.stop_ids().contains(&token));
+        let entry = |(token, value)| Logprob { token, value };
+        let logprobs = logprobs.filter(|_| !is_stop && !text.stop_ids().contains(&token));
         let logprobs = logprobs.map(|logprobs| TokenLogprobs {
             chosen: entry((token, logprobs.chosen)),
             top: logprobs.top.into_iter().map(entry).collect(),
         });
+        let events = self.screen(events, reading);
         Update { events, tokens: vec![token], logprobs: logprobs.into_iter().collect(), end: None }
     }
 
-    fn finish(&mut self, turn: Turn, resumable: bool) -> Update {
+    fn finish(&mut self, turn: Turn, reading: &Reading) -> Update {
         self.prefill = None;
-        let is_complete = turn.finish == Finish::Stop || self.partial.parser.stopped();
-        let events = if is_complete || !resumable { self.partial.parser.finish() } else { vec![] };
-        self.note_calls(&events);
+        let may_go_on = reading.resumable && turn.finish != Finish::Stop && !self.stopped;
+        let events = if may_go_on { Vec::new() } else { self.partial.parser.finish() };
+        let events = self.screen(events, reading);
         let parser = &self.partial.parser;
+        let stopped = self.stopped || parser.stopped();
         let reason = match turn.finish {
-            Finish::Length if !parser.stopped() => FinishReason::Length,
-            Finish::Cancelled if !parser.stopped() => FinishReason::Cancelled,
+            Finish::Length if !stopped => FinishReason::Length,
+            Finish::Cancelled if !stopped => FinishReason::Cancelled,
             _ if self.called_tools => FinishReason::ToolCalls,
             _ => match parser.stop_string() {
                 Some(stop) => FinishReason::StopString(stop.to_owned()),
@@ -91,8 +101,11 @@ impl Reply {
         Update { events, end: Some(End { reason, turn: Box::new(turn) }), ..Update::default() }
     }
 
-    fn note_calls(&mut self, events: &[ReplyEvent]) {
+    /// Notes any tool calls, and drops what the request does not want to see.
+    fn screen(&mut self, mut events: Vec<ReplyEvent>, reading: &Reading) -> Vec<ReplyEvent> {
         self.called_tools |= events.iter().any(|e| matches!(e, ReplyEvent::ToolCall { .. }));
+        events.retain(|e| !(reading.hide_reasoning && matches!(e, ReplyEvent::Reasoning(_))));
+        events
     }
 }
 
@@ -101,7 +114,7 @@ impl Reply {
 /// Each update comes with the index of its choice. Nothing may be read after an error.
 pub struct Replies {
     replies: Vec<Reply>,
-    resumable: bool,
+    reading: Reading,
     text: Arc<TextModel>,
     engine: Arc<Engine>,
     routes_before: RouteCounts,
@@ -111,21 +124,41 @@ pub struct Replies {
 }
 
 impl Replies {
-    pub(super) fn new(scheduler: &Scheduler, resumable: bool) -> Self {
+    pub(super) fn new(scheduler: &Scheduler, reading: Reading) -> Self {
         Self {
             replies: Vec::new(),
-            resumable,
+            reading,
             text: scheduler.text().clone(),
             engine: scheduler.engine().clone(),
             routes_before: scheduler.engine().route_counts(),
             next: 0,
-            usage: Usage::default(),
+            usage: Usage { lossy_past: scheduler.engine().lossy_past(), ..Usage::default() },
         }
     }
 
-    pub(super) fn push(&mut self, reply: Reply) {
-        self.usage.prompt += if reply.first_of_prompt { reply.partial.tokens.len() } else { 0 };
-        self.replies.push(reply);
+    pub(super) fn push(
+        &mut self,
+        generation: Generation,
+        mut partial: PartialReply,
+        first_of_prompt: bool,
+    ) {
+        self.usage.prompt += if first_of_prompt { partial.tokens.len() } else { 0 };
+        if !self.reading.resumable {
+            partial.tokens = Vec::new();
+        }
+        self.replies.push(Reply {
+            generation,
+            partial,
+            first_of_prompt,
+            prefill: None,
+            called_tools: false,
+            stopped: false,
+            ended: None,
+        });
+    }
+
+    pub fn engine(&self) -> &Arc<Engine> {
+        &self.engine
     }
 
     pub fn choices(&self) -> usize {
@@ -145,7 +178,7 @@ impl Replies {
 
     /// The first choice of a resumable request, if it was cut by its length or cancelled.
     pub fn into_partial(self) -> Option<Box<PartialReply>> {
-        let reply = self.replies.into_iter().next().filter(|_| self.resumable)?;
+        let reply = self.replies.into_iter().next().filter(|_| self.reading.resumable)?;
         let is_cut = matches!(reply.ended?, FinishReason::Length | FinishReason::Cancelled);
         is_cut.then(|| Box::new(reply.partial))
     }
@@ -189,13 +222,13 @@ impl Replies {
                 reply.show_prefill(done, total, &mut self.usage);
                 None
             }
-            // This token was already on its way when a stop string ended the reply.
-            Event::Token(_) if reply.partial.parser.stopped() => None,
+            // This token was already on its way when a stop ended the reply.
+            Event::Token(_) if reply.stopped => None,
             Event::Token(choice) => {
                 self.usage.generated += 1;
-                Some(reply.push(choice, &self.text))
+                Some(reply.push(choice, &self.reading, &self.text))
             }
-            Event::Finished(turn) => Some(reply.finish(turn, self.resumable)),
+            Event::Finished(turn) => Some(reply.finish(turn, &self.reading)),
         })
     }
 }

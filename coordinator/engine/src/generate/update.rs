@@ -31,6 +31,18 @@ impl Update {
         self.logprobs.extend(next.logprobs);
         self.end = next.end;
     }
+
+    /// About how much memory a reply grows by when this is appended, spare capacity included.
+    pub fn heap_bytes(&self) -> usize {
+        let texts = self.events.iter().map(|event| match event {
+            ReplyEvent::Content(text) | ReplyEvent::Reasoning(text) => text.len(),
+            ReplyEvent::ToolCall { name, arguments } => name.len() + arguments.len(),
+        });
+        let alternatives: usize = self.logprobs.iter().map(|token| size_of_val(&*token.top)).sum();
+        let appended =
+            texts.sum::<usize>() + size_of_val(&*self.tokens) + size_of_val(&*self.logprobs);
+        2 * appended + alternatives
+    }
 }
 
 #[derive(Debug)]
@@ -54,8 +66,7 @@ pub enum FinishReason {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Logprob {
-    /// The token's bytes, which need not be whole characters.
-    pub bytes: Vec<u8>,
+    pub token: u32,
     pub value: f32,
 }
 
@@ -75,4 +86,6 @@ pub struct Usage {
     pub generated: usize,
     /// The share of routed experts that a lossy shortcut replaced or dropped, if one is on.
     pub experts_changed: Option<f64>,
+    /// The length past which these weights depart from the model, if the context is longer.
+    pub lossy_past: Option<usize>,
 }

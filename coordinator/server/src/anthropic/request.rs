@@ -1,17 +1,18 @@
 //! Reads Anthropic's requests.
 
 use anyhow::{Result, bail, ensure};
-use coli_text::{ConversationDraft, Message, ResponseFormat, Role, Tool, ToolCall, ToolChoice};
+use coli_text::{ConversationDraft, Message, Role, Tool, ToolCall, ToolChoice};
 use serde_json::{Value, json};
 
-use crate::ApiError;
-use crate::body::{Fields, fault, optional_string, string, text_part, text_parts};
+use crate::content::{optional_string, string, text_part, text_parts};
+use crate::error::ApiError;
+use crate::fields::{Fields, fault};
 
 /// Claude Code opens its system prompt with such a block. It differs between requests, so it would
 /// make each one prefill the whole conversation again.
 const BILLING_BLOCK: &str = "x-anthropic-billing-header:";
 
-pub fn conversation(fields: &Fields) -> Result<ConversationDraft, ApiError> {
+pub fn draft(fields: &Fields) -> Result<ConversationDraft, ApiError> {
     let mut system = fields.convert("system", |system| text_parts(&system))?;
     system.retain(|block| !block.is_empty() && !block.starts_with(BILLING_BLOCK));
     let system = (!system.is_empty()).then(|| Message::new(Role::System, system.join("\n\n")));
@@ -21,13 +22,11 @@ pub fn conversation(fields: &Fields) -> Result<ConversationDraft, ApiError> {
     }
     let messages: Vec<_> = system.into_iter().chain(turns.into_iter().flatten()).collect();
 
-    let [choice, thinking, output, format] =
-        ["tool_choice", "thinking", "output_config", "output_format"]
-            .map(|name| fields.convert(name, Ok));
-    let (choice, output, format) = (choice?, output?, format?);
-    let thinking = thinking?["type"].as_str().is_some_and(|kind| kind != "disabled");
-    let effort = output["effort"].as_str().filter(|_| thinking).map(str::parse);
-    let schema = [&output["format"], &format].into_iter().find(|format| !format.is_null());
+    let choice = fields.value("tool_choice")?;
+    // Clients send an effort with thinking off too, and it must not turn thinking on.
+    let thinks = fields.value("thinking")?["type"].as_str().is_some_and(|kind| kind != "disabled");
+    let effort =
+        |config: Value| config["effort"].as_str().filter(|_| thinks).map(str::parse).transpose();
     Ok(ConversationDraft {
         continue_last: (messages.last())
             .is_some_and(|last| last.role == Role::Assistant && last.tool_calls.is_empty()),
@@ -35,12 +34,9 @@ pub fn conversation(fields: &Fields) -> Result<ConversationDraft, ApiError> {
         tools: fields.list("tools", tool)?,
         tool_choice: tool_choice(&choice).map_err(|error| fault("tool_choice", error))?,
         single_call: choice["disable_parallel_tool_use"] == true,
-        thinking: Some(thinking),
-        effort: effort.transpose().map_err(|error| fault("output_config", error))?,
-        response_format: schema.map_or(ResponseFormat::Text, |format| {
-            ResponseFormat::JsonSchema(format["schema"].clone())
-        }),
-        ..Default::default()
+        thinking: Some(false),
+        effort: fields.convert("output_config", effort)?,
+        ..ConversationDraft::default()
     })
 }
 
@@ -131,7 +127,7 @@ mod tests {
                 ]},
             ],
         });
-        let draft = conversation(&Fields::parse(body.to_string().as_bytes()).unwrap()).unwrap();
+        let draft = draft(&Fields::parse(&mut body.to_string().into_bytes()).unwrap()).unwrap();
         let texts: Vec<_> = draft.messages.iter().map(|m| (m.role.as_str(), m.text())).collect();
         let expected =
             [("system", "Be brief."), ("assistant", ""), ("tool", "Error: no"), ("user", "Well?")];

@@ -2,12 +2,14 @@
 
 use std::mem::{Discriminant, discriminant};
 
+use coli_engine::generate::{FinishReason, Update, Usage};
 use coli_text::ReplyEvent;
 use serde_json::{Value, json};
 
-use crate::reply::{Ending, Update, Usage};
-use crate::respond::Writer;
-use crate::{ApiError, fresh_id};
+use crate::error::ApiError;
+use crate::ids::fresh_id;
+use crate::lazy_json::{self, Pieces};
+use crate::respond::{Writer, lossy_fields};
 
 pub struct MessageWriter {
     id: String,
@@ -15,12 +17,12 @@ pub struct MessageWriter {
     /// Content blocks that are closed, and so the index of the next or open one.
     closed: usize,
     open: Option<Discriminant<ReplyEvent>>,
-    ending: Option<Ending>,
+    finish: Option<FinishReason>,
 }
 
 impl MessageWriter {
     pub fn new(model: &str) -> Self {
-        Self { id: fresh_id("msg_"), model: model.into(), closed: 0, open: None, ending: None }
+        Self { id: fresh_id("msg_"), model: model.into(), closed: 0, open: None, finish: None }
     }
 
     fn message(&self, content: Vec<Value>, usage: Usage) -> Value {
@@ -35,12 +37,12 @@ impl MessageWriter {
     }
 
     fn stop_fields(&self) -> Value {
-        let (reason, sequence) = match &self.ending {
+        let (reason, sequence) = match &self.finish {
             None => (None, None),
-            Some(Ending::Natural) => (Some("end_turn"), None),
-            Some(Ending::StopString(stop)) => (Some("stop_sequence"), Some(stop)),
-            Some(Ending::ToolCalls) => (Some("tool_use"), None),
-            Some(Ending::Length) => (Some("max_tokens"), None),
+            Some(FinishReason::Stop) => (Some("end_turn"), None),
+            Some(FinishReason::StopString(stop)) => (Some("stop_sequence"), Some(stop)),
+            Some(FinishReason::ToolCalls) => (Some("tool_use"), None),
+            Some(FinishReason::Length | FinishReason::Cancelled) => (Some("max_tokens"), None),
         };
         json!({ "stop_reason": reason, "stop_sequence": sequence })
     }
@@ -81,12 +83,14 @@ impl MessageWriter {
 }
 
 impl Writer for MessageWriter {
+    const STREAM_TYPE: &'static str = "text/event-stream";
+
     fn open(&mut self, _: usize, usage: Usage) -> String {
         event(json!({ "type": "message_start", "message": self.message(Vec::new(), usage) }))
     }
 
     fn update(&mut self, _: usize, update: Update) -> String {
-        self.ending = update.ending;
+        self.finish = update.end.map(|end| end.reason);
         update.events.into_iter().map(|piece| self.piece(piece)).collect()
     }
 
@@ -105,10 +109,10 @@ impl Writer for MessageWriter {
         event(error.body())
     }
 
-    fn whole(mut self, choices: Vec<Update>, usage: Usage) -> Value {
-        let Update { events, ending, .. } = choices.into_iter().next().unwrap_or_default();
-        self.ending = ending;
-        self.message(events.into_iter().map(block).collect(), usage)
+    fn whole(mut self, choices: Vec<Update>, usage: Usage) -> Pieces {
+        let Update { events, end, .. } = choices.into_iter().next().unwrap_or_default();
+        self.finish = end.map(|end| end.reason);
+        lazy_json::value(self.message(events.into_iter().map(block).collect(), usage))
     }
 }
 
@@ -135,15 +139,11 @@ fn input(arguments: &str) -> Value {
 }
 
 /// Unlike OpenAI's, this `input_tokens` leaves out the cached ones.
-fn usage_fields(Usage { prompt, cached, generated, experts_changed }: Usage) -> Value {
-    let mut fields = json!({
-        "input_tokens": prompt - cached,
-        "cache_read_input_tokens": cached,
-        "cache_creation_input_tokens": 0,
-        "output_tokens": generated,
-    });
-    if let Some(share) = experts_changed {
-        fields["experts_changed"] = share.into();
-    }
+fn usage_fields(usage: Usage) -> Value {
+    let mut fields = lossy_fields(usage);
+    fields["input_tokens"] = (usage.prompt - usage.cached).into();
+    fields["cache_read_input_tokens"] = usage.cached.into();
+    fields["cache_creation_input_tokens"] = 0.into();
+    fields["output_tokens"] = usage.generated.into();
     fields
 }

@@ -6,20 +6,20 @@ use coli_cluster::Place;
 use coli_engine::Engine;
 
 use super::{Model, Observer};
-use crate::Server;
+use crate::state::Server;
 
 const IN_RAM: u8 = 1 << 6;
 const MISSING: u8 = 2 << 6;
 const HOTTEST: f32 = 63.0;
 
-/// Two bytes a cell: its machine (0 is this one, then the workers), and its tier above six bits
-/// of heat.
+/// Gives two bytes for each cell: its machine (0 is this one, then the workers), and its tier
+/// above six bits of heat.
 pub fn experts(observer: &Observer, server: &Server) -> Response {
     let (Some(model), Some(scheduler)) = (observer.model.get(), server.scheduler()) else {
         return StatusCode::SERVICE_UNAVAILABLE.into_response();
     };
     let engine = scheduler.engine();
-    let mut resident = engine.store().resident().into_iter().peekable();
+    let mut resident = engine.experts().resident().into_iter().peekable();
     let mut places = observer.cluster().map(|cluster| cluster.places()).into_iter().flatten();
     let cells = model.catalog.ids().zip(brightness(model, engine)).flat_map(|(id, heat)| {
         let is_cached_here = resident.next_if_eq(&id).is_some();
@@ -42,13 +42,14 @@ fn brightness(model: &Model, engine: &Engine) -> Vec<u8> {
     rows.flat_map(|row| scale(&row)).collect()
 }
 
-/// Against the layer's hottest expert, by the square root so that a few do not black out the rest.
+/// Scales heat against the layer's hottest expert. The square root keeps a few hot experts from
+/// blacking out the rest.
 fn scale(heat: &[f32]) -> Vec<u8> {
     let most = heat.iter().copied().fold(f32::MIN_POSITIVE, f32::max);
     heat.iter().map(|heat| (HOTTEST * (heat / most).sqrt()).ceil() as u8).collect()
 }
 
-/// The count of calls as a little-endian `u64`, then a bit for each cell that was just routed to.
+/// Gives the count of calls as a little-endian `u64`, then a bit for each cell just routed to.
 /// `?after=COUNT` leaves out the layers that have not run since.
 pub fn routed(server: &Server, query: Option<String>) -> Response {
     let Some(scheduler) = server.scheduler() else {

@@ -11,11 +11,12 @@ use coli_host::progress;
 use serde_json::{Value, json};
 
 use super::{Model, Observer, profile};
-use crate::Server;
+use crate::state::Server;
 
-/// Nothing is loaded from elsewhere, and the browser refuses to turn a string into markup.
+/// Nothing is loaded from elsewhere, and only the server's rendered Markdown may become markup.
 const POLICY: &str = "default-src 'self'; base-uri 'none'; form-action 'none'; \
-                      frame-ancestors 'none'; require-trusted-types-for 'script'";
+                      frame-ancestors 'none'; require-trusted-types-for 'script'; \
+                      trusted-types markdown";
 
 macro_rules! assets {
     ($kind:literal: $($name:literal),+) => {
@@ -28,11 +29,11 @@ const FILES: [&[(&str, &str, &str)]; 4] = [
     &[("/", "text/html", include_str!("page/index.html"))],
     assets!("image/svg+xml": "icon.svg"),
     assets!("text/css": "base.css", "panels.css"),
-    assets!("text/javascript": "main.js", "api.js", "dom.js", "markdown.js", "chat.js", "brain.js",
+    assets!("text/javascript": "main.js", "api.js", "dom.js", "chat.js", "brain.js",
         "cluster.js", "profile.js"),
 ];
 
-pub fn files() -> Router<Arc<Server>> {
+pub fn page() -> Router<Arc<Server>> {
     FILES.into_iter().flatten().fold(Router::new(), |router, &(path, kind, text)| {
         let headers = [
             (header::CONTENT_TYPE, format!("{kind}; charset=utf-8")),
@@ -65,7 +66,7 @@ fn engine(model: &Model, engine: &Engine) -> Value {
     json!({
         "layers": layers.collect::<Vec<_>>(),
         "dense_bytes": engine.blueprint().dense_bytes(None),
-        "resident_bytes": model.bytes(engine.store().resident().into_iter()),
+        "resident_bytes": model.bytes(engine.experts().resident().into_iter()),
         "stored_bytes": model.stored_bytes,
         "rss_bytes": coli_host::rss_bytes(),
         "uses": experts.uses,

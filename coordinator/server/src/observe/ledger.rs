@@ -8,7 +8,7 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 const TURNS_KEPT: usize = 20;
 
 pub struct Ledger {
-    /// Newest first.
+    /// The latest turns, newest first.
     pub recent: VecDeque<Turn>,
     pub queue_wait: Histogram,
     pub first_token: Histogram,
@@ -20,7 +20,7 @@ pub struct Ledger {
 
 impl Default for Ledger {
     fn default() -> Self {
-        // From a small model in RAM to a large one that streams its prompt from disk for an hour.
+        // The buckets reach from a small model in RAM to a large one that streams its prompt from disk for an hour.
         let waits = || Histogram::new(exponential_buckets(0.01, 2.0, 20));
         Self {
             recent: VecDeque::new(),

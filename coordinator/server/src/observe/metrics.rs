@@ -12,11 +12,11 @@ use prometheus_client::registry::Registry;
 use super::Observer;
 use super::ledger::Ledger;
 use super::readings::{Readings, distinct};
-use crate::Server;
+use crate::state::Server;
 
 pub fn scrape(observer: &Observer, server: &Server) -> Response {
     let (mut registry, mut readings) = (Registry::with_prefix("coli"), Readings::default());
-    let is_ready = server.scheduler().is_some_and(|scheduler| scheduler.is_running());
+    let is_ready = server.ready_scheduler().is_ok();
     readings.add(Gauge, "ready", "Whether requests can be served", f64::from(is_ready));
     readings.add(Gauge, "resident_memory_bytes", "RAM in use", coli_host::rss_bytes() as f64);
     if let Some(scheduler) = server.scheduler() {
@@ -114,7 +114,7 @@ impl Readings {
         ] {
             self.add(Counter, name, help, value as f64);
         }
-        let capacity = engine.store().cache_bytes() as f64;
+        let capacity = engine.experts().cache_bytes() as f64;
         self.add(Gauge, "expert_cache_capacity_bytes", "RAM allowed for experts here", capacity);
     }
 

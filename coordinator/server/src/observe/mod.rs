@@ -5,6 +5,7 @@
 mod brain;
 mod dashboard;
 mod ledger;
+mod markdown;
 mod metrics;
 mod profile;
 mod readings;
@@ -14,7 +15,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use axum::extract::{RawQuery, State};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use axum::routing::get;
+use axum::routing::{get, post};
 use axum::{Json, Router};
 use coli_checkpoint::expert::{Catalog, ExpertId};
 use coli_cluster::Cluster;
@@ -22,12 +23,14 @@ use coli_engine::Engine;
 use coli_engine::scheduler::Turn;
 use parking_lot::Mutex;
 
-use crate::{ExtraRoutes, Server};
+use crate::state::Server;
 use ledger::Ledger;
+
+pub(crate) use dashboard::page;
 
 #[derive(Default)]
 pub struct Observer {
-    /// Weak, since the command decides when and where a cluster is dropped.
+    /// This is weak, since the command decides when and where a cluster is dropped.
     cluster: OnceLock<Weak<Cluster>>,
     model: OnceLock<Model>,
     ledger: Mutex<Ledger>,
@@ -57,9 +60,9 @@ impl Observer {
         self.cluster.get_or_init(|| Arc::downgrade(cluster));
     }
 
-    /// To be called before the engine's first step.
+    /// Call this before the engine's first step, which adds to the heat that it reads.
     pub fn watch_engine(&self, engine: &Engine) {
-        let (catalog, store) = (engine.blueprint().running_catalog(), engine.store());
+        let (catalog, store) = (engine.blueprint().running_catalog(), engine.experts());
         let mut model = Model { catalog, stored_bytes: 0, earlier_heat: store.heat() };
         model.stored_bytes = model.bytes(model.catalog.ids().filter(|&id| store.holds(id)));
         self.model.get_or_init(|| model);
@@ -69,8 +72,8 @@ impl Observer {
         self.ledger.lock().record(turn);
     }
 
-    /// The page is open to all, so that it can ask for the key that its data needs.
-    pub fn routes(self: &Arc<Self>) -> ExtraRoutes {
+    /// The metrics and the dashboard's data, all of which need the API key.
+    pub(crate) fn routes(self: &Arc<Self>) -> Router<Arc<Server>> {
         let route = |answer: fn(&Self, &Server, Option<String>) -> Response| {
             let observer = self.clone();
             get(move |State(server): State<Arc<Server>>, RawQuery(query): RawQuery| async move {
@@ -79,15 +82,15 @@ impl Observer {
                 look.await.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
             })
         };
-        let keyed = Router::new()
+        Router::new()
             .route("/metrics", route(|this, server, _| metrics::scrape(this, server)))
             .route(
                 "/dashboard/state",
                 route(|this, server, _| Json(dashboard::state(this, server)).into_response()),
             )
             .route("/dashboard/experts", route(|this, server, _| brain::experts(this, server)))
-            .route("/dashboard/routed", route(|_, server, query| brain::routed(server, query)));
-        ExtraRoutes { open: dashboard::files(), keyed }
+            .route("/dashboard/routed", route(|_, server, query| brain::routed(server, query)))
+            .route("/dashboard/markdown", post(markdown::render))
     }
 
     fn cluster(&self) -> Option<Arc<Cluster>> {

@@ -1,37 +1,47 @@
 //! One sentence on where a turn's time went.
 
+use std::time::Duration;
+
 use coli_engine::Stats;
 
-/// The largest part of the time, and what would shrink it. `None` if nothing was computed.
+struct Part {
+    time: Duration,
+    what: &'static str,
+    remedy: &'static str,
+}
+
+/// Names the largest part of the time and what would shrink it, unless nothing was computed.
 pub fn bottleneck(work: &Stats) -> Option<String> {
     let parts = [
-        (
-            work.attention + work.head,
-            "Attention and the other dense layers",
-            "a faster coordinator or --quant would help, and more workers would not",
-        ),
-        (work.expert_compute, "Computing experts", "more cores, --quant or workers would help"),
-        (
-            work.experts.disk_wait,
-            "Waiting for the disk",
-            "more RAM, --mirror or workers would help",
-        ),
-        (
-            work.experts.network_wait,
-            "Waiting for workers",
-            "the cluster's own bottleneck says if that is their disks, their cores or the network",
-        ),
+        Part {
+            time: work.attention + work.head,
+            what: "Attention and the other dense layers",
+            remedy: "a faster coordinator or --quant would help, and more workers would not",
+        },
+        Part {
+            time: work.expert_compute,
+            what: "Computing experts",
+            remedy: "more cores, --quant or workers would help",
+        },
+        Part {
+            time: work.experts.disk_wait,
+            what: "Waiting for the disk",
+            remedy: "more RAM, --mirror or workers would help",
+        },
+        Part {
+            time: work.experts.network_wait,
+            what: "Waiting for workers",
+            remedy: "the cluster's own bottleneck says if that is their disks, their cores or the network",
+        },
     ];
-    let total: f64 = parts.iter().map(|part| part.0.as_secs_f64()).sum();
-    let (time, what, remedy) = parts.into_iter().max_by_key(|part| part.0)?;
+    let total: f64 = parts.iter().map(|part| part.time.as_secs_f64()).sum();
+    let Part { time, what, remedy } = parts.into_iter().max_by_key(|part| part.time)?;
     let percent = 100.0 * time.as_secs_f64() / total;
     (total > 0.0).then(|| format!("{what} took {percent:.0}% of the time; {remedy}."))
 }
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
 
     #[test]

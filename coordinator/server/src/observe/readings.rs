@@ -9,21 +9,21 @@ use prometheus_client::metrics::MetricType;
 
 /// The values as they stood at one scrape.
 #[derive(Debug, Default)]
-pub struct Readings(Vec<Family>);
+pub struct Readings(Vec<MetricFamily>);
 
 #[derive(Debug)]
-struct Family {
+struct MetricFamily {
     kind: MetricType,
     name: &'static str,
     help: &'static str,
     label: Option<&'static str>,
-    /// Each with its label's value.
+    /// Each sample with the value of its label.
     samples: Vec<(String, f64)>,
 }
 
 impl Readings {
     pub fn add(&mut self, kind: MetricType, name: &'static str, help: &'static str, value: f64) {
-        self.0.push(Family {
+        self.0.push(MetricFamily {
             kind,
             name,
             help,
@@ -39,7 +39,7 @@ impl Readings {
         samples: impl IntoIterator<Item = (K, f64)>,
     ) {
         let samples = samples.into_iter().map(|(key, value)| (key.into(), value)).collect();
-        self.0.push(Family { kind, name, help, label: Some(label), samples });
+        self.0.push(MetricFamily { kind, name, help, label: Some(label), samples });
     }
 }
 
@@ -47,7 +47,7 @@ impl Collector for Readings {
     /// Counters are written as given, with `_total` in the family's name too. That is the format
     /// which every Prometheus reads; the library's own naming is OpenMetrics'.
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
-        for Family { kind, name, help, label, samples } in &self.0 {
+        for MetricFamily { kind, name, help, label, samples } in &self.0 {
             let mut family = encoder.encode_descriptor(name, help, None, *kind)?;
             for (key, value) in samples {
                 match label {

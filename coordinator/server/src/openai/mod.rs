@@ -1,5 +1,6 @@
 //! OpenAI's chat and text completions.
 
+mod logprobs;
 mod request;
 mod writer;
 
@@ -8,43 +9,42 @@ use std::sync::Arc;
 use axum::body::Body;
 use axum::extract::State;
 use axum::response::Response;
+use coli_engine::generate::Request;
 use coli_text::TextModel;
-use serde_json::Value;
 
-use super::body::Fields;
-use super::order::Order;
-use super::respond::respond;
-use super::{ApiError, Server};
-use writer::{Completion, Kind};
+use crate::endpoint::{self, Exchange};
+use crate::error::ApiError;
+use crate::fields::Fields;
+use crate::state::Server;
+use writer::{Completion, Echo, Kind};
 
 pub async fn chat(State(server): State<Arc<Server>>, body: Body) -> Result<Response, ApiError> {
-    complete(server, body, |fields, text| Ok((request::chat(fields, text)?, Kind::Chat))).await
+    complete(&server, body, |fields, text| Ok((request::chat(fields, text)?, Kind::Chat))).await
 }
 
 pub async fn completions(
     State(server): State<Arc<Server>>,
     body: Body,
 ) -> Result<Response, ApiError> {
-    complete(server, body, |fields, text| {
-        let order = request::completion(fields, text)?;
-        let echoes = request::echoes(fields, &order, text)?;
-        Ok((order, Kind::Text { echoes }))
+    complete(&server, body, |fields, text| {
+        let request = request::completion(fields, text)?;
+        let echo = fields.flag("echo")?.then(|| Echo::of(&request)).flatten();
+        Ok((request, Kind::Text(echo)))
     })
     .await
 }
 
 async fn complete(
-    server: Arc<Server>,
+    server: &Server,
     body: Body,
-    read: impl FnOnce(&Fields, &TextModel) -> Result<(Order, Kind), ApiError> + Send + 'static,
+    read: impl FnOnce(&Fields, &TextModel) -> Result<(Request, Kind), ApiError> + Send + 'static,
 ) -> Result<Response, ApiError> {
-    let prepared = server.prepare(body, |fields, server, scheduler| {
-        let (order, kind) = read(fields, scheduler.text())?;
-        let streamed = fields.flag("stream")?;
-        let options: Value = fields.get("stream_options")?.unwrap_or_default();
-        let writer = Completion::new(kind, server.model_id(), options["include_usage"] == true);
-        Ok((order.submit(scheduler, server.config.max_tokens)?, writer, streamed))
-    });
-    let (replies, writer, streamed) = prepared.await?;
-    respond(replies, writer, streamed).await
+    let model = server.model_id().to_owned();
+    endpoint::answer(server, body, move |fields, scheduler| {
+        let (request, kind) = read(fields, scheduler.text())?;
+        let include_usage = fields.value("stream_options")?["include_usage"] == true;
+        let writer = Completion::new(kind, model, scheduler.text().clone(), include_usage);
+        Ok(Exchange { request, writer, streamed: fields.flag("stream")? })
+    })
+    .await
 }

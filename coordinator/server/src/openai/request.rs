@@ -1,62 +1,43 @@
 //! Reads OpenAI's requests, as clients really send them.
 
 use anyhow::{Context, Result, bail, ensure};
-use coli_text::{
-    ConversationDraft, Message, ResponseFormat, TextModel, Tool, ToolCall, ToolChoice,
-};
+use coli_engine::generate::{Input, Request};
+use coli_text::{ConversationDraft, Message, Role, TextModel, Tool, ToolCall, ToolChoice};
 use serde_json::Value;
 
-use crate::ApiError;
-use crate::body::{Fields, fault, optional_string, string, text_parts};
-use crate::order::{Input, Order};
+use crate::content::{optional_string, string, text_parts};
+use crate::error::ApiError;
+use crate::fields::{Fields, fault, replace_lone_surrogates};
+use crate::{options, unsupported};
 
 const MAX_TOP_LOGPROBS: usize = 20;
 /// OpenAI's default for `/v1/completions`, where a model may never stop by itself.
 const DEFAULT_COMPLETION_TOKENS: usize = 16;
 
-pub fn chat(fields: &Fields, text: &TextModel) -> Result<Order, ApiError> {
-    let mut order = order(Input::Chat(conversation(fields)?), fields, text)?;
-    order.max_tokens = fields.count("max_completion_tokens")?.or(order.max_tokens);
-    if fields.flag("logprobs")? {
-        order.params.logprobs = top_logprobs(fields, "top_logprobs")?.or(Some(0));
-    }
-    Ok(order)
+pub fn chat(fields: &Fields, text: &TextModel) -> Result<Request, ApiError> {
+    let input = Input::Chat(options::conversation(draft(fields)?, fields)?);
+    let mut request = options::request(input, fields, text.sampling_defaults(), usize::MAX)?;
+    request.params.logprobs = alternatives(fields)?.or(fields.flag("logprobs")?.then_some(0));
+    Ok(request)
 }
 
-pub fn completion(fields: &Fields, text: &TextModel) -> Result<Order, ApiError> {
-    if fields.get::<String>("suffix")?.is_some_and(|suffix| !suffix.is_empty()) {
-        return Err(fault(
-            "suffix",
-            "it is not supported; write the model's own markers in the prompt",
-        ));
-    }
-    let mut order = order(prompts(fields)?, fields, text)?;
-    if fields.count("best_of")?.is_some_and(|best_of| best_of > order.n) {
-        return Err(fault("best_of", "it is not supported; ask for n choices with logprobs"));
-    }
-    order.max_tokens = order.max_tokens.or(Some(DEFAULT_COMPLETION_TOKENS));
-    order.params.logprobs = top_logprobs(fields, "logprobs")?;
-    Ok(order)
-}
-
-/// The text to put in front of each choice: its prompt with `echo`, and otherwise none.
-pub fn echoes(fields: &Fields, order: &Order, text: &TextModel) -> Result<Vec<String>, ApiError> {
-    if !fields.flag("echo")? {
-        return Ok(Vec::new());
-    }
-    if order.params.logprobs.is_some() {
+pub fn completion(fields: &Fields, text: &TextModel) -> Result<Request, ApiError> {
+    unsupported::refuse(fields, unsupported::WITH_RAW_PROMPT)?;
+    let defaults = text.sampling_defaults();
+    let mut request =
+        options::request(prompts(fields)?, fields, defaults, DEFAULT_COMPLETION_TOKENS)?;
+    request.raw_format = options::response_format(fields)?;
+    request.params.logprobs = top_logprobs(fields, "logprobs")?.or(alternatives(fields)?);
+    if request.params.logprobs.is_some() && fields.flag("echo")? {
         return Err(fault("echo", "a prompt has no logprobs here; `coli score` computes them"));
     }
-    let prompts = match &order.input {
-        Input::Texts(texts) => texts.clone(),
-        Input::Tokens(prompts) => prompts.iter().map(|prompt| text.decode(prompt)).collect(),
-        Input::Chat(_) => Vec::new(),
-    };
-    Ok(prompts.into_iter().flat_map(|prompt| std::iter::repeat_n(prompt, order.n)).collect())
+    Ok(request)
 }
 
-fn order(input: Input, fields: &Fields, text: &TextModel) -> Result<Order, ApiError> {
-    Order::new(input, fields, "stop", text)?.times(fields.count("n")?.unwrap_or(1))
+/// Asking for alternatives asks for logprobs too, but asking for none does not.
+fn alternatives(fields: &Fields) -> Result<Option<usize>, ApiError> {
+    let count = top_logprobs(fields, fields.spelling(&["top_logprobs", "n_probs"]))?;
+    Ok(count.filter(|&count| count > 0))
 }
 
 fn top_logprobs(fields: &Fields, name: &'static str) -> Result<Option<usize>, ApiError> {
@@ -70,31 +51,25 @@ fn top_logprobs(fields: &Fields, name: &'static str) -> Result<Option<usize>, Ap
 
 fn prompts(fields: &Fields) -> Result<Input, ApiError> {
     const NAME: &str = "prompt";
-    (fields.require(NAME).map(|text| Input::Texts(vec![text])))
-        .or_else(|_| fields.require(NAME).map(|tokens| Input::Tokens(vec![tokens])))
-        .or_else(|_| fields.require(NAME).map(Input::Texts))
-        .or_else(|_| fields.require(NAME).map(Input::Tokens))
-        .map_err(|_| fault(NAME, "give a string, an array of token ids, or an array of either"))
+    (fields.get(NAME).ok().flatten().map(|text| Input::Texts(vec![text])))
+        .or_else(|| fields.get(NAME).ok()?.map(|tokens| Input::Tokens(vec![tokens])))
+        .or_else(|| fields.get(NAME).ok()?.map(Input::Texts))
+        .or_else(|| fields.get(NAME).ok()?.map(Input::Tokens))
+        .ok_or_else(|| fault(NAME, "give a string, an array of token ids, or an array of either"))
 }
 
-fn conversation(fields: &Fields) -> Result<ConversationDraft, ApiError> {
-    if fields.get::<Vec<Value>>("functions")?.is_some_and(|functions| !functions.is_empty()) {
-        return Err(fault("functions", "this older form is not supported; use tools"));
+fn draft(fields: &Fields) -> Result<ConversationDraft, ApiError> {
+    let mut messages = fields.list("messages", message)?;
+    // This is Anthropic's field, and gives way to a system message.
+    let system = fields.convert("system", |system| text_parts(&system))?.join("\n\n");
+    if !system.is_empty() && messages.first().is_some_and(|first| first.role != Role::System) {
+        messages.insert(0, Message::new(Role::System, system));
     }
-    // vLLM's clients put the switches among the template's arguments.
-    let template: Value = fields.get("chat_template_kwargs")?.unwrap_or_default();
-    let switch = template["enable_thinking"].as_bool().or(template["thinking"].as_bool());
-    let effort = fields.get::<String>("reasoning_effort")?.map(|effort| effort.parse());
     Ok(ConversationDraft {
-        messages: fields.list("messages", message)?,
+        messages,
         tools: fields.list("tools", tool)?,
         tool_choice: fields.convert("tool_choice", tool_choice)?,
-        single_call: fields.get("parallel_tool_calls")? == Some(false),
-        thinking: fields.get("enable_thinking")?.or(switch),
-        effort: effort.transpose().map_err(|error| fault("reasoning_effort", error))?,
-        response_format: fields.convert("response_format", response_format)?,
-        continue_last: fields.flag("continue_final_message")?,
-        ..Default::default()
+        ..ConversationDraft::default()
     })
 }
 
@@ -103,6 +78,10 @@ fn message(message: Value) -> Result<Message> {
         Value::Null => &[][..],
         calls => calls.as_array().context("`tool_calls` must be an array")?,
     };
+    ensure!(
+        message["function_call"].is_null(),
+        "`function_call` is not supported; use `tool_calls`"
+    );
     Ok(Message {
         role: string(&message, "role")?.parse()?,
         parts: text_parts(&message["content"])?,
@@ -120,7 +99,11 @@ fn tool_call(call: &Value) -> Result<ToolCall> {
         name: string(&call["function"], "name").context("in a tool call's function")?,
         arguments: match &call["function"]["arguments"] {
             Value::Null => String::new(),
-            Value::String(text) => text.clone(),
+            Value::String(text) => {
+                let mut json = text.clone().into_bytes();
+                replace_lone_surrogates(&mut json);
+                String::from_utf8(json)?
+            }
             object => object.to_string(),
         },
     })
@@ -144,24 +127,14 @@ fn tool_choice(choice: Value) -> Result<ToolChoice> {
     })
 }
 
-fn response_format(format: Value) -> Result<ResponseFormat> {
-    Ok(match format["type"].as_str() {
-        kind if kind == Some("text") || format.is_null() => ResponseFormat::Text,
-        Some("json_object") => ResponseFormat::JsonObject,
-        Some("json_schema") => ResponseFormat::JsonSchema(format["json_schema"]["schema"].clone()),
-        _ => bail!("its type must be text, json_object or json_schema"),
-    })
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::json;
 
     use super::*;
-    use coli_text::Role;
 
     fn read(body: Value) -> Result<ConversationDraft, ApiError> {
-        conversation(&Fields::parse(body.to_string().as_bytes())?)
+        draft(&Fields::parse(&mut body.to_string().into_bytes())?)
     }
 
     #[test]

@@ -1,18 +1,50 @@
 //! Writes OpenAI's completions and their chunks.
 
-use coli_text::ReplyEvent;
+use std::sync::Arc;
+
+use coli_engine::generate::{FinishReason, Input, Request, Update, Usage};
+use coli_text::{ReplyEvent, TextModel};
 use serde_json::{Value, json};
 
-use crate::reply::{Ending, Logprob, Scored, Update, Usage};
-use crate::respond::Writer;
-use crate::{ApiError, fresh_id, now};
+use super::logprobs;
+use crate::error::ApiError;
+use crate::ids::{fresh_id, unix_time};
+use crate::lazy_json::{self, Pieces};
+use crate::respond::{Writer, lossy_fields};
 
 pub enum Kind {
     Chat,
-    /// `echoes` holds what goes in front of each choice, if anything does.
-    Text {
-        echoes: Vec<String>,
-    },
+    Text(Option<Echo>),
+}
+
+/// The prompts to put in front of their choices. Each is kept once, however many choices it has.
+pub struct Echo {
+    prompts: Vec<EchoedPrompt>,
+    choices_each: usize,
+}
+
+/// Token ids stay ids until they are sent, since their text may be far larger.
+enum EchoedPrompt {
+    Text(String),
+    Tokens(Vec<u32>),
+}
+
+impl Echo {
+    pub fn of(request: &Request) -> Option<Self> {
+        let prompts = match &request.input {
+            Input::Texts(texts) => texts.iter().cloned().map(EchoedPrompt::Text).collect(),
+            Input::Tokens(prompts) => prompts.iter().cloned().map(EchoedPrompt::Tokens).collect(),
+            Input::Chat(_) | Input::Resume(_) => return None,
+        };
+        Some(Self { prompts, choices_each: request.n })
+    }
+
+    fn text(&self, choice: usize, text: &TextModel) -> String {
+        match &self.prompts[choice / self.choices_each] {
+            EchoedPrompt::Text(prompt) => prompt.clone(),
+            EchoedPrompt::Tokens(prompt) => text.decode(prompt),
+        }
+    }
 }
 
 pub struct Completion {
@@ -20,6 +52,7 @@ pub struct Completion {
     id: String,
     created: i64,
     model: String,
+    text: Arc<TextModel>,
     include_usage: bool,
     sent: Vec<Sent>,
 }
@@ -27,130 +60,139 @@ pub struct Completion {
 /// What a choice has had so far.
 #[derive(Clone, Default)]
 struct Sent {
+    echo: bool,
     calls: usize,
     characters: usize,
 }
 
 impl Completion {
-    pub fn new(kind: Kind, model: &str, include_usage: bool) -> Self {
+    pub fn new(kind: Kind, model: String, text: Arc<TextModel>, include_usage: bool) -> Self {
         let id = fresh_id(if matches!(kind, Kind::Chat) { "chatcmpl-" } else { "cmpl-" });
-        Self { kind, id, created: now(), model: model.into(), include_usage, sent: Vec::new() }
+        Self { kind, id, created: unix_time(), model, text, include_usage, sent: Vec::new() }
     }
 
-    fn envelope(&self, streamed: bool, choices: Vec<Value>, usage: Option<Usage>) -> Value {
+    /// All of a reply or a chunk but its choices.
+    fn envelope(&self, streamed: bool, usage: Option<Usage>) -> Value {
         let object = match self.kind {
             Kind::Chat if streamed => "chat.completion.chunk",
             Kind::Chat => "chat.completion",
-            Kind::Text { .. } => "text_completion",
+            Kind::Text(_) => "text_completion",
         };
         let mut envelope = json!({ "id": self.id, "object": object, "created": self.created, "model": self.model });
-        envelope["choices"] = choices.into();
-        if let Some(Usage { prompt, cached, generated, experts_changed }) = usage {
-            envelope["usage"] = json!({
-                "prompt_tokens": prompt,
-                "completion_tokens": generated,
-                "total_tokens": prompt + generated,
-                "prompt_tokens_details": { "cached_tokens": cached },
-            });
-            if let Some(share) = experts_changed {
-                envelope["usage"]["experts_changed"] = share.into();
-            }
+        if let Some(usage) = usage {
+            let mut fields = lossy_fields(usage);
+            fields["prompt_tokens"] = usage.prompt.into();
+            fields["completion_tokens"] = usage.generated.into();
+            fields["total_tokens"] = (usage.prompt + usage.generated).into();
+            fields["prompt_tokens_details"] = json!({ "cached_tokens": usage.cached });
+            envelope["usage"] = fields;
         }
         envelope
     }
 
-    fn chunk(&self, choice: Value) -> String {
-        event(&self.envelope(true, vec![choice], None))
+    fn chunk(&self, choice: Option<Pieces>, usage: Option<Usage>) -> String {
+        let choices = lazy_json::array(choice.into_iter());
+        let chunk = lazy_json::object(self.envelope(true, usage), vec![("choices", choices)]);
+        event(chunk.collect::<String>())
     }
 
-    fn choice(&self, index: usize, update: Update, streamed: bool, sent: &mut Sent) -> Value {
-        let finish = update.ending.map(|ending| match ending {
-            Ending::Natural | Ending::StopString(_) => "stop",
-            Ending::ToolCalls => "tool_calls",
-            Ending::Length => "length",
+    fn choice(&self, index: usize, update: Update, streamed: bool, sent: &mut Sent) -> Pieces {
+        let finish = update.end.map(|end| match end.reason {
+            FinishReason::Stop | FinishReason::StopString(_) => "stop",
+            FinishReason::ToolCalls => "tool_calls",
+            FinishReason::Length | FinishReason::Cancelled => "length",
         });
-        let mut choice = json!({ "index": index, "logprobs": null, "finish_reason": finish });
+        let mut choice = json!({ "index": index, "finish_reason": finish });
         let mut message = message(update.events, streamed, sent);
-        let scored = Some(update.logprobs).filter(|scored| !scored.is_empty());
-        if let Kind::Text { .. } = self.kind {
-            choice["text"] = message["content"].as_str().unwrap_or_default().into();
-            choice["logprobs"] = scored.map(|scored| text_logprobs(&scored, sent)).into();
-            return choice;
-        }
-        if !streamed {
+        if let Kind::Text(echo) = &self.kind {
+            let echo = echo.as_ref().filter(|_| !std::mem::replace(&mut sent.echo, true));
+            let echo = echo.map(|echo| echo.text(index, &self.text)).unwrap_or_default();
+            choice["text"] = (echo + message["content"].as_str().unwrap_or_default()).into();
+        } else if streamed {
+            choice["delta"] = message;
+        } else {
             message["role"] = "assistant".into();
             if message["content"].is_null() {
                 message["content"] = (sent.calls == 0).then_some("").into();
             }
+            choice["message"] = message;
         }
-        choice[if streamed { "delta" } else { "message" }] = message;
-        choice["logprobs"] = scored.map(|scored| chat_logprobs(&scored)).into();
-        choice
-    }
-
-    fn empty_choice(&self) -> Value {
-        self.choice(0, Update::default(), true, &mut Sent::default())
-    }
-
-    fn echo(&self, index: usize) -> Update {
-        let echo = match &self.kind {
-            Kind::Text { echoes } => echoes.get(index).cloned(),
-            Kind::Chat => None,
+        let text = self.text.clone();
+        let logprobs = match self.kind {
+            _ if update.logprobs.is_empty() => lazy_json::value(Value::Null),
+            Kind::Chat => logprobs::for_chat(update.logprobs, text),
+            Kind::Text(_) => logprobs::for_text(update.logprobs, text, &mut sent.characters),
         };
-        Update { events: vec![ReplyEvent::Content(echo.unwrap_or_default())], ..Update::default() }
+        lazy_json::object(choice, vec![("logprobs", logprobs)])
+    }
+
+    /// A choice that adds no text. In a chat it has this `delta`.
+    fn empty_choice(&self, index: usize, delta: Value) -> Option<Pieces> {
+        let mut choice = json!({ "index": index, "logprobs": null, "finish_reason": null });
+        match self.kind {
+            Kind::Chat => choice["delta"] = delta,
+            Kind::Text(_) => choice["text"] = "".into(),
+        }
+        Some(lazy_json::value(choice))
     }
 }
 
 impl Writer for Completion {
+    const STREAM_TYPE: &'static str = "text/event-stream";
+
     fn open(&mut self, choices: usize, _: Usage) -> String {
         self.sent = vec![Sent::default(); choices];
-        let first_chunk = |index| {
-            let mut choice = self.choice(index, self.echo(index), true, &mut Sent::default());
-            if let Some(delta) = choice.get_mut("delta") {
-                *delta = json!({ "role": "assistant", "content": "" });
-            }
-            self.chunk(choice)
-        };
-        (0..choices).map(first_chunk).collect()
+        let first = |index| self.empty_choice(index, json!({ "role": "assistant", "content": "" }));
+        (0..choices).map(|index| self.chunk(first(index), None)).collect()
     }
 
     fn update(&mut self, index: usize, update: Update) -> String {
+        if update.events.is_empty() && update.logprobs.is_empty() && update.end.is_none() {
+            return String::new();
+        }
         let mut sent = std::mem::take(&mut self.sent[index]);
         let choice = self.choice(index, update, true, &mut sent);
         self.sent[index] = sent;
-        self.chunk(choice)
+        self.chunk(Some(choice), None)
     }
 
-    /// A chunk and not an SSE comment, which many clients' idle timers never see.
+    /// This is a chunk and not an SSE comment, which many clients' idle timers never see.
     fn keep_alive(&self) -> String {
-        self.chunk(self.empty_choice())
+        self.chunk(self.empty_choice(0, json!({})), None)
     }
 
     fn close(&mut self, usage: Usage) -> String {
         // A lossy reply says so unasked, in a chunk that a client who indexes `choices` survives.
-        let choices = match self.include_usage {
-            true => Some(Vec::new()),
-            false => usage.experts_changed.map(|_| vec![self.empty_choice()]),
+        let usage = match self.include_usage {
+            true => self.chunk(None, Some(usage)),
+            false if lossy_fields(usage) == json!({}) => String::new(),
+            false => self.chunk(self.empty_choice(0, json!({})), Some(usage)),
         };
-        let usage = choices.map(|choices| event(&self.envelope(true, choices, Some(usage))));
-        usage.unwrap_or_default() + "data: [DONE]\n\n"
+        usage + &event("[DONE]")
     }
 
     fn error(&self, error: &ApiError) -> String {
-        event(&error.body())
+        event(error.body())
     }
 
-    fn whole(self, choices: Vec<Update>, usage: Usage) -> Value {
-        let choices = choices.into_iter().enumerate().map(|(index, update)| {
-            let mut whole = self.echo(index);
-            whole.append(update);
-            self.choice(index, whole, false, &mut Sent::default())
+    fn whole(self, choices: Vec<Update>, usage: Usage) -> Pieces {
+        let envelope = self.envelope(false, Some(usage));
+        let choice = move |(index, update)| self.choice(index, update, false, &mut Sent::default());
+        let choices = lazy_json::array(choices.into_iter().enumerate().map(choice));
+        lazy_json::object(envelope, vec![("choices", choices)])
+    }
+
+    fn held_bytes(&self) -> usize {
+        let Kind::Text(Some(echo)) = &self.kind else { return 0 };
+        let bytes = echo.prompts.iter().map(|prompt| match prompt {
+            EchoedPrompt::Text(prompt) => prompt.len(),
+            EchoedPrompt::Tokens(prompt) => size_of_val(&**prompt),
         });
-        self.envelope(false, choices.collect(), Some(usage))
+        bytes.sum()
     }
 }
 
-fn event(data: &Value) -> String {
+fn event(data: impl std::fmt::Display) -> String {
     format!("data: {data}\n\n")
 }
 
@@ -179,42 +221,4 @@ fn message(events: Vec<ReplyEvent>, streamed: bool, sent: &mut Sent) -> Value {
         message["tool_calls"] = calls.into();
     }
     message
-}
-
-fn spelling(logprob: &Logprob) -> String {
-    String::from_utf8_lossy(&logprob.bytes).into_owned()
-}
-
-/// JSON has no minus infinity; OpenAI's stand-in is -9999.
-fn finite(logprob: &Logprob) -> f32 {
-    logprob.value.max(-9999.0)
-}
-
-fn chat_logprobs(scored: &[Scored]) -> Value {
-    let entry =
-        |l: &Logprob| json!({ "token": spelling(l), "logprob": finite(l), "bytes": l.bytes });
-    let content = scored.iter().map(|Scored { chosen, top }| {
-        let mut token = entry(chosen);
-        token["top_logprobs"] = top.iter().map(entry).collect();
-        token
-    });
-    json!({ "content": content.collect::<Value>() })
-}
-
-fn text_logprobs(scored: &[Scored], sent: &mut Sent) -> Value {
-    let column =
-        |cell: &mut dyn FnMut(&Scored) -> Value| scored.iter().map(cell).collect::<Value>();
-    json!({
-        "tokens": column(&mut |token| spelling(&token.chosen).into()),
-        "token_logprobs": column(&mut |token| finite(&token.chosen).into()),
-        "top_logprobs": column(&mut |token| {
-            token.top.iter().map(|logprob| (spelling(logprob), finite(logprob))).collect()
-        }),
-        "text_offset": column(&mut |token| {
-            let offset = sent.characters;
-            // A character is counted at its first byte, since a token may end inside one.
-            sent.characters += token.chosen.bytes.iter().filter(|&byte| byte & 0xc0 != 0x80).count();
-            offset.into()
-        }),
-    })
 }

@@ -1,8 +1,7 @@
 // The conversation, over the server's own OpenAI route.
 
 import { events, request } from "./api.js";
-import { byId, duration, element, percent, short, update } from "./dom.js";
-import { Markdown } from "./markdown.js";
+import { byId, duration, element, percent, short, sleep, update } from "./dom.js";
 
 /** @import { State } from "./types.d.ts" */
 
@@ -20,6 +19,55 @@ const stop = byId("stop", HTMLButtonElement);
 let history = [];
 /** @type {Answer | null} */
 let current = null;
+
+/** The page's content policy lets no other string become markup. */
+const policy = window.trustedTypes?.createPolicy("markdown", { createHTML: (html) => html });
+
+/** Text that grows, shown as the server renders it. HTML in the text stays text. */
+class Markdown {
+  view = element("div", "markdown");
+  text = "";
+  #shown = "";
+  #isRendering = false;
+
+  /** Catches up with the text, with one request at a time. */
+  async render() {
+    if (this.#isRendering) return;
+    this.#isRendering = true;
+    while (this.#shown !== this.text) {
+      this.#shown = this.text;
+      const blocks = await blocksOf(this.text).catch(() => [element("p", "", [this.#shown])]);
+      followingTheEnd(() => update(this.view, blocks));
+      await sleep(PAINT_MS);
+    }
+    this.#isRendering = false;
+  }
+}
+
+/** @param {string} text */
+async function blocksOf(text) {
+  const html = await (await request("dashboard/markdown", { method: "POST", body: text })).text();
+  const holder = element("div");
+  holder.innerHTML = policy?.createHTML(html) ?? html;
+  for (const link of holder.querySelectorAll("a")) {
+    Object.assign(link, { title: link.href, target: "_blank", rel: "noreferrer" });
+  }
+  for (const block of holder.querySelectorAll("pre")) {
+    const language = block.firstElementChild?.className.replace("language-", "");
+    if (language) block.dataset.language = language;
+  }
+  return [...holder.children];
+}
+
+/**
+ * Makes a change to the log, and keeps its end in view unless the reader has scrolled away.
+ * @param {() => void} change
+ */
+function followingTheEnd(change) {
+  const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < FOLLOW_MARGIN_PX;
+  change();
+  if (isAtEnd) log.scrollTop = log.scrollHeight;
+}
 
 class Answer {
   aborter = new AbortController();
@@ -55,12 +103,12 @@ class Answer {
   }
 
   paint() {
-    const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < FOLLOW_MARGIN_PX;
-    this.fold.hidden = !this.reasoning.text;
     this.reasoning.render();
     this.content.render();
-    update(this.footer, [this.figures()]);
-    if (isAtEnd) log.scrollTop = log.scrollHeight;
+    followingTheEnd(() => {
+      this.fold.hidden = !this.reasoning.text;
+      update(this.footer, [this.figures()]);
+    });
   }
 
   figures() {

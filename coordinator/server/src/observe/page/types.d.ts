@@ -1,4 +1,14 @@
-// What `/dashboard/state` holds.
+// What `/dashboard/state` holds, and the one browser API that TypeScript does not know.
+
+declare global {
+  interface Window {
+    trustedTypes?: { createPolicy(name: string, rules: HtmlPolicy): HtmlPolicy };
+  }
+}
+
+interface HtmlPolicy {
+  createHTML(html: string): string;
+}
 
 export interface State {
   model: string;

@@ -1,0 +1,125 @@
+//! A request's way from its body to its response, whatever the protocol.
+//!
+//! Parsing, rendering and tokenizing run on a thread of the request's own, so that no request
+//! waits for another. They come in stages. A client that leaves drops the future, and so no
+//! further stage begins.
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use axum::body::Body;
+use axum::response::Response;
+use coli_engine::generate::{Input, Request, generate};
+use coli_engine::scheduler::Scheduler;
+use coli_text::{ResponseFormat, ToolChoice};
+
+use crate::body;
+use crate::census::{COST_PER_BYTE, Census};
+use crate::error::ApiError;
+use crate::fields::Fields;
+use crate::memory::Lease;
+use crate::respond::{Writer, respond};
+use crate::state::Server;
+
+/// What the smallest request takes, its thread included.
+const BASE_BYTES: usize = 128 << 10;
+/// The tokenizer takes a hundred times its input, which it is given in pieces of 64 KiB.
+const TOKENIZER_COST: usize = 100;
+const TOKENIZER_PIECE: usize = 64 << 10;
+/// What compiling a large grammar takes.
+const GRAMMAR_BYTES: usize = 24_000_000;
+/// After a request that took this much, what the allocator has kept is worth returning.
+const TRIM_BYTES: usize = 8_000_000;
+
+/// What a protocol's reader makes of a body.
+pub struct Exchange<W> {
+    pub request: Request,
+    pub writer: W,
+    pub streamed: bool,
+}
+
+pub async fn answer<W: Writer>(
+    server: &Server,
+    body: Body,
+    read: impl FnOnce(&Fields, &Scheduler) -> Result<Exchange<W>, ApiError> + Send + 'static,
+) -> Result<Response, ApiError> {
+    let (Exchange { mut request, writer, streamed }, stage) = parse(server, body, read).await?;
+    // A stream's status cannot change once it has begun, so this is asked beforehand.
+    let context = server.ready_scheduler()?.engine().context();
+    request.max_tokens = request.max_tokens.min(server.config.max_tokens);
+    let jobs = job_bytes(&request, stage.body_bytes, context);
+    // Small ceilings must leave room for the usual grammars, which take a fraction of the worst.
+    let grammar = GRAMMAR_BYTES.min(server.config.limits.request_bytes / 3);
+    let grammar = if has_grammar(&request) { grammar } else { 0 };
+    stage.lease.resize(stage.lease.bytes() + jobs + grammar).await?;
+    let replies = stage.run(|scheduler| Ok(generate(scheduler, request)?)).await?;
+    let kept = BASE_BYTES + stage.census.settings + jobs + writer.held_bytes();
+    stage.lease.resize(kept).await?;
+    respond(replies, writer, streamed, stage.lease).await
+}
+
+/// A request whose body has been parsed.
+pub struct Stage {
+    scheduler: Arc<Scheduler>,
+    lease: Arc<Lease>,
+    census: Census,
+    body_bytes: usize,
+}
+
+/// Receives a body and hands its fields to `read`.
+pub async fn parse<T: Send + 'static>(
+    server: &Server,
+    body: Body,
+    read: impl FnOnce(&Fields, &Scheduler) -> Result<T, ApiError> + Send + 'static,
+) -> Result<(T, Stage), ApiError> {
+    let lease = server.memory.lease();
+    let bytes = body::read(body, &lease, COST_PER_BYTE).await?;
+    let (scheduler, body_bytes) = (server.running_scheduler()?.clone(), bytes.len());
+    let mut stage = Stage { scheduler, lease, census: Census::default(), body_bytes };
+    let (census, mut bytes) = stage.run(|_| Ok((Census::of(&bytes), bytes))).await?;
+    let tokenizer = TOKENIZER_COST * body_bytes.min(TOKENIZER_PIECE);
+    stage.lease.resize(BASE_BYTES + census.prompt + census.settings + tokenizer).await?;
+    stage.census = census;
+    let parsed = stage.run(move |scheduler| read(&Fields::parse(&mut bytes)?, scheduler)).await?;
+    Ok((parsed, stage))
+}
+
+impl Stage {
+    pub async fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Scheduler) -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let (scheduler, lease) = (self.scheduler.clone(), self.lease.clone());
+        let span = tracing::Span::current();
+        let done = tokio::task::spawn_blocking(move || {
+            let outcome = span.in_scope(|| work(&scheduler));
+            if lease.bytes() > TRIM_BYTES {
+                coli_host::release_free_memory();
+            }
+            outcome
+        });
+        done.await.context("reading the request failed")?
+    }
+}
+
+fn has_grammar(request: &Request) -> bool {
+    match &request.input {
+        Input::Chat(chat) => {
+            chat.response_format != ResponseFormat::Text
+                || matches!(chat.tool_choice, ToolChoice::Required | ToolChoice::Named(_))
+        }
+        _ => request.raw_format != ResponseFormat::Text,
+    }
+}
+
+/// What the scheduler's jobs hold: each has its own copy of the prompt, the stops and the biases.
+fn job_bytes(request: &Request, body_bytes: usize, context: usize) -> usize {
+    let prompts = request.input.prompts();
+    let tokens = match &request.input {
+        Input::Tokens(prompts) => prompts.iter().map(Vec::len).sum(),
+        _ => body_bytes,
+    };
+    let each = request.stops.iter().map(String::len).sum::<usize>()
+        + size_of_val(&*request.params.logit_bias);
+    request.n * (size_of::<u32>() * tokens.min(prompts * context) + prompts * each)
+}
