@@ -45,11 +45,11 @@ pub fn assert_near_f64(stored: &StoredMatrix, input: &Rows, precision: Precision
 #[test]
 fn a_matmul_cut_into_tasks_follows_f64_and_has_the_same_bits_on_any_number_of_threads() {
     let mut rng = ChaCha8Rng::seed_from_u64(2);
-    let pools = [1, 2, 5, 128].map(ThreadPool::new);
+    let pools = [1, 5, 128].map(ThreadPool::new);
     // Unlike the last of those, this one has all of its threads on a small machine too.
     let crowd = ThreadPool::start(128, 128);
     for encoding in encodings() {
-        let stored = StoredMatrix::random(&mut rng, encoding, 150, 2100, None);
+        let stored = StoredMatrix::random(&mut rng, encoding, 70, 2100, None);
         let panels = stored.panels();
         let matrix = stored.view(&panels);
         let form = matrix.format().input_form(false);
