@@ -1,8 +1,8 @@
 //! colibri's containers, in which a quantised matrix `NAME` has its f32 scales in `NAME.qs`.
 
-use coli_kernels::format::FlatSizes;
+use coli_kernels::format::{Dtype, FlatSizes};
 
-use crate::{Checkpoint, Dtype, Slice, Tensor};
+use crate::{Checkpoint, Slice, Tensor};
 
 /// The matrix's scales and the sizes that tell its encoding, if it is stored in colibri's way.
 pub(crate) fn scales_and_sizes<'a>(

@@ -1,10 +1,10 @@
 //! Finding the tensors that hold a matrix, and checking them against the shape in the config.
 
 use anyhow::{Context, Result, ensure};
-use coli_kernels::format::{Encoding, Evidence};
+use coli_kernels::format::{Dtype, Encoding, Evidence};
 
 use super::{Parts, Stored};
-use crate::{CONFIG_FILE, Checkpoint, Dtype, MANIFEST_FILE, Manifest, Slice, Tensor, colibri};
+use crate::{CONFIG_FILE, Checkpoint, MANIFEST_FILE, Manifest, Slice, Tensor, colibri};
 
 /// A matrix's encoding and tensors.
 struct Encoded<'a> {
@@ -116,8 +116,8 @@ impl Checkpoint {
         }
         let scales = self.tensor(&scale_name);
         let encoding = recognise(Evidence::Dtypes {
-            weights: kernel_dtype(weights.dtype),
-            scales: scales.map(|scales| kernel_dtype(scales.dtype)),
+            weights: weights.dtype,
+            scales: scales.map(|scales| scales.dtype),
         })?;
         let shaped = |name, dtype: Dtype, rows, row_bytes: usize| {
             self.shaped(name, &slice.stacked(rows, row_bytes / dtype.bytes().unwrap_or(1) as usize))
@@ -138,21 +138,5 @@ impl Checkpoint {
             tensors.factor = Some(factors);
         }
         Ok(Encoded { encoding, tensors })
-    }
-}
-
-fn kernel_dtype(dtype: Dtype) -> coli_kernels::format::Dtype {
-    use coli_kernels::format::Dtype as Kernel;
-    match dtype {
-        Dtype::F32 => Kernel::F32,
-        Dtype::F16 => Kernel::F16,
-        Dtype::Bf16 => Kernel::Bf16,
-        Dtype::E4m3 => Kernel::E4m3,
-        Dtype::E8m0 => Kernel::E8m0,
-        Dtype::I8 => Kernel::I8,
-        Dtype::U8 => Kernel::U8,
-        Dtype::I32 => Kernel::I32,
-        Dtype::I64 => Kernel::I64,
-        Dtype::Other => Kernel::Other,
     }
 }
