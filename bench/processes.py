@@ -1,4 +1,4 @@
-"""Servers and workers in the background, for the benchmarks that need them."""
+"""Servers and workers in the background, for the benchmarks and the system tests."""
 
 import json
 import os
@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 import time
 import urllib.request
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +26,7 @@ os.environ["COLI_CLUSTER_TOKEN"] = secrets.token_hex(32)
 class Process:
     child: subprocess.Popen[bytes]
     log: Path
+    stdout: Path
 
     def logged(self, pattern: str) -> str:
         """Waits for the log to match, and gives the pattern's group."""
@@ -36,16 +37,26 @@ class Process:
             time.sleep(0.02)
         return found[1]
 
+    def output(self) -> str:
+        """Waits for the process to succeed, and gives what it printed."""
+        if self.child.wait(PATIENCE_SECONDS) != 0:
+            raise RuntimeError(f"it failed:\n{self.log.read_text()[-2000:]}")
+        return self.stdout.read_text()
+
     def peak_bytes(self) -> int:
         status = Path(f"/proc/{self.child.pid}/status").read_text()
         return 1024 * int(status.split("VmHWM:")[1].split()[0])
 
 
 @contextmanager
-def background(command: list[str]) -> Iterator[Process]:
-    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log) as child:
+def background(command: list[str], env: Mapping[str, str] | None = None) -> Iterator[Process]:
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        tempfile.NamedTemporaryFile() as out,
+        subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=out, stderr=log, env=env) as child,
+    ):
         try:
-            yield Process(child, Path(log.name))
+            yield Process(child, Path(log.name), Path(out.name))
         finally:
             child.kill()
 

@@ -1,4 +1,4 @@
-//! Experts that `tools/rehearsal` has planted in full-size sparse files.
+//! Experts that `tests/system/rehearsal` has planted in full-size sparse files.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ struct Planted {
 }
 
 #[test]
-#[ignore = "needs the files that .ci/rehearsal writes"]
+#[ignore = "needs the files that tests/system/test_rehearsal.py writes"]
 fn planted_experts_give_their_answers() {
     let scratch = PathBuf::from(std::env::var_os("COLI_REHEARSAL").unwrap());
     for folder in ["glm-5.2", "kimi-k3"].map(|name| scratch.join(name)) {

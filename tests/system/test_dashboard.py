@@ -1,13 +1,13 @@
-"""The dashboard in headless Chromium, against real servers. `dashboard` runs this."""
+"""The dashboard in headless Chromium, against real servers. Screenshots go to target/dashboard."""
 
 import json
 import re
 import signal
 import time
-import unittest
 from typing import Any
 
-from dashboard_harness import CLUSTER, PATIENCE_SECONDS, SLOW, PageTest, widen
+from support import PATIENCE_SECONDS
+from dashboard import CLUSTER, SLOW, PageTest, widen
 from playwright.sync_api import Route, expect
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
@@ -199,10 +199,10 @@ class Instruments(PageTest):
 
         attic.child.send_signal(signal.SIGSTOP)
         expect(events).to_contain_text("attic stopped answering")
-        other.kill()
+        other.child.kill()
         expect(events).to_contain_text(f"{MARKUP} is gone")
         self.screenshot("failures")
-        self.server.kill()
+        self.server.child.kill()
         expect(self.page.get_by_role("status")).to_have_text("offline")
 
     def test_the_brain_draws_and_flashes_kimi_k3s_82432_cells(self) -> None:
@@ -223,7 +223,3 @@ class Instruments(PageTest):
         self.screenshot("k3")
         self.page.locator("#grid").hover()
         expect(self.page.locator("#reading")).to_contain_text(re.compile(r"layer 4\d, expert 44\d"))
-
-
-if __name__ == "__main__":
-    unittest.main(verbosity=2)

@@ -1,22 +1,15 @@
-"""The official clients against `$COLI serve` on $COLI_MODEL. `api-clients` runs this."""
+"""The official clients against `coli serve` on int4 Granite."""
 
 import json
-import os
-import re
-import subprocess
-import tempfile
-import threading
-import time
 import unittest
-import urllib.error
-import urllib.request
 
 import anthropic
 import openai
 import pydantic
+import pytest
+from support import Coli, eventually, fetch
 
 KEY = "a-key-for-this-test"
-LOAD_SECONDS = 900
 CAPITAL = [{"role": "user", "content": "What is the capital of France? One word."}]
 WEATHER = [{"role": "user", "content": "What is the weather in Boston right now?"}]
 REPORT = '{"temperature_celsius": 17, "sky": "cloudy"}'
@@ -47,32 +40,17 @@ PERSON = [
 ]
 
 
-def setUpModule():
-    global base_url
-    state = unittest.enterModuleContext(tempfile.TemporaryDirectory())
-    command = [os.environ["COLI"], "serve", "--port", "0", "--ctx", "2048"]
-    command += ["--api-key", KEY, "--state-dir", state]
-    server = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
-    unittest.enterModuleContext(server)
-    unittest.addModuleCleanup(server.terminate)
-    log = ""
-    while not (address := re.search(r"listening on (http://\S+)", log)):
-        line = server.stderr.readline()
-        assert line, f"the server ended:\n{log}"
-        log += line
-    base_url = address[1]
-    threading.Thread(target=server.stderr.read, daemon=True).start()
-    for _ in range(10 * LOAD_SECONDS):
-        try:
-            urllib.request.urlopen(f"{base_url}/ready").close()
-            return
-        except urllib.error.HTTPError:
-            time.sleep(0.1)
-    raise TimeoutError("the model did not load")
+@pytest.fixture(scope="module")
+def base_url(granite, tmp_path_factory):
+    with Coli(tmp_path_factory.mktemp("server")) as coli:
+        _, url = coli.serve("--model", granite, "--ctx", 2048, "--api-key", KEY)
+        eventually(lambda: fetch(f"{url}/ready"))
+        yield url
 
 
 class OpenAI(unittest.TestCase):
-    def setUp(self):
+    @pytest.fixture(autouse=True)
+    def connect(self, base_url):
         self.client = openai.OpenAI(base_url=f"{base_url}/v1", api_key=KEY)
         self.addCleanup(self.client.close)
         self.chat = self.client.chat.completions
@@ -126,7 +104,8 @@ class OpenAI(unittest.TestCase):
 
 
 class Anthropic(unittest.TestCase):
-    def setUp(self):
+    @pytest.fixture(autouse=True)
+    def connect(self, base_url):
         client = anthropic.Anthropic(base_url=base_url, api_key=KEY)
         self.addCleanup(client.close)
         self.messages = client.messages
@@ -165,7 +144,3 @@ class Anthropic(unittest.TestCase):
     def test_pydantic_schema_with_defs(self):
         reply = self.messages.parse(messages=PERSON, output_format=Person, **self.greedy)
         self.assertEqual(reply.parsed_output.address.zip_code, "02134")
-
-
-if __name__ == "__main__":
-    unittest.main()

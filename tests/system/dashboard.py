@@ -1,67 +1,36 @@
-"""Servers, workers and a browser for the dashboard's tests."""
+"""A server and a page in a browser, for the dashboard's tests."""
 
-import functools
 import json
 import math
-import os
 import random
-import re
 import shutil
 import struct
-import subprocess
-import tempfile
-import time
 import unittest
 from pathlib import Path
 
-from playwright.sync_api import Browser, ConsoleMessage, Page, expect, sync_playwright
+import pytest
+from playwright.sync_api import ConsoleMessage, Page, expect, sync_playwright
+from processes import Process
+from support import PATIENCE_SECONDS, ROOT
 
-ROOT = Path(__file__).parent.parent
-FIXTURES = ROOT / "tests/fixtures"
-PATIENCE_SECONDS = 120
 CLUSTER = ["--cluster-listen", "127.0.0.1:0", "--min-workers", "1", "--no-local-experts"]
 # A few tokens a second, so that a reply can be watched and stopped.
 SLOW = ["--cap", "0", "--disk-limit", "1"]
 
 
-@functools.cache
-def browser() -> Browser:
-    expect.set_options(timeout=PATIENCE_SECONDS * 1000)
-    playwright = unittest.enterModuleContext(sync_playwright())
-    return playwright.chromium.launch(executable_path=shutil.which("chromium"))
-
-
-class Process:
-    def __init__(self, folder: Path, *arguments: str) -> None:
-        environment = {"COLI_STATE_DIR": str(folder), "COLI_CLUSTER_TOKEN": "t" * 32}
-        command = [str(Path(os.environ["COLI"]).resolve()), *arguments, "--threads", "1"]
-        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as log:
-            self.log = Path(log.name)
-            self.child = subprocess.Popen(command, stderr=log, env=environment)
-
-    def logged_after(self, phrase: str) -> str:
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while not (found := re.search(rf"{phrase} (\S+)\n", self.log.read_text())):
-            assert self.child.poll() is None and time.monotonic() < deadline, self.log.read_text()
-            time.sleep(0.02)
-        return found[1]
-
-    def kill(self) -> None:
-        self.child.kill()
-        self.child.wait()
-
-
 class PageTest(unittest.TestCase):
     """Also fails if the page throws, breaks its content policy or asks another site."""
 
-    def setUp(self) -> None:
-        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
-        self.model = self.folder / "tiny"
-        for fixture in ["granitemoe", "tiny-chat"]:
-            shutil.copytree(FIXTURES / fixture, self.model, dirs_exist_ok=True)
+    @pytest.fixture(autouse=True)
+    def prepare(self, coli, tiny) -> None:
+        self.coli, self.model = coli, tiny
         # The page sends no seed, and a sampled reply could end at any token.
-        (self.model / "generation_config.json").write_text('{"do_sample": false}')
-        context = self.enterContext(browser().new_context(locale="en-GB"))
+        (tiny / "generation_config.json").write_text('{"do_sample": false}')
+        expect.set_options(timeout=PATIENCE_SECONDS * 1000)
+        chromium = shutil.which("chromium")
+        assert chromium, "chromium is not installed"
+        browser = coli.enter_context(sync_playwright()).chromium.launch(executable_path=chromium)
+        context = coli.enter_context(browser).new_context(locale="en-GB")
         self.page: Page = context.new_page()
         self.page.set_default_timeout(PATIENCE_SECONDS * 1000)
         self.problems: list[str] = []
@@ -78,20 +47,14 @@ class PageTest(unittest.TestCase):
         self.assertEqual(self.problems, [])
         self.assertEqual([url for url in self.requests if not url.startswith(self.url)], [])
 
-    def start(self, *arguments: str) -> Process:
-        process = Process(self.folder, *arguments)
-        self.addCleanup(process.kill)
-        return process
-
     def open(self, *flags: str) -> None:
-        model = ["--model", str(self.model)]
-        self.server = self.start("web", "--no-browser", "--port", "0", *model, *flags)
-        self.url = self.server.logged_after("the dashboard is at")
+        flags = ("--no-browser", "--model", self.model, "--threads", 1, *flags)
+        self.server, _ = self.coli.serve(*flags, command="web")
+        self.url = self.server.logged(r"the dashboard is at (\S+)\n")
         self.page.goto(self.url)
 
     def join(self, name: str, *flags: str) -> Process:
-        address = self.server.logged_after("cluster listening on")
-        return self.start("worker", "--coordinator", address, "--name", name, *flags)
+        return self.coli.join(self.server, "--name", name, "--threads", 1, *flags)
 
     def ask(self, text: str) -> None:
         expect(self.page.locator("#send")).to_be_enabled()

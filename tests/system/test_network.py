@@ -1,0 +1,60 @@
+"""int4 Granite across two network namespaces, which need root. Nothing outside them is touched."""
+
+import os
+from contextlib import ExitStack
+
+import pytest
+from cluster import Scoring
+from support import run
+
+NEAR, FAR = (f"coli-{side}-{os.getpid()}" for side in ["near", "far"])
+
+
+def inside(side):
+    return ["ip", "netns", "exec", side]
+
+
+def iptables(*words):
+    for side in NEAR, FAR:
+        run(*inside(side), "iptables", *words)
+
+
+@pytest.fixture
+def gigabit_link():
+    with ExitStack() as stack:
+        for side in NEAR, FAR:
+            run("ip", "netns", "add", side)
+            stack.callback(run, "ip", "netns", "delete", side)
+        run(*f"ip -n {NEAR} link add name wire type veth peer name wire netns {FAR}".split())
+        for number, side in enumerate([NEAR, FAR], start=1):
+            run(*f"ip -n {side} address add 10.77.0.{number}/24 dev wire".split())
+            run(*f"ip -n {side} link set lo up".split())
+            # Packets go one at a time, so that a drop loses one packet and not a batch.
+            run(*f"ip -n {side} link set wire gso_max_segs 1 up".split())
+            shaping = "root tbf rate 1gbit burst 128kb latency 10ms"
+            run(*f"tc -n {side} qdisc add dev wire {shaping}".split())
+        yield
+
+
+@pytest.mark.parametrize("transport", ["grpc", "quic"])
+def test_loss_and_a_partition_change_no_bit(gigabit_link, coli, granite, transport):
+    def started(tokens, *flags):
+        scoring = Scoring(coli, granite, tokens, "10.77.0.1:9100", inside(NEAR))
+        scoring.start(1, *flags)
+        return scoring
+
+    scoring = started(256)
+    scoring.join("w", "--transport", transport, prefix=inside(FAR))
+    assert scoring.finish() == 1, "fetching the share, and a prefill"
+
+    iptables(*"-A INPUT -i wire -m statistic --mode random --probability 0.02 -j DROP".split())
+    assert started(16, "--chunk", 1).finish() == 1, "decode with 2% of packets lost"
+    iptables("-F", "INPUT")
+
+    scoring = started(160, "--chunk", 1)
+    scoring.wait_until_under_way()
+    iptables(*"-A INPUT -i wire -j DROP".split())
+    assert 0 < scoring.finish() < 1, "a partition in the middle of decode"
+    iptables("-F", "INPUT")
+    scoring.start(1)
+    assert scoring.finish() == 1, "the worker returns when the partition heals"
