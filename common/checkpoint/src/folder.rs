@@ -1,8 +1,7 @@
 //! Opening the checkpoint in a local folder.
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -29,15 +28,6 @@ impl Files for OpenedShards {
 
     fn weight_file(&self, file: &str) -> Option<&Arc<WeightFile>> {
         self.0.get(file)
-    }
-}
-
-/// The files of a folder as they are at each read.
-pub struct Folder(pub PathBuf);
-
-impl Files for Folder {
-    fn read_at(&self, file: &str, offset: u64, buffer: &mut [u8]) -> Result<()> {
-        Ok(coli_host::read_exact_at(&File::open(self.0.join(file))?, buffer, offset)?)
     }
 }
 

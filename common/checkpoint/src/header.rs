@@ -102,7 +102,7 @@ fn list(name: String, entry: Option<Entry>, data_start: u64) -> Result<Listed> {
 }
 
 /// The length of the header's JSON, from a file's first [`PREFIX_BYTES`].
-pub fn json_len(prefix: &[u8], file_len: u64) -> Result<usize> {
+fn json_len(prefix: &[u8], file_len: u64) -> Result<usize> {
     if prefix.starts_with(b"version https://git-lfs") {
         bail!("it is a Git LFS pointer, not weights (`git lfs pull` fetches them)");
     }

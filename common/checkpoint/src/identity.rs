@@ -129,7 +129,7 @@ impl Checkpoint {
         (0..SAMPLES_PER_FILE).map(sample).filter(|extent| extent.len > 0).collect()
     }
 
-    pub fn sampled_digest(&self, file: usize) -> Result<u64> {
+    fn sampled_digest(&self, file: usize) -> Result<u64> {
         self.hash_samples(file, self.shards[file].header_hash, |sample| self.read(sample))
     }
 

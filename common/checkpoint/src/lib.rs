@@ -33,8 +33,8 @@ use serde::{Deserialize, Serialize};
 pub use coli_kernels::format::Dtype;
 pub use digest::Digest;
 pub use digest_cache::{keep_digests_in, record_digest};
-pub use folder::{Folder, JOURNAL_FILE};
-pub use header::{Header, PREFIX_BYTES, json_len};
+pub use folder::JOURNAL_FILE;
+pub use header::{Header, PREFIX_BYTES};
 pub use manifest::{
     CONTAINER_VERSION, MANIFEST_FILE, Manifest, PackedExperts, PackedMatrix, checksum,
 };

@@ -31,7 +31,7 @@ pub fn check(source: &Checkpoint, weights: &Weights, findings: &mut Findings) {
 fn container(checkpoint: &Checkpoint, remedy: &str, findings: &mut Findings) {
     let (faults, folder) = (checkpoint.verify_all(), checkpoint.folder().display());
     if !faults.is_empty() {
-        let faults = list(faults.iter().map(|fault| fault.root_cause()));
+        let faults = list(faults.iter().map(|fault| format!("{fault:#}")));
         findings.problem(CHECK, format!("{folder} is damaged; {remedy}:{faults}"));
     } else if checkpoint.manifest().is_some_and(|manifest| manifest.tensors.is_empty()) {
         let advice = "its norms have none until you repeat the `coli convert` command";
