@@ -3,7 +3,7 @@
 mod first_word;
 mod prompt;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use coli_engine::generate::{Input, Request};
 use coli_engine::scheduler::Finish;
 use coli_text::{Message, Role};
@@ -57,7 +57,11 @@ pub fn run(args: Args, has_model_flag: bool) -> Result<()> {
         )),
         None => error,
     };
-    let prompt = Prompt::read(&words).map_err(explain)?;
+    let prompt = Prompt::read(&words)?;
+    if prompt.text.is_empty() {
+        let empty = anyhow!("the prompt is empty; give one as an argument or on standard input");
+        return Err(explain(empty));
+    }
     let folder = engine.model.folder().map_err(explain)?;
 
     let trial = (!args.raw).then(|| settings.trial_conversation()).transpose()?;

@@ -40,12 +40,7 @@ impl Prompt {
 
         let words = typed::normalise(&words.join(" "));
         let separator = if words.is_empty() || piped.is_empty() { "" } else { "\n\n" };
-        let text = words + separator + piped;
-        ensure!(
-            !text.is_empty(),
-            "the prompt is empty; give one as an argument or on standard input"
-        );
-        Ok(Self { text, late_input })
+        Ok(Self { text: words + separator + piped, late_input })
     }
 
     /// Fails if input came after the wait for it, since an answer without it is to another question.
