@@ -37,6 +37,14 @@ pub fn note(text: impl Display) {
     let _ = writeln!(std::io::stderr(), "{text}");
 }
 
+/// The part of a footer that says how an answer may differ from the model's own.
+pub fn lossy_warning(experts_changed: Option<f64>, lossy_past: Option<usize>) -> Option<String> {
+    let experts = experts_changed.map(|share| format!("{:.1}% of experts changed", share * 100.0));
+    let indexer = lossy_past.map(|limit| format!("no indexer past {limit} tokens"));
+    let causes: Vec<_> = experts.into_iter().chain(indexer).collect();
+    (!causes.is_empty()).then(|| format!("LOSSY: {}", causes.join(", ")))
+}
+
 /// Tokens, and the time that they took.
 #[derive(Clone, Copy, Default)]
 pub struct Pace {
@@ -64,6 +72,8 @@ pub struct Report {
     pub peak_rss_bytes: u64,
     /// The share of routed experts that a shortcut replaced or dropped.
     pub experts_changed: Option<f64>,
+    /// The number of tokens past which the weights depart from the model, if the context is longer.
+    pub lossy_past: Option<usize>,
     /// The engine's time by phase.
     pub seconds: Map<String, Value>,
     #[serde(skip)]
@@ -85,6 +95,7 @@ impl Report {
             remote_share: stats.experts.remote_share(),
             peak_rss_bytes: coli_host::peak_rss_bytes(),
             experts_changed: stats.routes.share_changed(),
+            lossy_past: stats.lossy_past,
             seconds: seconds.into_iter().collect(),
             stats,
         }
@@ -106,8 +117,7 @@ impl Report {
             self.remote_share
                 .filter(|share| *share > 0.0)
                 .map(|share| format!("remote {:.0}%", share * 100.0)),
-            self.experts_changed
-                .map(|share| format!("LOSSY: {:.1}% of experts changed", share * 100.0)),
+            lossy_warning(self.experts_changed, self.lossy_past),
             Some(format!("RSS {}", DecimalBytes(self.peak_rss_bytes))),
         ];
         parts.into_iter().flatten().collect::<Vec<_>>().join(" · ")

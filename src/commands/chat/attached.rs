@@ -18,7 +18,7 @@ use super::transcript::OpenAiMessage;
 use crate::answer::interrupt::Armed;
 use crate::answer::printer::Printer;
 use crate::answer::settings::Settings;
-use crate::output::note;
+use crate::output::{lossy_warning, note};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// The server sends something every 10 s however long the model takes.
@@ -187,9 +187,9 @@ impl Tally {
         let speed = self.first_token.filter(|_| tokens > 1).map(|first| {
             format!(" · {:.2} tok/s", (tokens - 1) as f64 / first.elapsed().as_secs_f64())
         });
-        let lossy = self.usage["experts_changed"]
-            .as_f64()
-            .map(|share| format!(" · LOSSY: {:.1}% of experts changed", share * 100.0));
+        let lossy_past = self.usage["lossy_past"].as_u64().map(|tokens| tokens as usize);
+        let lossy = lossy_warning(self.usage["experts_changed"].as_f64(), lossy_past);
+        let lossy = lossy.map(|warning| format!(" · {warning}"));
         let [speed, lossy] = [speed, lossy].map(Option::unwrap_or_default);
         Some(format!("{tokens} tok{speed} · prefill {computed} tok{lossy}"))
     }

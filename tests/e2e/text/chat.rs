@@ -95,6 +95,14 @@ fn an_attached_chat_answers_as_a_local_one() {
     coli(&sandbox, "chat", &other_model, "hi\n").fails_with(&["has the model tiny"]);
 }
 
+#[test]
+fn an_attached_chat_says_when_the_server_is_lossy() {
+    let sandbox = endless();
+    let server = serve(&sandbox, &["--expert-top-k", "1"]);
+    let log = chat(&sandbox, &format!("--ngen 4 --attach {}", server.url), "hi\n").stderr;
+    assert!(log.contains("LOSSY") && log.contains("% of experts changed"), "{log}");
+}
+
 #[cfg(unix)]
 #[test]
 fn an_attached_chat_cancels_on_ctrl_c_and_reports_a_lost_server() {
