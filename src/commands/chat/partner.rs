@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
+use coli_checkpoint::Checkpoint;
 use coli_convert::source::Source;
-use coli_engine::Weights;
 use coli_engine::generate::{Input, PartialReply};
 use coli_engine::scheduler::Finish;
 use coli_text::Conversation;
@@ -15,7 +15,7 @@ use super::transcript::{PartnerName, Transcript};
 use crate::answer::local::LocalModel;
 use crate::answer::printer::Printer;
 use crate::answer::settings::Settings;
-use crate::options::{EngineArgs, ModelArgs};
+use crate::options::EngineArgs;
 
 pub struct Partner {
     name: PartnerName,
@@ -29,8 +29,8 @@ enum Backend {
 
 struct Loaded {
     model: LocalModel,
-    args: ModelArgs,
     folder: PathBuf,
+    state_dir: PathBuf,
     /// The last answer if it was cut, which `:more` takes further token for token.
     partial: Option<Box<PartialReply>>,
 }
@@ -43,7 +43,7 @@ impl Partner {
         };
         let (folder, trial) = (args.model.folder()?, settings.trial_conversation()?);
         let model = LocalModel::open(args, &folder, Some(trial), saves_prefixes)?;
-        let loaded = Loaded { model, args: args.model.clone(), folder, partial: None };
+        let loaded = Loaded { model, folder, state_dir: args.model.state_dir(), partial: None };
         Ok(Self { name: PartnerName::Local(name), backend: Backend::Local(Box::new(loaded)) })
     }
 
@@ -122,10 +122,12 @@ impl Partner {
 }
 
 impl Loaded {
-    /// Those of the model as it was published, and as `--quant` converts it.
+    /// The sampled fingerprints of the model and of the `--quant` copies that version 1 made of it.
     fn sampled_fingerprints(&self) -> Vec<String> {
-        let fingerprint = |weights: Result<Weights>| weights?.dense.sampled_fingerprint();
-        let both = [Weights::open(&self.folder), self.args.weights(&self.folder)];
-        both.into_iter().flat_map(fingerprint).collect()
+        let sampled = |folder: &Path| Checkpoint::open(folder).ok()?.sampled_fingerprint().ok();
+        let Some(own) = sampled(&self.folder) else { return Vec::new() };
+        let copies = self.state_dir.join("converted").read_dir().into_iter().flatten().flatten();
+        let copies = copies.filter(|copy| copy.file_name().to_string_lossy().contains(&own));
+        copies.filter_map(|copy| sampled(&copy.path())).chain([own.clone()]).collect()
     }
 }

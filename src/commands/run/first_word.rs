@@ -57,7 +57,8 @@ impl FirstWord {
 
     /// Tells `Qwen/Qwen3-30B-A3B` and `models/glm` from `TCP/IP`, `HTTP/2` and `input/output`.
     fn with_slash(word: &str, rest: &[String]) -> Self {
-        let parts: Vec<_> = word.trim_end_matches(SLASHES).split(SLASHES).collect();
+        let repo = word.split_once('@').map_or(word, |(repo, _revision)| repo);
+        let parts: Vec<_> = repo.trim_end_matches(SLASHES).split(SLASHES).collect();
         let ends_in_number = parts.last().is_some_and(|last| !last.contains(char::is_alphabetic));
         let are_words = parts.iter().all(|part| part.chars().all(char::is_alphabetic));
         if Path::new(parts[0]).is_dir() {

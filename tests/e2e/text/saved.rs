@@ -95,7 +95,8 @@ fn a_second_chat_at_the_same_time_gets_a_conversation_of_its_own() {
     let sandbox = endless();
     chat(&sandbox, "--ngen 1", "A\n");
     let mut first = coli(&sandbox, "chat", "--ngen 1", "");
-    let mut first = first.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    first.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut first = first.spawn().unwrap();
     first.stdin.as_mut().unwrap().write_all(b"B\n").unwrap();
     first.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
 
@@ -154,10 +155,13 @@ fn damaged_and_newer_files_are_left_alone() {
     assert_eq!(questions(&sandbox), ["A"]);
 }
 
-/// A sandbox whose `chats/` is as release 0.1.0 wrote it; the fixture's README says how.
+/// A sandbox whose chats and `--quant` copy are in format version 1. The README of the fixture
+/// `saved-chat` says how they were made.
 fn after_upgrade() -> Sandbox {
     let sandbox = sandbox();
     sandbox.copy(&["saved-chat/chats"], "state/chats");
+    let copy = "state/converted/granitemoe-30d38cf5ad7073ab46dbe3cf98a0c1fe-int4";
+    sandbox.copy(&["container-v1", "tiny-chat"], copy);
     sandbox
 }
 
@@ -186,7 +190,7 @@ fn the_chats_of_version_1_go_on_with_their_model() {
     assert!(log.contains("after turn 2") && !log.contains("no cut answer"), "{log}");
     // That chat loaded the model, so the other conversations with it know it too.
     resume(&sandbox, &name, "B\n").succeeds();
-    chat(&sandbox, "--ngen 2 --quant int8 --system Small", "C\n");
+    resume(&sandbox, &name_of(&sandbox, "Quantised"), "C\n").succeeds();
     fs::rename(sandbox.path("model"), sandbox.path("tiny")).unwrap();
     let server = crate::server::harness::Server::start(&sandbox, &[]);
     chat(&sandbox, &format!("--ngen 2 --attach {}", server.url), "D\n");
