@@ -61,9 +61,10 @@ impl FirstWord {
         let parts: Vec<_> = repo.trim_end_matches(SLASHES).split(SLASHES).collect();
         let ends_in_number = parts.last().is_some_and(|last| !last.contains(char::is_alphabetic));
         let are_words = parts.iter().all(|part| part.chars().all(char::is_alphabetic));
+        let is_abbreviation = |part: &&str| part.chars().count() <= 3 && !part.contains('-');
         if Path::new(parts[0]).is_dir() {
             Self::Model
-        } else if ends_in_number || parts.iter().all(|part| part.chars().count() <= 3) {
+        } else if ends_in_number || parts.iter().all(is_abbreviation) {
             Self::Prompt
         } else if are_words && rest.len() > 1 {
             Self::Doubtful
