@@ -5,7 +5,7 @@ use std::time::Duration;
 use axum::body::{Body, BodyDataStream, Bytes, HttpBody};
 use axum::http::StatusCode;
 use futures_util::StreamExt;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep_until, timeout_at};
 
 use crate::error::ApiError;
 use crate::memory::Lease;
@@ -14,7 +14,7 @@ use crate::memory::Lease;
 const MAX_BYTES: usize = 16 << 20;
 const TIMEOUT: Duration = Duration::from_secs(120);
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(30);
-/// An upload that has taken this long gives up its memory to any request that is short of some.
+/// An upload that has held its memory this long gives it up to any request that is short of some.
 const GRACE: Duration = Duration::from_secs(2);
 
 /// Reads a body, growing `lease` to `cost` times what has arrived.
@@ -25,21 +25,36 @@ pub async fn read(body: Body, lease: &Lease, cost: usize) -> Result<Vec<u8>, Api
     }
     let deadline = Instant::now() + TIMEOUT;
     let mut upload = Upload { chunks: body.into_data_stream(), received: 0, deadline };
-    let displaced = async {
-        sleep(GRACE).await;
-        lease.wanted().await
+    let (mut bytes, mut leased_at) = (Vec::new(), None);
+    let refusal = loop {
+        let chunk = tokio::select! {
+            chunk = upload.next() => chunk?,
+            () = displaced(lease, leased_at) => {
+                break ApiError::busy("memory for requests ran short while this one arrived");
+            }
+        };
+        let Some(chunk) = chunk else { return Ok(bytes) };
+        // Leasing for the declared size at once keeps two uploads from each getting half.
+        let size = upload.received.max(declared as usize);
+        if let Err(refusal) = lease.resize(cost * size).await {
+            break refusal;
+        }
+        leased_at.get_or_insert_with(Instant::now);
+        bytes.reserve(size - bytes.len());
+        bytes.extend_from_slice(&chunk);
     };
-    let refusal = tokio::select! {
-        kept = upload.keep(declared as usize, lease, cost) => match kept? {
-            Ok(bytes) => return Ok(bytes),
-            Err(refusal) => refusal,
-        },
-        () = displaced => ApiError::busy("memory for requests ran short while this one arrived"),
-    };
-    // Most clients read no response until they have sent everything.
+    drop(bytes);
     lease.resize(0).await?;
+    // Most clients read no response until they have sent everything.
     while upload.next().await?.is_some() {}
     Err(refusal)
+}
+
+/// Completes when an upload that has held memory since `leased_at` must give it up.
+async fn displaced(lease: &Lease, leased_at: Option<Instant>) {
+    let Some(leased_at) = leased_at else { return std::future::pending().await };
+    sleep_until(leased_at + GRACE).await;
+    lease.wanted().await
 }
 
 struct Upload {
@@ -49,26 +64,6 @@ struct Upload {
 }
 
 impl Upload {
-    /// The outer error is the upload's own, and the inner one a want of memory.
-    async fn keep(
-        &mut self,
-        declared: usize,
-        lease: &Lease,
-        cost: usize,
-    ) -> Result<Result<Vec<u8>, ApiError>, ApiError> {
-        let mut bytes = Vec::new();
-        while let Some(chunk) = self.next().await? {
-            // Leasing for the declared size at once keeps two uploads from each getting half.
-            let size = declared.max(self.received);
-            if let Err(refusal) = lease.resize(cost * size).await {
-                return Ok(Err(refusal));
-            }
-            bytes.reserve(size - bytes.len());
-            bytes.extend_from_slice(&chunk);
-        }
-        Ok(Ok(bytes))
-    }
-
     async fn next(&mut self) -> Result<Option<Bytes>, ApiError> {
         let deadline = self.deadline.min(Instant::now() + SILENCE_TIMEOUT);
         let chunk = timeout_at(deadline, self.chunks.next()).await.map_err(|_| {

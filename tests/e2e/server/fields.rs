@@ -39,8 +39,9 @@ fn every_spelling_of_a_format_is_enforced_on_every_route() {
         (json!({ "guided_grammar": r#"start: "x" "z""# }), "xz"),
     ];
     for (fields, expected) in cases {
-        let body = with(&to_the_end(&everywhere(fields)), json!({ "enable_thinking": null }));
         for route in ROUTES {
+            let thinking = json!({ "enable_thinking": (route != COMPLETIONS).then_some(false) });
+            let body = with(&to_the_end(&everywhere(fields.clone())), thinking);
             assert_eq!(text(&server.ask(route, &body)), expected, "{route} {body}");
         }
     }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::harness::*;
 use crate::support::Sandbox;
 
-const FLAGS: [&str; 4] = ["--ram", "0.5", "--prefix-disk", "0"];
+const FLAGS: [&str; 6] = ["--ram", "0.5", "--ctx", "4096", "--prefix-disk", "0"];
 /// What the manual says that a server with this ceiling keeps for its clients.
 const RESERVE: u64 = 66_000_000;
 
