@@ -8,6 +8,7 @@ use crate::support::{Outcome, fixture};
 #[test]
 #[ignore = "downloads the default model; .ci/granite-chat runs it"]
 fn real_granite_gives_the_reference_prompts_and_tokens() {
+    #[allow(deprecated, reason = "the other provider needs cmake to build")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     let folder = source::resolve("ibm-granite/granite-3.1-1b-a400m-instruct").unwrap();
     let (text, sandbox) = (TextModel::open(&folder).unwrap(), Sandbox::new());

@@ -40,8 +40,7 @@ pub(crate) fn index(vocabulary: &Vocabulary, stop_ids: &[u32]) -> Result<ParserF
     limits.verbose_errors = false;
     // Any optional property may come next, and the defaults give up at a few hundred of them.
     limits.max_items_in_row = 40_000;
-    limits.step_max_items = 2_000_000;
-    limits.step_lexer_fuel = 2_000_000;
+    limits.step_max_items = 1_000_000;
     Ok(factory)
 }
 

@@ -14,6 +14,8 @@ use crate::vocabulary::Vocabulary;
 
 /// The most bytes of a client's grammar or regex.
 const MAX_SOURCE: usize = 64 << 10;
+/// The most rules and groups of a client's grammar. Each may deepen the compiler's recursion.
+const MAX_OPENINGS: usize = 8000;
 /// The most bytes of all the choices together.
 const MAX_CHOICES: usize = 1 << 20;
 
@@ -60,6 +62,12 @@ fn content(grammar: &mut Grammar, format: &ResponseFormat) -> Result<String> {
         ensure!(
             source.len() <= MAX_SOURCE,
             "give a regex or grammar of at most {MAX_SOURCE} bytes"
+        );
+    }
+    if let ResponseFormat::Grammar(source) = format {
+        ensure!(
+            source.matches([':', '(', '[']).count() <= MAX_OPENINGS,
+            "the grammar has more than {MAX_OPENINGS} opening brackets and colons; simplify it"
         );
     }
     Ok(match format {

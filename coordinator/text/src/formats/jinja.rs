@@ -213,10 +213,12 @@ fn for_template(value: &Value) -> minijinja::Value {
     Serde(value).into()
 }
 
-/// Makes the changes that Python's Jinja makes to a source as it reads it.
+/// Readies a source that was written for Python's Jinja.
 fn prepare(source: &str) -> String {
-    // `generation` blocks only mark what a trainer should learn from.
+    // Blank lines that an editor left after the last block would end up in every prompt.
+    let source = Some(source.trim_end()).filter(|text| text.ends_with("%}")).unwrap_or(source);
     let mut source = source.replace("\r\n", "\n");
+    // `generation` blocks only mark what a trainer should learn from.
     for (tag, neutral) in [("generation", "if true"), ("endgeneration", "endif")] {
         for open in ["{% ", "{%- "] {
             source = source.replace(&format!("{open}{tag} "), &format!("{open}{neutral} "));

@@ -34,12 +34,16 @@ pub struct Choice {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Logprobs {
     pub chosen: f32,
-    /// The likeliest tokens, best first.
+    /// The likeliest tokens with their log-probabilities, best first.
     pub top: Vec<(u32, f32)>,
 }
 
 /// A token with its logit or weight.
-type Scored = (u32, f32);
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Scored {
+    token: u32,
+    score: f32,
+}
 
 /// Draws the tokens of one reply.
 pub struct Sampler {
@@ -49,6 +53,7 @@ pub struct Sampler {
     /// The tokens of the prompt and the reply, kept only for a repetition penalty.
     seen: HashSet<u32>,
     reply_counts: HashMap<u32, u32>,
+    /// This and `candidates` are scratch space, kept so that a token allocates nothing.
     scores: Vec<f32>,
     candidates: Vec<Scored>,
 }
@@ -121,28 +126,28 @@ impl Sampler {
         let Self { params, candidates, .. } = self;
         let floor = (best + NEGLIGIBLE * params.temperature).max(f32::MIN);
         candidates.clear();
-        candidates.extend((0..).zip(self.scores.iter().copied()).filter(|c| c.1 >= floor));
+        candidates.extend(scored(&self.scores).filter(|candidate| candidate.score >= floor));
         if params.top_k > 0 {
             let kept = sort_best(candidates, params.top_k);
             candidates.truncate(kept);
         }
-        for (_, score) in candidates.iter_mut() {
+        for Scored { score, .. } in candidates.iter_mut() {
             *score = ((*score - best) / params.temperature).exp();
         }
         if params.top_p < 1.0 {
             keep_nucleus(candidates, params.top_p);
         }
         // The best token's weight is 1, so min-p is a plain threshold and always leaves it.
-        candidates.retain(|&(_, weight)| weight >= params.min_p);
+        candidates.retain(|candidate| candidate.score >= params.min_p);
 
         let mut generator = ChaCha8Rng::seed_from_u64(self.seed);
         generator.set_stream(self.position);
         let mut left = generator.random::<f64>() * total_weight(candidates);
-        let drawn = candidates.iter().find(|&&(_, weight)| {
-            left -= f64::from(weight);
+        let drawn = candidates.iter().find(|candidate| {
+            left -= f64::from(candidate.score);
             left < 0.0
         });
-        drawn.unwrap_or(&candidates[0]).0
+        drawn.unwrap_or(&candidates[0]).token
     }
 
     fn logprobs(&mut self, logits: &[f32], token: u32, count: usize) -> Logprobs {
@@ -150,13 +155,18 @@ impl Sampler {
         let sum: f64 = logits.iter().map(|&logit| f64::from((logit - best).exp())).sum();
         let normaliser = best + sum.ln() as f32;
         self.candidates.clear();
-        self.candidates.extend((0..).zip(logits.iter().map(|logit| logit - normaliser)));
+        let normalised = |one: Scored| Scored { score: one.score - normaliser, ..one };
+        self.candidates.extend(scored(logits).map(normalised));
         let kept = sort_best(&mut self.candidates, count);
         Logprobs {
             chosen: logits[token as usize] - normaliser,
-            top: self.candidates[..kept].to_vec(),
+            top: self.candidates[..kept].iter().map(|one| (one.token, one.score)).collect(),
         }
     }
+}
+
+fn scored(scores: &[f32]) -> impl Iterator<Item = Scored> {
+    (0..).zip(scores).map(|(token, &score)| Scored { token, score })
 }
 
 /// The largest value, found in independent lanes so that the loop vectorises.
@@ -172,13 +182,13 @@ fn maximum(values: &[f32]) -> f32 {
 }
 
 fn total_weight(candidates: &[Scored]) -> f64 {
-    candidates.iter().map(|&(_, weight)| f64::from(weight)).sum()
+    candidates.iter().map(|candidate| f64::from(candidate.score)).sum()
 }
 
 /// Moves the best `count` to the front, in order, and returns how many those are.
 fn sort_best(candidates: &mut [Scored], count: usize) -> usize {
     fn best_first(a: &Scored, b: &Scored) -> Ordering {
-        b.1.total_cmp(&a.1).then(a.0.cmp(&b.0))
+        b.score.total_cmp(&a.score).then(a.token.cmp(&b.token))
     }
     let count = count.min(candidates.len());
     if count < candidates.len() {
@@ -196,7 +206,7 @@ fn keep_nucleus(candidates: &mut Vec<Scored>, share: f32) {
         if index == sorted {
             sorted += sort_best(&mut candidates[index..], (8 * index).max(64));
         }
-        missing -= f64::from(candidates[index].1);
+        missing -= f64::from(candidates[index].score);
         if missing <= 0.0 {
             return candidates.truncate(index + 1);
         }

@@ -39,9 +39,10 @@ fn draws_follow_the_filtered_distribution() {
 #[test]
 fn a_wide_nucleus_equals_that_of_a_full_sort() {
     let mut generator = ChaCha8Rng::seed_from_u64(1);
-    let mut candidates: Vec<Scored> = (0..3000).map(|id| (id, generator.random())).collect();
+    let mut candidates: Vec<Scored> =
+        (0..3000).map(|token| Scored { token, score: generator.random() }).collect();
     let mut sorted = candidates.clone();
-    sorted.sort_by(|a, b| b.1.total_cmp(&a.1));
+    sorted.sort_by(|a, b| b.score.total_cmp(&a.score));
     keep_nucleus(&mut candidates, 0.75);
     let kept = candidates.len();
     assert_eq!(candidates, sorted[..kept]);

@@ -19,7 +19,8 @@ pub(crate) use strings::check_pattern;
 
 /// The longest chain of references and unions that describes one value.
 const MAX_CHAIN: usize = 64;
-/// The steps that one request's schemas may take to read. A property takes about ten.
+/// The steps that one request's schemas may take to read. A property or a listed value takes
+/// about ten.
 const MAX_STEPS: usize = 400_000;
 
 const TYPES: [&str; 7] = ["string", "number", "integer", "boolean", "null", "array", "object"];
@@ -137,6 +138,7 @@ impl<'a> Schema<'a> {
         let constant = branch.stated("const").map(std::slice::from_ref);
         let listed = branch.stated("enum").filter_map(|list| Some(list.as_array()?.as_slice()));
         let Some(candidates) = constant.chain(listed).next() else { return Ok(None) };
+        self.spend(10 * candidates.len())?;
         let mut values = Vec::new();
         for value in candidates {
             if self.fits_branch(branch, value, 0)? {

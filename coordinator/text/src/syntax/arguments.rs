@@ -46,7 +46,10 @@ fn fitting_values(schema: &Schema, written: &[Written]) -> Result<Option<Vec<Jso
         }
         let mut values = Vec::new();
         for Written { key, text } in written {
-            let schemas = schema.property(&object, key)?;
+            let mut schemas = schema.property(&object, key)?;
+            if schemas.is_empty() {
+                schemas = schema.other_properties(&object);
+            }
             match (unquoted_json(text), JsonText::string(text)) {
                 (Some(json), _) if schema.fits(&schemas, &json.value)? => values.push(json),
                 (_, string) if schema.fits(&schemas, &string.value)? => values.push(string),

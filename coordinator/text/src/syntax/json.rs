@@ -1,6 +1,6 @@
 //! The syntaxes whose calls are JSON objects with a name and arguments.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
 use serde_json::Value;
@@ -13,7 +13,7 @@ use super::{
 };
 use crate::conversation::Tool;
 use crate::grammar::Grammar;
-use crate::schema::Purpose;
+use crate::schema::{Allowance, Purpose, Schema};
 use crate::stream::Cursor;
 
 /// A list after `<|tool_call|>`, which the model also writes as the plain text `<tool_call>`.
@@ -120,9 +120,29 @@ fn parse(text: &mut Cursor, tools: &[Tool]) -> Option<Vec<Call>> {
             values = JsonText::parse(nested)?;
         }
         let name: Option<String> = field("name").and_then(|json| serde_json::from_str(json).ok());
-        // Granite sometimes leaves the name out, which is no loss if there is only one tool.
-        let sole = (tools.len() == 1 && field("arguments").is_some()).then(|| tools[0].name());
-        Call::with_json(name.as_deref().or(sole)?, values.value.is_object().then_some(values.text)?)
+        let name = match &name {
+            Some(name) => name,
+            None => field("arguments").and_then(|_| intended_tool(tools, &values.value))?.name(),
+        };
+        Call::with_json(name, values.value.is_object().then_some(values.text)?)
     });
     calls.collect()
+}
+
+/// Granite often leaves a call's name out, which is no loss if only one tool can be meant.
+fn intended_tool<'a>(tools: &'a [Tool], arguments: &Value) -> Option<&'a Tool> {
+    let allowance = Allowance::default();
+    let takes_them = |tool: &Tool| -> Result<bool> {
+        let schema = Schema::new(tool.parameters(), Purpose::Tool, allowance.clone());
+        let mut keys = arguments.as_object().into_iter().flat_map(|map| map.keys());
+        let mut known = HashSet::new();
+        for object in schema.objects()? {
+            known.extend(schema.properties(&object)?.into_iter().map(|property| property.key));
+        }
+        Ok(keys.all(|key| known.contains(&**key))
+            && schema.fits(&[tool.parameters()], arguments)?)
+    };
+    let mut meant =
+        tools.iter().filter(|tool| tools.len() == 1 || takes_them(tool).unwrap_or(true));
+    meant.next().filter(|_| meant.next().is_none())
 }

@@ -112,6 +112,7 @@ fn a_faulty_regex_or_grammar_is_refused_with_its_cause() {
         (grammar("root ::= item"), "no rule item"),
         (grammar("root ::= \"a\"\nb ::= [a-"), "line 2"),
         (grammar("start: item"), "item"),
+        (grammar(&"(".repeat(9000)), "opening brackets"),
         (grammar(&"x".repeat(70_000)), "at most"),
     ];
     for (format, cause) in cases {

@@ -220,7 +220,7 @@ fn templates_get_pythons_json_and_methods() {
         {{ v | tojson(ensure_ascii=true, sort_keys=true, separators=(',', ':')) }}|\
         {% generation %}{{ v | tojson(indent=1) }}{% endgeneration %}|\
         {{ messages.0.content.upper()[::-1] }}|{{ strftime_now('%Y') | length }}\
-        {% if tools is iterable %}!{% endif %}";
+        {% if tools is iterable %}!{% endif %} \n\n\n";
     assert_eq!(
         text(&templated("</s>", template), question()),
         "{\"b\": [\"é<\", 1.5, null], \"a\": {}}|{\"a\":{},\"b\":[\"\\u00e9<\",1.5,null]}|\

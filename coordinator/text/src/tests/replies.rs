@@ -65,11 +65,14 @@ fn granite_calls_may_begin_with_plain_text() {
 }
 
 #[test]
-fn a_call_without_a_name_goes_to_the_only_tool() {
+fn a_call_without_a_name_goes_to_the_only_tool_that_takes_its_arguments() {
     let text = r#"<tool_call>[{"arguments": {"zip": "1"}}]"#;
     assert_eq!(parse_text(&granite(), with_weather(), text).calls, [call(json!({"zip": "1"}))]);
     let mut two = with_weather();
     two.tools.push(Tool::new(json!({ "name": "time" })).unwrap());
+    assert_eq!(parse_text(&granite(), two.clone(), text).calls, [call(json!({"zip": "1"}))]);
+    two.tools
+        .push(Tool::new(json!({ "name": "tide", "parameters": weather().parameters() })).unwrap());
     assert_eq!(parse_text(&granite(), two, text).content, text);
 }
 
