@@ -1,7 +1,8 @@
 //! Experts spread over workers, behind the same interface as the local store.
 //!
 //! [`policy`] makes the decisions. The other modules carry them out, around one shared [`State`].
-//! This crate knows no model family and no engine: it sees experts only as the store describes them.
+//! This crate knows no model family and no engine: it sees experts only as the store describes
+//! them.
 
 mod answers;
 mod call;

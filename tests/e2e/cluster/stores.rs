@@ -37,7 +37,7 @@ fn fine_tune(lan: &Lan, record: &Path) -> PathBuf {
     let extent = base.tensor(&tensor).unwrap().extent;
     let file = folder.join(&base.files()[extent.file].name);
     let mut bytes = fs::read(&file).unwrap();
-    bytes[extent.offset as usize + 1] ^= 0x80;
+    bytes[extent.offset as usize + 1025] ^= 0x80;
     fs::write(file, bytes).unwrap();
     let sampled = |model: &Checkpoint| model.sampled_fingerprint().unwrap();
     assert_eq!(sampled(&Checkpoint::open(&folder).unwrap()), sampled(&base));

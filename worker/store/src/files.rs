@@ -145,7 +145,8 @@ impl Source for Files {
 }
 
 impl Files {
-    /// Reads an extent through `window`, and fails unless the file is still the one that was opened.
+    /// Reads an extent through `window`, and fails unless the file is still the one that was
+    /// opened.
     fn read_unchanged<'a>(
         &self,
         extent: &Extent,

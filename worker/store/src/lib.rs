@@ -213,11 +213,6 @@ impl Store {
         self.loader.wake_readers(&state);
     }
 
-    /// As [`Experts::cache_bytes`], until its last caller imports the trait.
-    pub fn cache_bytes(&self) -> u64 {
-        Experts::cache_bytes(self)
-    }
-
     pub fn thread_pool(&self) -> &ThreadPool {
         &self.thread_pool
     }

@@ -13,7 +13,8 @@ const MOST_PER_RUN: usize = 128;
 pub struct Pool {
     limit: u64,
     lent: u64,
-    /// Buffers that were given back and are still resident, so that the next read takes no page faults.
+    /// Buffers that were given back and are still resident, so that the next read takes no page
+    /// faults.
     spare: Vec<Pages>,
     spare_bytes: u64,
     /// Buffers that are reserved and were never touched, by their length.

@@ -33,7 +33,8 @@ pub struct State {
     most_predictions: usize,
     most_warming: usize,
     demanded: VecDeque<usize>,
-    /// The experts that were hinted and are not yet confirmed or refuted, the oldest and likeliest first.
+    /// The experts that were hinted and are not yet confirmed or refuted, the oldest and likeliest
+    /// first.
     predictions: VecDeque<usize>,
     /// When the latest hints came.
     predicted_at: Option<Moment>,
