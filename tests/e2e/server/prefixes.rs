@@ -1,9 +1,11 @@
 //! Prefill is paid once, and the cache never changes a reply.
 
+use std::fs;
+
 use serde_json::{Value, json};
 
 use super::harness::*;
-use crate::support::Sandbox;
+use crate::support::{Sandbox, fixture};
 
 /// Log-probabilities make a comparison of replies one of the logits' bits.
 fn essay(topic: usize) -> Value {
@@ -20,8 +22,8 @@ fn ask(server: &Server, body: &Value) -> (Value, u64) {
 }
 
 fn saved_files(sandbox: &Sandbox) -> Vec<std::path::PathBuf> {
-    let folders = std::fs::read_dir(sandbox.path("state/prefixes")).into_iter().flatten();
-    let files = folders.flat_map(|folder| std::fs::read_dir(folder.unwrap().path()).unwrap());
+    let folders = fs::read_dir(sandbox.path("state/prefixes")).into_iter().flatten();
+    let files = folders.flat_map(|folder| fs::read_dir(folder.unwrap().path()).unwrap());
     let paths = files.map(|file| file.unwrap().path());
     paths.filter(|path| path.extension().is_some_and(|extension| extension == "prefix")).collect()
 }
@@ -74,4 +76,58 @@ fn other_numerics_do_not_share_prefixes() {
     let (_, computed) = ask(&server, &essay(0));
     eventually("a saved prefix", || saved_files(&sandbox).pop());
     assert_eq!(ask(&Server::start(&sandbox, &["--exact"]), &essay(0)).1, computed);
+}
+
+/// A sandbox whose state folder has prefixes of format version 1, for two models.
+fn with_version_1_prefixes() -> Sandbox {
+    let sandbox = Sandbox::new();
+    for folder in fs::read_dir(fixture("saved-prefix/prefixes")).unwrap() {
+        let key = folder.unwrap().file_name().into_string().unwrap();
+        sandbox.copy(&[&format!("saved-prefix/prefixes/{key}")], &format!("state/prefixes/{key}"));
+    }
+    sandbox
+}
+
+/// Continues the conversation that is in those files.
+fn next_turn() -> Value {
+    let messages = [("user", "Remember this line."), ("assistant", "Yes."), ("user", "Which?")];
+    let messages = messages.map(|(role, content)| json!({ "role": role, "content": content }));
+    with(&saying(""), json!({ "messages": messages, "logprobs": true }))
+}
+
+#[test]
+fn a_containers_version_1_prefix_is_reused() {
+    let sandbox = with_version_1_prefixes();
+    sandbox.copy(&["container-v1", "tiny-chat"], "tiny");
+    let (cold, whole) = ask(&Server::start(&sandbox, &["--prefix-disk", "0"]), &next_turn());
+    let (warm, computed) = ask(&Server::start(&sandbox, &[]), &next_turn());
+    // The first turn's prompt has 34 tokens.
+    assert_eq!((warm, whole - computed), (cold, 34));
+}
+
+#[test]
+fn a_version_1_prefix_that_may_be_a_fine_tunes_is_deleted() {
+    let sandbox = with_version_1_prefixes();
+    let before = saved_files(&sandbox);
+    let reply = Server::start(&sandbox, &[]).ask(CHAT, &next_turn());
+    assert_eq!(reply["usage"]["prompt_tokens_details"]["cached_tokens"], 0);
+    // The one that stays is the container's.
+    assert_eq!((before.len(), before.iter().filter(|file| file.exists()).count()), (2, 1));
+}
+
+#[cfg(unix)]
+#[test]
+fn nothing_is_saved_from_weights_that_changed_under_the_server() {
+    let sandbox = Sandbox::new();
+    let (expected, whole) = ask(&Server::start(&sandbox, &["--prefix-disk", "0"]), &essay(0));
+    let mut server = Server::start(&sandbox, &["--cap", "0"]);
+    let path = sandbox.path("tiny/model.safetensors");
+    let original = fs::read(&path).unwrap();
+    let mut negated = original.clone();
+    negated.iter_mut().rev().take(original.len() / 2).step_by(4).for_each(|byte| *byte ^= 0x80);
+    fs::write(&path, negated).unwrap();
+    assert!(server.post(CHAT).json(&essay(0)).send().unwrap().status().is_server_error());
+    server.daemon.terminate();
+    fs::write(&path, original).unwrap();
+    assert_eq!(ask(&Server::start(&sandbox, &[]), &essay(0)), (expected, whole));
 }

@@ -15,7 +15,7 @@ use super::file::{self, Unusable};
 use super::folder;
 use super::index::{Cached, Index};
 use super::prefix::Prefix;
-use crate::{Engine, Sequence};
+use crate::{Engine, Sequence, Weights};
 
 const MAX_FILES: usize = 256;
 
@@ -56,6 +56,9 @@ pub struct DiskCache {
 impl DiskCache {
     pub fn open(spill: &Spill, engine: &Engine, stop_ids: &[u32]) -> Result<Self> {
         let folder = folder::create(&spill.state_dir, engine.state_key())?;
+        if let Err(error) = delete_unverifiable(&spill.state_dir, engine.weights()) {
+            tracing::warn!("outdated prefixes stay on the disk: {error:#}");
+        }
         let mut index = Index::new(MAX_FILES);
         for entry in folder::scan(&folder, stop_ids)? {
             folder::delete(paths(index.insert(entry)));
@@ -123,7 +126,18 @@ impl DiskCache {
     }
 }
 
-/// Reads the file at `path`, for the state of `tokens`, with which it should begin.
+/// Deletes the version 1 files that were saved under a sample of these weights. They may be a
+/// fine-tune's, which only computing them again would show, and no budget counts them. A whole
+/// container's fingerprint is its sample, so its files stay in use.
+fn delete_unverifiable(state_dir: &Path, weights: &Weights) -> Result<()> {
+    let sampled = weights.dense.sampled_fingerprint()?;
+    if weights.dense.fingerprint()? == sampled && weights.experts.fingerprint()? == sampled {
+        return Ok(());
+    }
+    folder::forget_unlabelled(state_dir, &format!("{sampled}-"))
+}
+
+/// Reads the state of `tokens` from a file whose own tokens begin with them.
 pub fn load(path: &Path, tokens: &[u32], engine: &Engine) -> Loaded {
     match file::read(path, engine) {
         Ok(mut sequence) => {

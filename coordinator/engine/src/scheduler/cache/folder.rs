@@ -97,7 +97,7 @@ fn delete_where(state_dir: &Path, key: &str, unwanted: impl Fn(&Header) -> bool)
         folder.is_dir() && folder.file_name().is_some_and(|n| n.to_string_lossy().starts_with(key))
     };
     for folder in list(&state_dir.join(ROOT))?.into_iter().filter(named) {
-        for path in files(&folder, EXTENSION)? {
+        for path in [files(&folder, EXTENSION)?, files(&folder, PARTIAL_EXTENSION)?].concat() {
             let outcome = match file::describe(&path) {
                 Ok(header) if unwanted(&header) => fs::remove_file(&path),
                 Ok(_) | Err(Unusable::Newer(_)) => Ok(()),
