@@ -149,8 +149,8 @@ fn a_shortcut_shows_what_it_changed() {
 fn a_vast_text_is_scored_inside_the_ram_ceiling() {
     let sandbox = Sandbox::new();
     sandbox.copy(&["granitemoe", "tiny-chat"], "model");
-    // This tokenizer has no token for "é", so the text is dear to tokenise and cheap to score.
-    std::fs::write(sandbox.path("text"), format!("{}.\n", "é".repeat(5000)).repeat(300)).unwrap();
+    // This tokenizer has no token for "ж", so the text is dear to tokenise and cheap to score.
+    std::fs::write(sandbox.path("text"), format!("{}.\n", "ж".repeat(5000)).repeat(300)).unwrap();
     let flags = ["score", "--json", "--model", "model", "--text", "text", "--ram", "0.1"];
     let result = sandbox.coli(flags).args(["--window", "100"]).json();
     assert_eq!(result["predictions"], 6 * 99);

@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::fmt;
-use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
+use std::io::{self, BufReader, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
@@ -97,10 +97,12 @@ fn files(task: Task, path: &Path) -> Result<Vec<PathBuf>> {
 
 type Store<'a> = &'a mut dyn FnMut(Question) -> Result<()>;
 
-fn parse(task: Task, file: &Path, mut text: impl BufRead, store: Store) -> Result<()> {
-    let is_json = matches!(text.fill_buf()?.trim_ascii_start(), [b'{' | b'[', ..]) && !is_csv(file);
+fn parse(task: Task, file: &Path, mut text: impl Read, store: Store) -> Result<()> {
+    let mut start = Vec::new();
+    text.by_ref().take(MAX_ITEM_BYTES as u64).read_to_end(&mut start)?;
+    let is_json = matches!(start.trim_ascii_start(), [b'{' | b'[', ..]) && !is_csv(file);
     let item_bytes = Cell::new(0);
-    let text = ItemLimit { inner: text, item_bytes: &item_bytes };
+    let text = ItemLimit { inner: start.chain(text), item_bytes: &item_bytes };
     if is_json {
         let mut items = JsonItems { task, store, item_bytes: &item_bytes, count: 0 };
         let mut json = serde_json::Deserializer::from_reader(text);
@@ -112,8 +114,7 @@ fn parse(task: Task, file: &Path, mut text: impl BufRead, store: Store) -> Resul
     ensure!(task == Task::Mmlu, "it does not start with a JSON object");
     let name = file.file_stem().unwrap_or_default().to_string_lossy();
     let subject = name.rsplit_once('_').map_or(&*name, |(subject, _)| subject);
-    let rows = csv::ReaderBuilder::new().has_headers(false).flexible(true).from_reader(text);
-    for row in rows.into_records() {
+    for row in rows(text, delimiter(&start)) {
         let row = row.map_err(|error| match error.kind() {
             csv::ErrorKind::Utf8 { .. } => anyhow!("it is not UTF-8 text; save it as CSV UTF-8"),
             _ => error.into(),
@@ -129,6 +130,21 @@ fn parse(task: Task, file: &Path, mut text: impl BufRead, store: Store) -> Resul
         }
     }
     Ok(())
+}
+
+fn rows<R: Read>(text: R, delimiter: u8) -> csv::StringRecordsIntoIter<R> {
+    let mut format = csv::ReaderBuilder::new();
+    format.has_headers(false).flexible(true).delimiter(delimiter).from_reader(text).into_records()
+}
+
+/// The delimiter with which the first row is a question. Spreadsheets write semicolons or tabs in
+/// some countries.
+fn delimiter(start: &[u8]) -> u8 {
+    let fits = |&delimiter: &u8| {
+        let Some(Ok(row)) = rows(start, delimiter).next() else { return false };
+        Question::from_csv("", &Vec::from_iter(row.iter().map(str::to_owned))).is_ok()
+    };
+    b",;\t".iter().copied().find(fits).unwrap_or(b',')
 }
 
 /// Fails once too many bytes have been read since `item_bytes` was last cleared.
@@ -245,15 +261,18 @@ mod tests {
         );
         let item = r#"{"subject": "small_sums", "question": "1, 2,\nthen?", "choices": ["0", "9", "3", "1"], "answer": 2}"#;
         assert_eq!(from_json(Task::Mmlu, item).unwrap(), expected);
-        let semicolons = from_csv("x", "a;b;c;d;e;A").unwrap_err();
-        assert!(format!("{semicolons:#}").contains("line 1 has 1 fields"));
+        for row in ["\"1, 2,\nthen?\";0;9;3;1;C", "\"1, 2,\nthen?\"\t0\t9\t3\t1\tc\t"] {
+            assert_eq!(from_csv("small_sums", row).unwrap(), expected);
+        }
+        let titled = from_csv("x", "Sums\na,b,c,d,e,A").unwrap_err();
+        assert!(format!("{titled:#}").contains("line 1 has 1 fields"));
     }
 
     #[test]
     fn a_file_may_be_large_but_not_an_item() {
         let item =
             |len| format!(r#"{{"ctx": "{}", "choices": ["a", "b"], "gold": 1}}"#, "x".repeat(len));
-        let list = format!("[{}]", vec![item(400_000); 4].join(","));
+        let list = format!("\n\n    [{}]", vec![item(400_000); 4].join(","));
         let expected = question(&"x".repeat(400_000), &["a", "b"], 1);
         assert!(from_json(Task::Mmlu, &list).unwrap()[3..] == expected);
         let unclosed = format!("\"{}", "x\n".repeat(MAX_ITEM_BYTES));

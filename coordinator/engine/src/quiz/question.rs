@@ -134,8 +134,8 @@ fn arc(item: &Value) -> Result<Question> {
         .iter()
         .position(|label| *label == key)
         .with_context(|| format!("no choice has the label {key:?}"))?;
-    let choices = options.iter().map(|option| format!(" {option}")).collect();
-    Ok(Question { prompt: format!("Question: {stem}\nAnswer:"), choices, answer })
+    let choices = options.iter().map(|option| format!(" {}", option.trim())).collect();
+    Ok(Question { prompt: format!("Question: {}\nAnswer:", stem.trim()), choices, answer })
 }
 
 fn mmlu_item(item: &Value) -> Result<Question> {

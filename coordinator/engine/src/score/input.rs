@@ -143,9 +143,10 @@ impl TextFile {
             Err(_) => return Err(anyhow!(NOT_UTF8)),
         };
         // UTF-16 without a byte order mark is valid UTF-8, with a zero beside each letter.
-        ensure!(!whole.contains('\0'), NOT_UTF8);
+        ensure!(whole.matches('\0').count() <= 1 + whole.len() / 4, NOT_UTF8);
         let text = whole.strip_suffix('\r').filter(|_| !ended).unwrap_or(whole);
-        let tokens = self.encoder.push(&self.model, &text.replace("\r\n", "\n"))?;
+        let tokens =
+            self.encoder.push(&self.model, &text.replace("\r\n", "\n").replace('\r', "\n"))?;
         self.pending.drain(..text.len());
         Ok(Some(tokens))
     }
@@ -164,7 +165,8 @@ mod tests {
         let windows = text.replace('\n', "\r\n");
         let utf16 = "\u{feff}".encode_utf16().chain(text.encode_utf16()).flat_map(u16::to_le_bytes);
         let expected = model().encode(&text).unwrap();
-        for bytes in [windows.into_bytes(), utf16.collect()] {
+        for bytes in [windows.into_bytes(), text.replace('\n', "\r").into_bytes(), utf16.collect()]
+        {
             let file = tempfile::NamedTempFile::new().unwrap();
             std::fs::write(&file, bytes).unwrap();
             let mut tokens = Tokens::from_text(file.path(), model()).unwrap();
