@@ -347,7 +347,7 @@ pub struct Conversation {
 
 impl Conversation {
     /// The texts of the messages that every format puts in the prompt.
-    pub fn texts(&self) -> Vec<&str> {
+    pub(super) fn texts(&self) -> Vec<&str> {
         let messages = self.messages.iter().chain(&self.continued);
         let texts = messages.flat_map(|message| {
             let calls = message.tool_calls.iter().flat_map(|call| [&call.name, &call.arguments]);

@@ -91,12 +91,6 @@ impl TextModel {
         self.vocabulary.encode_raw(text, context)
     }
 
-    /// About how many tokens `texts` make, if that is plainly more than `context` holds.
-    pub fn far_too_long(&self, texts: &[&str], context: usize) -> Option<usize> {
-        let error = self.encode_within(&texts.concat(), context).err()?;
-        Some(error.downcast::<TooLong>().ok()?.tokens)
-    }
-
     /// The text of `tokens`, with markers spelled out.
     pub fn decode(&self, tokens: &[u32]) -> String {
         self.vocabulary.decode(tokens)
