@@ -31,7 +31,7 @@ impl Census {
                 b'"' => {
                     in_string = !in_string;
                     // Among token ids no comma is counted, so a string counts itself.
-                    starts_value = in_string && in_token_ids;
+                    starts_value = in_string && in_token_ids && depth > 1;
                 }
                 _ if in_string => {}
                 b'[' | b'{' => (depth, starts_value) = (depth + 1, true),

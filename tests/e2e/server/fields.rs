@@ -175,3 +175,26 @@ fn a_salt_or_an_opt_out_keeps_a_prompt_from_being_shared() {
     assert!(!is_cached(json!({ "cache_salt": "a" })) && is_cached(json!({ "cache_salt": "a" })));
     assert!(!is_cached(json!({ "cache_salt": "b" })));
 }
+
+#[test]
+fn an_extreme_schema_is_enforced_or_refused_and_the_server_goes_on() {
+    let sandbox = Sandbox::new();
+    let server = Server::start(&sandbox, &[]);
+    let link = |at: usize| (format!("d{at}"), json!({ "$ref": format!("#/$defs/d{}", at + 1) }));
+    let end = ("d2000".to_owned(), json!({ "type": "object" }));
+    let chain: Value = (0..2000).map(link).chain([end]).collect();
+    let optional: Value =
+        (0..400).map(|at| (format!("p{at}"), json!({ "type": "null" }))).collect();
+    for (schema, statuses) in [
+        (json!({ "$ref": "#/$defs/d0", "$defs": chain }), &[200, 400][..]),
+        (json!({ "type": "object", "properties": optional }), &[200]),
+        (json!({ "$ref": "#" }), &[400]),
+    ] {
+        let body =
+            with(&to_the_end(&saying("Hi")), json!({ "json_schema": schema, "max_tokens": 8 }));
+        let response = server.post(CHAT).json(&body).send().unwrap();
+        let (status, text) = (response.status().as_u16(), response.text().unwrap());
+        assert!(statuses.contains(&status), "{status}: {text}");
+    }
+    server.ask(CHAT, &saying("Hi"));
+}
