@@ -117,7 +117,9 @@ def benchmark(function: Benchmark) -> Benchmark:
 
 def output_of(command: list[str]) -> Any:
     """Runs a command that prints JSON."""
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False
+    )
     if done.returncode != 0:
         raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")
     return json.loads(done.stdout)

@@ -53,7 +53,9 @@ def background(command: list[str], env: Mapping[str, str] | None = None) -> Iter
     with (
         tempfile.NamedTemporaryFile() as log,
         tempfile.NamedTemporaryFile() as out,
-        subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=out, stderr=log, env=env) as child,
+        subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=out, stderr=log, env=env
+        ) as child,
     ):
         try:
             yield Process(child, Path(log.name), Path(out.name))

@@ -7,7 +7,7 @@ from harness import GRANITE
 
 pytest.register_assert_rewrite("support", "cluster", "dashboard")
 
-from support import Coli, tiny_model  # noqa: E402
+from support import Coli, tiny_model
 
 
 @pytest.fixture

@@ -21,7 +21,9 @@ def run(*words, **options):
     """Runs a program that must exist and succeed, and gives what it printed."""
     if "input" not in options:
         options["stdin"] = subprocess.DEVNULL
-    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, **options)
+    done = subprocess.run(
+        list(map(str, words)), check=False, capture_output=True, text=True, **options
+    )
     assert done.returncode == 0, f"{words} failed:\n{done.stdout[-4000:]}\n{done.stderr[-4000:]}"
     return done.stdout
 

@@ -33,7 +33,12 @@ def test_a_worker_on_the_scalar_kernels(coli, granite):
 
 @pytest.mark.parametrize(
     ("fault", "transport", "chunk"),
-    [("SIGKILL", "grpc", 1), ("SIGKILL", "quic", 16), ("SIGSTOP", "quic", 1), ("SIGSTOP", "grpc", 16)],
+    [
+        ("SIGKILL", "grpc", 1),
+        ("SIGKILL", "quic", 16),
+        ("SIGSTOP", "quic", 1),
+        ("SIGSTOP", "grpc", 16),
+    ],
 )
 def test_a_worker_is_lost_mid_answer(coli, granite, fault, transport, chunk):
     scoring = Scoring(coli, granite, 32)

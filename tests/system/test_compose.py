@@ -47,12 +47,16 @@ def images(tmp_path_factory):
         yield arguments | {"COLI_IMAGE": PROJECT}
     finally:
         (ROOT / prebuilt).unlink()
-        subprocess.run(["docker", "rmi", PROJECT, f"{PROJECT}-build", base], capture_output=True)
+        subprocess.run(
+            ["docker", "rmi", PROJECT, f"{PROJECT}-build", base], check=False, capture_output=True
+        )
 
 
 def test_the_secrets_have_no_defaults():
     bare = {name: value for name, value in os.environ.items() if not name.startswith("COLI_")}
-    done = subprocess.run([*compose_command(), "config"], env=bare, capture_output=True, text=True)
+    done = subprocess.run(
+        [*compose_command(), "config"], env=bare, check=False, capture_output=True, text=True
+    )
     assert "set it in deploy/.env" in done.stderr
 
 
@@ -130,7 +134,9 @@ def test_a_reply_survives_losing_two_workers(images, coli):
         before, wanted = status(), len(pieces) + 10
         eventually(lambda: len(pieces) >= wanted)
         after = status()
-        return max(workers, key=lambda one: after[one]["expert_calls"] - before[one]["expert_calls"])
+        return max(
+            workers, key=lambda one: after[one]["expert_calls"] - before[one]["expert_calls"]
+        )
 
     client = threading.Thread(target=stream, daemon=True)
     client.start()

@@ -6,9 +6,9 @@ import signal
 import time
 from typing import Any
 
-from support import PATIENCE_SECONDS
 from dashboard import CLUSTER, SLOW, PageTest, widen
 from playwright.sync_api import Route, expect
+from support import PATIENCE_SECONDS
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 MARKDOWN = """# Title

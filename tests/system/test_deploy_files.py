@@ -18,9 +18,11 @@ def test_systemd_has_no_complaint(tmp_path):
     # systemd wants the program to exist, and reports an unknown setting without failing.
     units = list((ROOT / "deploy/systemd").glob("*.service"))
     for unit in units:
-        (tmp_path / unit.name).write_text(unit.read_text().replace("/usr/local/bin/coli", str(BINARY)))
+        (tmp_path / unit.name).write_text(
+            unit.read_text().replace("/usr/local/bin/coli", str(BINARY))
+        )
     words = ["systemd-analyze", "verify", *(tmp_path / unit.name for unit in units)]
-    done = subprocess.run(words, capture_output=True, text=True)
+    done = subprocess.run(words, check=False, capture_output=True, text=True)
     assert units and (done.returncode, done.stdout + done.stderr) == (0, "")
 
 

@@ -21,7 +21,17 @@ def test_a_long_reply_stays_under_the_flag_and_under_a_containers_limit(coli, gr
     run("tar", "-chPf", archive, BINARY, *re.findall(r"/\S+", run("ldd", BINARY)))
     run("docker", "import", archive, image)
     coli.callback(run, "docker", "rmi", "-f", image)
-    docker = "docker run --rm --network none --memory 450000000 --memory-swap 450000000".split()
+    docker = [
+        "docker",
+        "run",
+        "--rm",
+        "--network",
+        "none",
+        "--memory",
+        "450000000",
+        "--memory-swap",
+        "450000000",
+    ]
     inside = [BINARY, *job, "--model", "/model", "--state-dir", "/state"]
     contained = json.loads(run(*docker, "-v", f"{granite}:/model:ro", image, *inside))
 

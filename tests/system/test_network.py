@@ -47,13 +47,28 @@ def test_loss_and_a_partition_change_no_bit(gigabit_link, coli, granite, transpo
     scoring.join("w", "--transport", transport, prefix=inside(FAR))
     assert scoring.finish() == 1, "fetching the share, and a prefill"
 
-    iptables(*"-A INPUT -i wire -m statistic --mode random --probability 0.02 -j DROP".split())
+    iptables(
+        *[
+            "-A",
+            "INPUT",
+            "-i",
+            "wire",
+            "-m",
+            "statistic",
+            "--mode",
+            "random",
+            "--probability",
+            "0.02",
+            "-j",
+            "DROP",
+        ]
+    )
     assert started(16, "--chunk", 1).finish() == 1, "decode with 2% of packets lost"
     iptables("-F", "INPUT")
 
     scoring = started(160, "--chunk", 1)
     scoring.wait_until_under_way()
-    iptables(*"-A INPUT -i wire -j DROP".split())
+    iptables(*["-A", "INPUT", "-i", "wire", "-j", "DROP"])
     assert 0 < scoring.finish() < 1, "a partition in the middle of decode"
     iptables("-F", "INPUT")
     scoring.start(1)

@@ -2,6 +2,7 @@
 //! so whoever changes one must raise `NUMERICS_VERSION` and write the hashes again.
 
 use coli_kernels::NUMERICS_VERSION;
+use serde_json::json;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::support::{Sandbox, fixture, read_json};
@@ -9,11 +10,10 @@ use crate::support::{Sandbox, fixture, read_json};
 pub fn logits_keep_their_bits(name: &str) {
     let (sandbox, pinned) = (Sandbox::new(), read_json(&fixture("logit-hashes.json")));
     assert_eq!(pinned["numerics_version"], NUMERICS_VERSION);
-    for (mode, flags) in
-        [("rounded", &[][..]), ("exact", &["--exact"]), ("int4", &["--quant=int4"])]
-    {
+    let hash = |flags| {
         let logits = sandbox.logits(&fixture(name), flags);
-        let hash = format!("{:016x}", xxh3_64(bytemuck::cast_slice(&logits)));
-        assert_eq!(pinned["xxh3"][name][mode], hash, "{name}, {mode}");
-    }
+        format!("{:016x}", xxh3_64(bytemuck::cast_slice(&logits)))
+    };
+    let found = json!({ "rounded": hash(&[]), "exact": hash(&["--exact"]), "int4": hash(&["--quant=int4"]) });
+    assert!(pinned["xxh3"][name] == found, "logit-hashes.json lacks the line {name:?}: {found}");
 }
