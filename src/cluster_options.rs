@@ -13,7 +13,7 @@ use coli_kernels::NUMERICS_VERSION;
 use coli_proto::{Credentials, Dialer, Token, Transport};
 use coli_store::{Experts, StoreOptions};
 
-use crate::options::amount;
+use crate::quantity::amount;
 
 /// There is no flag for the token itself, since command lines are visible to every user.
 const TOKEN_VARIABLE: &str = "COLI_CLUSTER_TOKEN";

@@ -7,6 +7,7 @@ mod commands;
 mod logging;
 mod options;
 mod output;
+mod quantity;
 
 use std::io::ErrorKind;
 use std::path::PathBuf;

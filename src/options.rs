@@ -6,14 +6,14 @@ use std::sync::Arc;
 use anyhow::Result;
 use clap::builder::RangedU64ValueParser;
 use coli_convert::source;
-use coli_engine::draft::Draft;
-use coli_engine::{CacheRoute, Engine, Local, Options, Shortcuts, Weights};
+use coli_engine::{CacheRoute, Draft, Engine, Local, Options, Shortcuts, Weights};
 use coli_kernels::simd::Kernel;
-use coli_models::model::{Blueprint, Quant};
+use coli_models::{Blueprint, Quant};
 use coli_store::{Experts, StoreOptions};
 use indicatif::DecimalBytes;
 
 use crate::cluster_options::{self, Link};
+use crate::quantity::amount;
 
 pub const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
 
@@ -30,7 +30,7 @@ pub struct ModelArgs {
     /// The release, a folder or a hub id, that supplies the indexer which colibri's GLM containers
     /// lack [default: the publisher's, for GLM-5.2]
     #[arg(long, value_name = "MODEL")]
-    indexer_from: Option<String>,
+    pub indexer_from: Option<String>,
     /// Where converted models, expert heat, chats and saved prompts go [default: the user's cache folder]
     #[arg(long, env = "COLI_STATE_DIR", value_name = "DIR")]
     state_dir: Option<PathBuf>,
@@ -126,14 +126,6 @@ impl ShortcutArgs {
 
 fn share(text: &str) -> Result<f32, &'static str> {
     text.parse().ok().filter(|value| (0.0..=1.0).contains(value)).ok_or("use a number from 0 to 1")
-}
-
-/// Parses a quantity that may have a fraction.
-pub fn amount(text: &str) -> Result<f64, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|value: &f64| value.is_finite() && *value >= 0.0)
-        .ok_or("use a number of 0 or more, such as 2.5")
 }
 
 /// Many flags take 0 to mean "automatic" or "off".

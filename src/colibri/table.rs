@@ -107,7 +107,7 @@ pub fn truth(value: &str) -> Option<bool> {
 }
 
 fn number(value: &str) -> Option<&str> {
-    crate::options::amount(value).ok().map(|_| value)
+    crate::quantity::amount(value).ok().map(|_| value)
 }
 
 fn whole(value: &str) -> Option<&str> {

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use coli_convert::{Summary, convert};
-use coli_models::model::Quant;
+use coli_models::Quant;
 use indicatif::DecimalBytes;
 
 use crate::options::DEFAULT_MODEL;

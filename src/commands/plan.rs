@@ -13,8 +13,9 @@ use indicatif::DecimalBytes;
 use serde::Serialize;
 
 use super::info::short_count;
-use crate::options::{ModelArgs, ResourceArgs, amount};
+use crate::options::{ModelArgs, ResourceArgs};
 use crate::output;
+use crate::quantity::amount;
 
 const MOST_WORKERS: usize = 1024;
 

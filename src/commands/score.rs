@@ -8,9 +8,8 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use coli_convert::source;
-use coli_engine::draft::Draft;
 use coli_engine::score::{self, Score, Tokens, Windows};
-use coli_engine::{Engine, Options, Weights};
+use coli_engine::{Draft, Engine, Options, Weights};
 use coli_kernels::Rows;
 use coli_store::budget;
 use coli_text::TextModel;
@@ -114,7 +113,10 @@ pub fn run(args: Args) -> Result<()> {
         adjust(&mut options);
         options.store.mirrors.clear();
         options.shortcuts = Default::default();
-        Engine::open(Weights::open(&source::resolve(model)?)?, options)
+        let (mut weights, ours) = (Weights::open(&source::resolve(model)?)?, &args.engine.model);
+        weights.dense =
+            source::with_indexer(&weights.dense, ours.indexer_from.as_deref(), &ours.state_dir())?;
+        Engine::open(weights, options)
     };
     let reference = args.against.as_deref().map(open_reference).transpose()?;
 

@@ -16,7 +16,8 @@ use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 
 use crate::cluster_options::Link;
-use crate::options::{EngineArgs, amount};
+use crate::options::EngineArgs;
+use crate::quantity::amount;
 
 /// How long clients get to read their last events when the server stops.
 const FAREWELL: Duration = Duration::from_secs(2);

@@ -14,7 +14,8 @@ use indicatif::DecimalBytes;
 
 use super::serve::stop_signal;
 use crate::cluster_options::DialArgs;
-use crate::options::{ResourceArgs, amount};
+use crate::options::ResourceArgs;
+use crate::quantity::amount;
 
 #[derive(clap::Args)]
 pub struct Args {

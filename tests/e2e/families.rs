@@ -114,7 +114,6 @@ fn quant_and_convert_stay_close(name: &str) {
         assert!(quant == "int4" || bits(&logits) == bits(&quantised));
         rounding_error(name, &sandbox.path(quant), true, logits)
     });
-    println!("{name}: {int8} {int4}");
     assert!(int8 < 0.05 && int4 < 0.5, "{int8} in int8, {int4} in int4");
 }
 

@@ -9,7 +9,9 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::process::{Child, Command, Stdio};
 
-use crate::support::Sandbox;
+use crate::support::{Finished, Outcome, Sandbox};
+
+const SAMPLED: &str = "--temp 1 --seed 5";
 
 /// A sandbox whose folder `model` can chat.
 fn sandbox() -> Sandbox {
@@ -24,6 +26,16 @@ fn remove_stop_token(sandbox: &Sandbox) {
     let config = fs::read_to_string(&path).unwrap();
     fs::write(path, config.replace("\"eos_token_id\": 0,", "")).unwrap();
     fs::remove_file(sandbox.path("model/tokenizer_config.json")).unwrap();
+}
+
+fn endless() -> Sandbox {
+    let sandbox = sandbox();
+    remove_stop_token(&sandbox);
+    sandbox
+}
+
+fn chat(sandbox: &Sandbox, flags: &str, input: &str) -> Finished {
+    coli(sandbox, "chat", &format!("{SAMPLED} {flags}"), input).succeeds()
 }
 
 /// `coli COMMAND` on the tiny model, with `input` on stdin. `flags` are split at spaces.

@@ -27,10 +27,9 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, anyhow, bail, ensure};
-use coli_kernels::format::Element;
+use coli_kernels::format::{Dtype, Element};
 use serde::{Deserialize, Serialize};
 
-pub use coli_kernels::format::Dtype;
 pub use digest::Digest;
 pub use digest_cache::{keep_digests_in, record_digest};
 pub use folder::JOURNAL_FILE;

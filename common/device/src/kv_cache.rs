@@ -214,8 +214,14 @@ impl KvCache {
 
     pub(crate) fn write_to(&self, out: &mut impl Write) -> std::io::Result<()> {
         out.write_all(&(self.len as u64).to_le_bytes())?;
+        // A cache that was cut still has the later entries in its last page, and they may be another
+        // request's. Zeros take their place.
+        let (mut padded, zeros) = (self.clone(), vec![0.0; self.shape.heads * self.shape.width]);
+        while !padded.len.is_multiple_of(PAGE) {
+            padded.push(&zeros);
+        }
         let kept = self.shape.kept_pages(self.len);
-        self.pages[kept.start - self.first_page..].iter().try_for_each(|page| out.write_all(page))
+        padded.pages[kept.start - self.first_page..].iter().try_for_each(|page| out.write_all(page))
     }
 
     pub(crate) fn read_from(

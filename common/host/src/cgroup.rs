@@ -78,7 +78,7 @@ impl Version {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::files::tests::tree;
+    use crate::tree;
 
     #[test]
     fn v2_takes_the_tightest_ancestor_and_frees_page_cache() {

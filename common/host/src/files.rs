@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use indicatif::DecimalBytes;
 use tempfile::{Builder, NamedTempFile};
 
 /// Direct reads need their address, offset and length to be multiples of this.
@@ -60,6 +61,19 @@ pub fn free_space(path: &Path) -> Result<u64> {
         fs4::available_space(path.ancestors().find(|folder| folder.is_dir()).unwrap_or(&path))
     };
     measure().with_context(|| format!("cannot tell the free space at {}", path.display()))
+}
+
+/// Refuses work that would fill the disk of `folder`, which need not exist yet.
+pub fn ensure_space(folder: &Path, needed: u64, remedy: &str) -> Result<()> {
+    let free = free_space(folder)?;
+    anyhow::ensure!(
+        needed <= free,
+        "{} needs {} more, but its disk has {} free; {remedy}",
+        folder.display(),
+        DecimalBytes(needed),
+        DecimalBytes(free)
+    );
+    Ok(())
 }
 
 /// Fills `buffer` from `offset`. Many threads may read one file at once.
@@ -169,8 +183,9 @@ fn write_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<usize> {
 }
 
 #[cfg(test)]
-pub(super) mod tests {
+mod tests {
     use super::*;
+    use crate::tree;
 
     #[test]
     fn an_uncached_read_needs_no_alignment() {
@@ -185,15 +200,6 @@ pub(super) mod tests {
             assert!(*window == bytes[offset..][..len], "{len} bytes from {offset} to {start}");
         }
         assert!(read_uncached(file.path(), &mut buffer, 0).is_err());
-    }
-
-    /// A temporary folder that holds the given files.
-    pub fn tree(files: &[(&str, &str)]) -> tempfile::TempDir {
-        let root = tempfile::tempdir().unwrap();
-        for (name, text) in files {
-            write_atomic(&root.path().join(name), text.as_bytes()).unwrap();
-        }
-        root
     }
 
     #[test]

@@ -5,8 +5,6 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 
-pub use crate::text::read as read_text;
-
 /// Reads and parses a JSON file. An error names the file.
 pub fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
     serde_json::from_str(&crate::text::read(path)?).with_context(|| {

@@ -22,8 +22,9 @@ pub mod trace;
 
 pub use buffer::Buffer;
 pub use files::{
-    DIRECT_ALIGN, default_state_dir, drop_cached, free_space, open_direct, raise_descriptor_limit,
-    read_at_least, read_exact_at, read_uncached, write_all_at, write_atomic, write_private,
+    DIRECT_ALIGN, default_state_dir, drop_cached, ensure_space, free_space, open_direct,
+    raise_descriptor_limit, read_at_least, read_exact_at, read_uncached, write_all_at,
+    write_atomic, write_private,
 };
 pub use memory::{
     available_memory, peak_rss_bytes, prepare_resident, release_free_memory, rss_bytes,
@@ -32,3 +33,13 @@ pub use memory::{
 pub use pages::Pages;
 pub use stamp::Stamp;
 pub use topology::{default_threads, name, numa_nodes};
+
+/// A temporary folder with these files and texts.
+#[cfg(test)]
+fn tree(files: &[(&str, &str)]) -> tempfile::TempDir {
+    let root = tempfile::tempdir().unwrap();
+    for (name, text) in files {
+        write_atomic(&root.path().join(name), text.as_bytes()).unwrap();
+    }
+    root
+}

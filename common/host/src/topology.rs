@@ -81,7 +81,7 @@ mod sysfs {
     #[cfg(test)]
     mod tests {
         use super::*;
-        use crate::files::tests::tree;
+        use crate::tree;
 
         #[test]
         fn hyperthreads_of_one_core_count_once() {

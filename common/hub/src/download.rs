@@ -6,9 +6,8 @@ use std::io::{Read, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use coli_host::progress::Progress;
-use indicatif::DecimalBytes;
 use reqwest::Url;
 use reqwest::blocking::Response;
 
@@ -21,19 +20,6 @@ use crate::retry::{Failure, TRANSFER_RETRIES};
 const CHECKSUM_ATTEMPTS: usize = 2;
 const WRONG_TWICE: &str =
     "it arrived twice with the wrong checksum; check HF_ENDPOINT and any proxy";
-
-/// Refuses work that would fill the disk of `folder`, which need not exist yet.
-pub fn ensure_space(folder: &Path, needed: u64, remedy: &str) -> Result<()> {
-    let free = coli_host::free_space(folder)?;
-    ensure!(
-        needed <= free,
-        "{} needs {} more, but its disk has {} free; {remedy}",
-        folder.display(),
-        DecimalBytes(needed),
-        DecimalBytes(free)
-    );
-    Ok(())
-}
 
 /// Where the bytes of `target` gather until they are all there.
 pub fn incomplete_path(target: &Path) -> PathBuf {

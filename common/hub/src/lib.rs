@@ -23,7 +23,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 
 pub use crate::cache::{ModelCache, lock};
-pub use crate::download::{cannot_write, ensure_space, incomplete_path};
+pub use crate::download::{cannot_write, incomplete_path};
 pub use crate::hash::file_matches;
 use crate::http::Http;
 pub use crate::id::ModelId;

@@ -11,7 +11,7 @@ use indicatif::DecimalBytes;
 use rayon::prelude::*;
 
 use crate::cache::ModelCache;
-use crate::download::{HubFile, ensure_space, incomplete_path};
+use crate::download::{HubFile, incomplete_path};
 use crate::hash::file_matches;
 use crate::http::{Http, StorageAddress};
 use crate::id::ModelId;
@@ -164,7 +164,11 @@ impl Repo {
                 needed += entry.size.saturating_sub(len(&incomplete_path(&blob)));
             }
         }
-        ensure_space(&self.folder(), needed, "make room or point HF_HOME at a larger disk")?;
+        coli_host::ensure_space(
+            &self.folder(),
+            needed,
+            "make room or point HF_HOME at a larger disk",
+        )?;
         if needed >= NOTABLE_BYTES && !self.http.settings.offline {
             tracing::info!("downloading {} of {id} into {}", DecimalBytes(needed), cache.display());
         }

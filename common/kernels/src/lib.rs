@@ -17,7 +17,7 @@ pub mod vector;
 pub use activations::Activations;
 pub use format::{Form, Precision};
 pub use glu::Activation;
-pub use matrix::Matrix;
+pub use matrix::{Matrix, TaskShape};
 pub use rows::Rows;
 pub use scratch::Scratch;
 pub use thread_pool::ThreadPool;

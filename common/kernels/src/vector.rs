@@ -213,7 +213,7 @@ pub fn softmax(values: &mut [f32]) {
 }
 
 /// RMSNorm without its weights: divides by the root of the mean square plus `epsilon`.
-pub fn rms_normalise(values: &mut [f32], epsilon: f32) {
+pub fn rms_norm(values: &mut [f32], epsilon: f32) {
     let mean_square = dot(values, values) / values.len() as f32;
     scale(values, 1.0 / (mean_square + epsilon).sqrt());
 }
@@ -315,9 +315,7 @@ mod tests {
             let total: f64 = wide(&a).iter().map(|a| a.exp()).sum();
             check("softmax", error, &softmax, &|a, _| a.exp() / total);
             let mean_square = wide(&a).iter().map(|a| a * a).sum::<f64>() / a.len() as f64;
-            check("rms", error, &|x| rms_normalise(x, 0.25), &|a, _| {
-                a / (mean_square + 0.25).sqrt()
-            });
+            check("rms", error, &|x| rms_norm(x, 0.25), &|a, _| a / (mean_square + 0.25).sqrt());
         }
     }
 

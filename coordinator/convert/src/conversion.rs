@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use coli_checkpoint::Checkpoint;
+use coli_host::ensure_space;
 use coli_host::progress::Progress;
-use coli_hub::{Hub, ensure_space};
-use coli_models::model::{Blueprint, Quant};
+use coli_hub::Hub;
+use coli_models::{Blueprint, Quant};
 use indicatif::DecimalBytes;
 use rayon::prelude::*;
 

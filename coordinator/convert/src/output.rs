@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use coli_checkpoint::{
     CONFIG_FILE, CONTAINER_VERSION, Extent, JOURNAL_FILE, MANIFEST_FILE, Manifest,
 };
-use coli_models::model::Quant;
+use coli_models::Quant;
 use parking_lot::Mutex;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};

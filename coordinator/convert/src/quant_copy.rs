@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use coli_checkpoint::{Checkpoint, JOURNAL_FILE, MANIFEST_FILE};
-use coli_models::model::{Blueprint, Quant};
+use coli_models::{Blueprint, Quant};
 
 use crate::conversion::Conversion;
 use crate::output::Occupied;

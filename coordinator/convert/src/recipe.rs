@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use coli_checkpoint::expert::{ExpertLayer, ExpertNames};
 use coli_checkpoint::{Checkpoint, Stored};
 use coli_kernels::format::{Encoding, Format};
-use coli_models::model::{Blueprint, Quant, Role, TensorKind};
+use coli_models::{Blueprint, Quant, Role, TensorKind};
 
 pub(crate) struct Recipe {
     pub quant: Quant,

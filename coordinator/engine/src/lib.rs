@@ -3,6 +3,7 @@
 //! This crate knows no HTTP API and no hub, and reaches the routed experts through [`Experts`] alone.
 
 pub mod draft;
+mod draft_setting;
 pub mod generate;
 mod local;
 pub mod quiz;
@@ -26,10 +27,10 @@ use coli_models::Blueprint;
 use coli_store::Experts;
 use coli_store::budget::Budget;
 
-use crate::draft::Draft;
 use shortcuts::LayerShortcuts;
 use stats::{Clocks, Phase};
 
+pub use draft_setting::Draft;
 pub use local::{Local, Options, Weights, needs};
 pub use routing::Routing;
 pub use shortcuts::{CacheRoute, Shortcuts};
@@ -119,11 +120,6 @@ impl Engine {
 
     pub fn experts(&self) -> &dyn Experts {
         &*self.experts
-    }
-
-    /// The old name of [`Self::experts`], until its callers have moved.
-    pub fn store(&self) -> &dyn Experts {
-        self.experts()
     }
 
     pub fn layers(&self) -> usize {

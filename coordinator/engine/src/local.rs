@@ -12,7 +12,7 @@ use coli_models::{Blueprint, Footprint, Quant};
 use coli_store::budget::{self, Budget, Limits, Needs};
 use coli_store::{Store, StoreOptions};
 
-use crate::draft::Draft;
+use crate::draft_setting::Draft;
 use crate::shortcuts::Shortcuts;
 
 /// A model's checkpoints. They differ when only the dense part has been converted.

@@ -62,7 +62,12 @@ pub struct Step<'e> {
 struct StepRows {
     tokens: Vec<u32>,
     positions: Vec<usize>,
-    sequences: Vec<(Range<usize>, Sequence)>,
+    sequences: Vec<StepSequence>,
+}
+
+struct StepSequence {
+    rows: Range<usize>,
+    sequence: Sequence,
 }
 
 /// Consecutive rows that go through the layers together. With two, this machine works on one
@@ -98,18 +103,19 @@ fn overlap(a: &Range<usize>, b: &Range<usize>) -> Range<usize> {
 impl StepRows {
     /// The first sequence decides, since a step is traced under its first request.
     fn is_traced(&self) -> bool {
-        let own = &self.positions[self.sequences[0].0.clone()];
+        let own = &self.positions[self.sequences[0].rows.clone()];
         own.iter().any(|position| position.is_multiple_of(TOKENS_PER_TRACED_STEP))
     }
 
     fn batch(&mut self, rows: &Range<usize>) -> Batch<'_> {
-        let segments = self.sequences.iter_mut().filter_map(|(own, sequence)| {
-            let shared = overlap(own, rows);
-            (!shared.is_empty()).then(|| Segment {
-                rows: shared.start - rows.start..shared.end - rows.start,
-                sequence,
-            })
-        });
+        let segments =
+            self.sequences.iter_mut().filter_map(|StepSequence { rows: own, sequence }| {
+                let shared = overlap(own, rows);
+                (!shared.is_empty()).then(|| Segment {
+                    rows: shared.start - rows.start..shared.end - rows.start,
+                    sequence,
+                })
+            });
         Batch {
             tokens: &self.tokens[rows.clone()],
             positions: &self.positions[rows.clone()],
@@ -143,7 +149,7 @@ impl<'e> Step<'e> {
             sequence.begin_step(&tokens);
             rows.tokens.extend(tokens);
             rows.positions.extend(positions);
-            rows.sequences.push((own, sequence));
+            rows.sequences.push(StepSequence { rows: own, sequence });
         }
         let count = rows.tokens.len();
         engine.make_room(growth, engine.running_tokens.fetch_add(count, Ordering::Relaxed) + count);
@@ -218,7 +224,7 @@ impl<'e> Step<'e> {
             "the model gave NaN or infinite logits, so some weights are damaged; download or convert it again"
         );
         let outputs = self.rows.sequences.into_iter().zip(self.wanted).rev().map(
-            |((own, mut sequence), wanted)| {
+            |(StepSequence { rows: own, mut sequence }, wanted)| {
                 sequence.end_step();
                 let states = states.take_last(own.len().min(states.len()));
                 Output { sequence, logits: logits.take_last(wanted.len()), states }

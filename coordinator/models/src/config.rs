@@ -28,7 +28,7 @@ pub struct BaseConfig {
 /// Deserialises a config, once no size in it is absurd.
 pub fn parse<T: DeserializeOwned>(config: &Value) -> Result<T> {
     check_sizes(config)?;
-    T::deserialize(config)
+    serde_path_to_error::deserialize(config)
         .with_context(|| format!("config.json does not describe this architecture; {REMEDY}"))
 }
 

@@ -18,8 +18,3 @@ pub use inventory::{MatrixPlan, TensorKind, TensorPlan};
 pub use layers::router::{ChooseExperts, Route, RouterLogits, WeightedExpert};
 pub use quant::{Quant, Role};
 pub use transformer::{Dimensions, ForwardPass, Transformer};
-
-/// Temporary, until the other crates have moved to the paths above.
-pub mod model {
-    pub use crate::{Blueprint, MatrixPlan, Quant, Role, TensorKind, TensorPlan};
-}

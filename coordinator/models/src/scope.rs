@@ -7,12 +7,12 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use coli_checkpoint::expert::{ExpertLayer, ExpertNames};
-use coli_checkpoint::{Checkpoint, Dtype, Slice, Tensor};
+use coli_checkpoint::{Checkpoint, Slice, Tensor};
 use coli_device::{
     Arena, Integers, KvId, KvShape, RecurrentId, Region, StateLayout, Vector, Weight, Workspace,
 };
 use coli_kernels::Activation;
-use coli_kernels::format::{Element, Encoding};
+use coli_kernels::format::{Dtype, Element, Encoding};
 
 use crate::inventory::{MatrixPlan, TensorKind, TensorPlan};
 use crate::on_disk::OnDisk;

@@ -84,7 +84,7 @@ fn seconds(thread_pool: &ThreadPool, matrix: Matrix, tokens: usize) -> f64 {
     let input = Activations::new(thread_pool, &input, matrix.format().input_form(false));
     let mut times = [(); PASSES].map(|()| {
         let start = Instant::now();
-        Matrix::multiply_all(thread_pool, &[(matrix, &input)]);
+        Matrix::matmul_all(thread_pool, &[(matrix, &input)]);
         start.elapsed()
     });
     times.sort();

@@ -5,11 +5,11 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use coli_checkpoint::{CONFIG_FILE, Dtype, Slice};
+use coli_checkpoint::{CONFIG_FILE, Slice};
 use coli_convert::safetensors::Table;
+use coli_host::ensure_space;
 use coli_host::progress::Progress;
-use coli_hub::ensure_space;
-use coli_kernels::format::{BlockScale, Element, Encoding};
+use coli_kernels::format::{BlockScale, Dtype, Element, Encoding};
 use coli_models::{Blueprint, Role, TensorKind, TensorPlan};
 use indicatif::DecimalBytes;
 use rand::{Rng, SeedableRng};

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use clap::builder::RangedU64ValueParser;
 use coli_host::progress::Progress;
-use coli_models::model::Blueprint;
+use coli_models::Blueprint;
 use coli_store::ReadTest;
 use indicatif::DecimalBytes;
 use rand::{RngCore, SeedableRng};
@@ -15,8 +15,9 @@ use serde_json::json;
 use tempfile::NamedTempFile;
 
 use crate::commands::doctor::files_of;
-use crate::options::{ModelArgs, amount};
+use crate::options::ModelArgs;
 use crate::output;
+use crate::quantity::amount;
 
 /// About one expert of the frontier models.
 const DEFAULT_READ_MB: f64 = 20.0;
@@ -93,7 +94,7 @@ pub fn run(args: Args) -> Result<()> {
 fn test_file(folder: &Path, read_bytes: usize) -> Result<NamedTempFile> {
     let mut block = vec![0; read_bytes.next_multiple_of(coli_host::DIRECT_ALIGN)];
     let total = (block.len() * READS_IN_TEST_FILE) as u64;
-    coli_hub::ensure_space(folder, total, "make room, or lower --read-mb")?;
+    coli_host::ensure_space(folder, total, "make room, or lower --read-mb")?;
     let mut random = rand::rngs::SmallRng::seed_from_u64(0);
     let progress = Progress::bytes("writing a test file", total);
     let mut write = || {

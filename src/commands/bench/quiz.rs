@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use coli_engine::draft::Draft;
+use coli_engine::Draft;
 use coli_engine::quiz::{self, Task};
 use coli_text::TextModel;
 use rand::SeedableRng;

@@ -4,8 +4,8 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use clap::builder::RangedU64ValueParser;
-use coli_engine::draft::{Draft, Leeway, Pacer, Speculator};
-use coli_engine::{Engine, Logits, Sequence};
+use coli_engine::draft::{Leeway, Pacer, Speculator};
+use coli_engine::{Draft, Engine, Logits, Sequence};
 use coli_host::progress::Progress;
 use coli_plan::Workload;
 use indicatif::DecimalBytes;
@@ -90,10 +90,11 @@ impl Feeder<'_> {
             let (entries, start) = (entries.collect::<Result<_>>()?, Instant::now());
             let (outputs, time) = (engine.forward(entries)?, alone.then(|| start.elapsed()));
             // Random tokens never bear a draft out, so this is speculation at its worst.
-            let settled = outputs.into_iter().zip(&mut streams).map(|(output, (_, speculator))| {
-                speculator.settle(&mut pacer, output, time, |_| None)
-            });
-            sequences = settled.collect();
+            let finished = outputs
+                .into_iter()
+                .zip(&mut streams)
+                .map(|(output, (_, speculator))| speculator.finish(&mut pacer, output, time, &[]));
+            sequences = finished.collect();
         }
         Ok(())
     }

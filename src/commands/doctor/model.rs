@@ -9,7 +9,7 @@ use coli_checkpoint::Checkpoint;
 use coli_convert::source::{self, Source as Named};
 use coli_engine::Weights;
 use coli_hub::{Hub, ModelCache};
-use coli_models::model::Blueprint;
+use coli_models::Blueprint;
 use coli_store::budget::{Budget, Limits};
 use coli_store::{Mirror, ReadTest, Source};
 use coli_text::TextModel;

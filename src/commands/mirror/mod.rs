@@ -11,15 +11,16 @@ use coli_checkpoint::expert::{Catalog, ExpertId};
 use coli_host::Buffer;
 use coli_host::progress::Progress;
 use coli_kernels::ThreadPool;
-use coli_models::model::Blueprint;
+use coli_models::Blueprint;
 use coli_store::{Experts, Mirror, Reader, Source, Store, StoreOptions};
 use indicatif::DecimalBytes;
 use rayon::prelude::*;
 use serde::Serialize;
 use serde_json::json;
 
-use crate::options::{ModelArgs, amount};
+use crate::options::ModelArgs;
 use crate::output;
+use crate::quantity::amount;
 use choice::{Candidate, Choice, choose};
 
 const GIB: f64 = (1 << 30) as f64;

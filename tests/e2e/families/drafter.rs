@@ -1,7 +1,6 @@
 //! GLM-5.2's draft layer.
 
-use coli_engine::draft::Draft;
-use coli_engine::{Engine, Entry, Logits, Options};
+use coli_engine::{Draft, Engine, Entry, Logits, Options};
 use coli_kernels::vector;
 
 use super::sequences::{follow, open};

@@ -32,22 +32,40 @@ pub struct Trace {
     flips: usize,
 }
 
-/// Runs the weights in `model` a token at a time, on the tokens and routes of the fixture `name`.
-pub fn trace(name: &str, model: &Path, exact: bool, forced: bool) -> Trace {
-    let Expected { routes } = json::read(&fixture(name).join("expected.json")).unwrap();
+struct Loaded {
+    local: Local,
+    device: Cpu,
+}
+
+fn load(model: &Path, exact: bool) -> Loaded {
     let options = Options { exact, threads: Some(1), ..Options::default() };
-    let Local { weights, blueprint, thread_pool, store, .. } =
-        Local::open(Weights::open(model).unwrap(), options).unwrap();
-    let (device, model) = (&Cpu::new(thread_pool, exact), &blueprint.model.transformer);
-    blueprint.load(&weights.dense, device).unwrap();
-    let mut sequence = Sequence::new(Arc::clone(&blueprint.state));
+    let local = Local::open(Weights::open(model).unwrap(), options).unwrap();
+    let device = Cpu::new(Arc::clone(&local.thread_pool), exact);
+    local.blueprint.load(&local.weights.dense, &device).unwrap();
+    Loaded { local, device }
+}
+
+/// Runs the weights in `model` on the tokens and routes of the fixture `name`.
+pub fn trace(name: &str, model: &Path, exact: bool, forced: bool) -> Trace {
+    let model = load(model, exact);
+    run(name, |_| &model, forced)
+}
+
+/// Goes a token at a time. `weights` gives the model for each layer, and then for embedding and head.
+fn run<'a>(name: &str, weights: impl Fn(usize) -> &'a Loaded, forced: bool) -> Trace {
+    let Expected { routes } = json::read(&fixture(name).join("expected.json")).unwrap();
+    let layers = weights(0).local.blueprint.dimensions.layers;
+    let Loaded { local: Local { blueprint: ends, .. }, device } = weights(layers);
+    let mut sequence = Sequence::new(Arc::clone(&ends.state));
     let mut trace = Trace { sums: ByLayer::new(), logits: Vec::new(), flips: 0 };
     for (position, token) in tokens(name).into_iter().enumerate() {
         sequence.begin_step(&[token]);
         let segments = vec![Segment { rows: 0..1, sequence: &mut sequence }];
         let batch = &mut Batch { tokens: &[token], positions: &[position], segments };
-        let pass = &mut model.embed(device, batch, Rows::default());
-        for layer in 0..model.dimensions.layers {
+        let pass = &mut ends.model.transformer.embed(device, batch, Rows::default());
+        for layer in 0..layers {
+            let Local { blueprint, store, .. } = &weights(layer).local;
+            let (model, exact) = (&blueprint.model.transformer, blueprint.exact);
             let Some(logits) = model.start_layer(device, layer, pass, batch).unwrap() else {
                 continue;
             };
@@ -61,7 +79,7 @@ pub fn trace(name: &str, model: &Path, exact: bool, forced: bool) -> Trace {
             let groups = route.routed.iter().map(|one| Group { expert: one.expert, rows: vec![0] });
             let (input, groups) = (Arc::new(input), groups.collect());
             let call = ExpertCall { layer: layer as u32, input, groups, hints: Vec::new() };
-            let outputs = Arc::clone(&store).submit(call).unwrap().collect().unwrap();
+            let outputs = Arc::clone(store).submit(call).unwrap().collect().unwrap();
             let mut sum = Rows::zeros(1, experts.width);
             for (row, chosen) in route.routed.iter().enumerate() {
                 outputs.add_into(row, chosen.weight, &mut sum[0]);
@@ -70,10 +88,35 @@ pub fn trace(name: &str, model: &Path, exact: bool, forced: bool) -> Trace {
             model.run_shared_experts(device, layer, pass, &[route]);
             model.finish_layer(device, layer, pass, batch, sum);
         }
-        trace.logits.extend(model.logits(device, pass, &[0]).unwrap().values());
+        trace.logits.extend(ends.model.transformer.logits(device, pass, &[0]).unwrap().values());
         sequence.end_step();
     }
     trace
+}
+
+#[test]
+fn probe() {
+    for quant in [Quant::Int8, Quant::Int4] {
+        let (name, dir) = ("kimi-k3", tempfile::tempdir().unwrap());
+        coli_convert::convert(fixture(name).to_str().unwrap(), dir.path(), quant).unwrap();
+        let (a, b) = (load(&fixture(name), true), load(dir.path(), true));
+        let exact = run(name, |_| &a, true);
+        for l in 0..10 {
+            let t = run(name, |x| if x == l { &b } else { &a }, true);
+            let e: Vec<_> = exact
+                .sums
+                .values()
+                .zip(t.sums.values())
+                .map(|(a, b)| {
+                    let mut e: Vec<_> = a.iter().zip(b).map(relative_error).collect();
+                    e.sort_by(f32::total_cmp);
+                    e[e.len() / 2]
+                })
+                .collect();
+            println!("{quant} {l} {:.3} {e:.3?}", super::median_error(name, &t.logits));
+        }
+    }
+    panic!();
 }
 
 #[test]

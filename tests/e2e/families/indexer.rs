@@ -3,7 +3,8 @@
 use std::fs;
 use std::process::Command;
 
-use coli_checkpoint::{Checkpoint, Dtype};
+use coli_checkpoint::Checkpoint;
+use coli_kernels::format::Dtype;
 use coli_testkit::checkpoints::{Tensor, safetensors};
 use coli_testkit::hub::{MODEL, MockHub};
 

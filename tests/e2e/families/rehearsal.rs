@@ -3,8 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use coli_engine::draft::Draft;
-use coli_engine::{Local, Options, Weights};
+use coli_engine::{Draft, Local, Options, Weights};
 use coli_host::json;
 use coli_kernels::{Activations, Rows};
 use coli_store::{ExpertCall, Experts, Group, StoreOptions};

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use coli_engine::draft::{Draft, Leeway, Pacer, Speculator, Tally};
-use coli_engine::{Engine, Entry, Logits, Options, Sequence, Weights};
+use coli_engine::draft::{Leeway, Pacer, Speculator, Tally};
+use coli_engine::{Draft, Engine, Entry, Logits, Options, Sequence, Weights};
 
 use super::tokens;
 use crate::support::{bits, fixture};
@@ -39,6 +39,9 @@ pub fn neighbours_and_detours_change_no_bit(name: &str) {
     assert!(logits(&engine, restored, tail) == expected, "after saving");
     if detour.can_truncate() {
         detour.truncate(head.len());
+        let mut cut = Vec::new();
+        detour.write_to(&mut cut).unwrap();
+        assert!(cut == saved, "a saved sequence holds something of the tokens that were cut off");
         assert!(logits(&engine, detour, tail) == expected, "after cutting");
     }
 }
@@ -57,11 +60,16 @@ pub fn follow(
         let entry = speculator.entry(engine, &mut pacer, sequence, &text[..known], leeway).unwrap();
         watch(known, &entry.tokens);
         let output = engine.forward(vec![entry]).unwrap().remove(0);
-        sequence = speculator.settle(&mut pacer, output, None, |logits| {
+        let mut tokens = Vec::new();
+        for (row, logits) in output.logits.iter().enumerate() {
             sampled.extend(bits(logits));
+            tokens.extend(text.get(known));
             known += 1;
-            text.get(known - 1).copied()
-        });
+            if tokens.get(row).is_none_or(|token| speculator.draft().get(row) != Some(token)) {
+                break;
+            }
+        }
+        sequence = speculator.finish(&mut pacer, output, None, &tokens);
     }
     (sampled, speculator.tally)
 }

@@ -1,19 +1,7 @@
 use super::saved::conversations;
 use super::*;
 use crate::server::harness::{Server, eventually};
-use crate::support::{Finished, Outcome};
-
-const SAMPLED: &str = "--temp 1 --seed 5";
-
-pub fn endless() -> Sandbox {
-    let sandbox = sandbox();
-    remove_stop_token(&sandbox);
-    sandbox
-}
-
-pub fn chat(sandbox: &Sandbox, flags: &str, input: &str) -> Finished {
-    coli(sandbox, "chat", &format!("{SAMPLED} {flags}"), input).succeeds()
-}
+use crate::support::Outcome;
 
 /// The tokens that each turn prefilled, from the footers.
 fn prefilled(finished: &Finished) -> Vec<usize> {

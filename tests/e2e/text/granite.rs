@@ -6,7 +6,7 @@ use super::*;
 use crate::support::{Outcome, fixture};
 
 #[test]
-#[ignore = "downloads the default model; .ci/granite-chat runs it"]
+#[ignore = "downloads the default model; tests/system/test_granite.py runs it"]
 fn real_granite_gives_the_reference_prompts_and_tokens() {
     #[allow(deprecated, reason = "the other provider needs cmake to build")]
     let _ = rustls::crypto::ring::default_provider().install_default();

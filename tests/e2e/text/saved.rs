@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use super::chat::{chat, endless};
 use super::*;
 use crate::support::{Outcome, fixture, read_json};
 

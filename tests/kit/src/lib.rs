@@ -2,6 +2,7 @@
 
 pub mod checkpoints;
 pub mod fuzz;
+#[cfg(feature = "hub")]
 pub mod hub;
 
 use std::path::{Path, PathBuf};

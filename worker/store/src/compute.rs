@@ -1,8 +1,8 @@
 //! The arithmetic of experts that are in RAM.
 
 use coli_checkpoint::expert::Expert;
-use coli_kernels::simd::{Kernel, Tile};
-use coli_kernels::{Activations, Precision, Rows, Scratch, ThreadPool, vector};
+use coli_kernels::simd::{Kernel, Tile, TilePart};
+use coli_kernels::{Activations, Precision, Rows, Scratch, TaskShape, ThreadPool, vector};
 
 use crate::interface::{ExpertOutputs, Values};
 
@@ -49,17 +49,18 @@ pub fn compute(
 fn activate(thread_pool: &ThreadPool, input: &Activations, jobs: &[Job]) -> Rows {
     let pairs = jobs.iter().map(|job| job.rows.len()).sum();
     let mut inner = Rows::zeros(pairs, jobs[0].expert.gate.rows());
-    let (tokens, rows) = jobs[0].expert.gate.task_shape(thread_pool, jobs.len(), input);
+    let TaskShape { tokens, rows } = jobs[0].expert.gate.task_shape(thread_pool, jobs.len(), input);
     let mut rest = inner.tile();
     let tasks = jobs.iter().flat_map(|job| {
         rest.take_rows(job.rows.len()).split(tokens, rows).into_iter().map(move |part| (job, part))
     });
-    thread_pool.for_each(tasks, |(job, (token, row, mut gate))| {
+    thread_pool.for_each(tasks, |(job, part)| {
+        let TilePart { first_row: token, first_col: row, tile: mut gate } = part;
         let (kernel, expert, count) = (Kernel::selected(), job.expert, gate.cols());
         let tokens = job.rows[token..][..gate.rows()].iter().map(|&row| row as usize);
         let mut up = Scratch::zeros(gate.rows(), count);
-        expert.gate.slice(row, count).multiply(kernel, input, tokens.clone(), &mut gate);
-        expert.up.slice(row, count).multiply(kernel, input, tokens, &mut up.tile());
+        expert.gate.slice(row, count).matmul(kernel, input, tokens.clone(), &mut gate);
+        expert.up.slice(row, count).matmul(kernel, input, tokens, &mut up.tile());
         for (token, up) in up.iter().enumerate() {
             expert.activation.apply(gate.row(token), up);
         }
@@ -75,21 +76,20 @@ fn project<T: Send>(
     mut rest: Tile<T>,
     store: impl Fn(&[f32], &mut [T]) + Sync,
 ) {
-    let (tokens, rows) = jobs[0].expert.down.task_shape(thread_pool, jobs.len(), inner);
+    let TaskShape { tokens, rows } = jobs[0].expert.down.task_shape(thread_pool, jobs.len(), inner);
     let (mut next_output, mut next_inner) = (0, 0);
     let tasks = jobs.iter().flat_map(|job| {
         rest.take_rows(job.first_output - next_output);
         let (own, first_inner) = (rest.take_rows(job.rows.len()), next_inner);
         next_output = job.first_output + job.rows.len();
         next_inner += job.rows.len();
-        own.split(tokens, rows)
-            .into_iter()
-            .map(move |(token, row, out)| (job, first_inner + token, row, out))
+        own.split(tokens, rows).into_iter().map(move |part| (job, first_inner, part))
     });
-    thread_pool.for_each(tasks, |(job, token, row, mut out)| {
+    thread_pool.for_each(tasks, |(job, first_inner, part)| {
+        let (token, row, mut out) = (first_inner + part.first_row, part.first_col, part.tile);
         let mut sums = Scratch::zeros(out.rows(), out.cols());
         let tokens = token..token + out.rows();
-        job.expert.down.slice(row, out.cols()).multiply(
+        job.expert.down.slice(row, out.cols()).matmul(
             Kernel::selected(),
             inner,
             tokens,

@@ -40,15 +40,16 @@ pub(super) fn run(
     let (mut rest, mut tasks) = (output.tile(), Vec::new());
     for segment in &batch.segments {
         let own = rest.take_rows(segment.rows.len());
-        for (token, col, out) in own.split(tokens_per_task(op.shape), group_width) {
-            let first_row = segment.rows.start + token;
-            let (kv_head, first_position) = (col / group_width, batch.positions[first_row]);
+        for part in own.split(tokens_per_task(op.shape), group_width) {
+            let first_row = segment.rows.start + part.first_row;
+            let (kv_head, first_position) =
+                (part.first_col / group_width, batch.positions[first_row]);
             tasks.push(Task {
                 sequence: segment.sequence,
                 kv_head,
                 first_row,
                 first_position,
-                out,
+                out: part.tile,
             });
         }
     }

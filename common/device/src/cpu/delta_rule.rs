@@ -1,6 +1,7 @@
 //! The gated delta rule, with one task for each head of each sequence.
 
-use coli_kernels::simd::{Tile, vectorised};
+use coli_kernels::cpu::vectorised;
+use coli_kernels::simd::Tile;
 use coli_kernels::{Rows, vector};
 
 use super::Cpu;

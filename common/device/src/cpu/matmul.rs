@@ -24,7 +24,7 @@ pub(super) fn run<'a>(
     }
     let products: Vec<_> =
         matrices.into_iter().map(|(matrix, input)| (matrix, &rounded[input].1)).collect();
-    Matrix::multiply_all(&cpu.threads, &products).into_iter().map(Tensor).collect()
+    Matrix::matmul_all(&cpu.threads, &products).into_iter().map(Tensor).collect()
 }
 
 pub(super) fn by_head(cpu: &Cpu, weights: &[Weight], input: &Tensor) -> Tensor {

@@ -12,7 +12,7 @@ pub(super) fn apply(norm: &Norm, row: &mut [f32]) {
             let mean = vector::sum(group) / group.len() as f32;
             vector::map(group, |value| value - mean);
         }
-        vector::rms_normalise(group, norm.epsilon);
+        vector::rms_norm(group, norm.epsilon);
         match weights.next() {
             Some(weight) if norm.plus_one => {
                 vector::combine(group, weight, |value, weight| value * (1.0 + weight));

@@ -1,6 +1,6 @@
 //! RoPE of one row.
 
-use coli_kernels::simd::vectorised;
+use coli_kernels::cpu::vectorised;
 
 use crate::ops::{Rope, Rotation};
 

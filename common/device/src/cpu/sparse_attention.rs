@@ -6,7 +6,7 @@
 
 use aligned_vec::{AVec, ConstAlign};
 use coli_kernels::format::{Element, PANEL};
-use coli_kernels::simd::{Kernel, Lanes};
+use coli_kernels::simd::{Kernel, Lanes, TilePart};
 use coli_kernels::{Rows, vector};
 
 use super::Cpu;
@@ -67,7 +67,7 @@ pub(super) fn run(
     let (sequences, mut output) =
         (batch.sequences(), Rows::zeros(queries.len(), op.heads * value_width));
     let tasks = output.tile().split(1, group * value_width);
-    cpu.across_or_within(tasks, |(index, col, mut out)| {
+    cpu.across_or_within(tasks, |TilePart { first_row: index, first_col: col, tile: mut out }| {
         let (row, first_head) = (first_row + index, col / value_width);
         let queries = transpose(op, &queries[index][first_head * key_width..][..group * key_width]);
         let entries = visible(views, sequences[row], row, batch.positions[row] + 1);

@@ -2,7 +2,7 @@
 
 use super::Matrix;
 use crate::format::{Element, FP8_GROUP, FP8_GROUP_BYTES, FP8_SCALE_BYTES, Format, PANEL};
-use crate::simd::{Kernel, Lanes, MAX_STREAMS, Tile};
+use crate::simd::{Kernel, Lanes, MAX_STREAMS, Tile, TilePart};
 use crate::{Activations, Precision, Rows, Scratch, ThreadPool, vector};
 
 /// A task may take this many bytes of weights, so that its streams can reach full speed.
@@ -12,15 +12,21 @@ const MIN_TASK_WEIGHT_BYTES: usize = 32 * 1024;
 /// A task's activations are limited to about this size, so that they stay in the L2 cache.
 const TASK_INPUT_BYTES: usize = 128 * 1024;
 
+/// How many tokens, and how many of a matrix's rows, one task takes.
+pub struct TaskShape {
+    pub tokens: usize,
+    pub rows: usize,
+}
+
 impl Matrix<'_> {
-    /// The tokens and the rows that one task should take, when `matrices` matmuls of this size run
+    /// What one task should take when `matrices` matmuls of this size run
     /// in one parallel region.
     pub fn task_shape(
         &self,
         thread_pool: &ThreadPool,
         matrices: usize,
         input: &Activations,
-    ) -> (usize, usize) {
+    ) -> TaskShape {
         let tiling = Kernel::selected().tiling();
         let tokens = (TASK_INPUT_BYTES / input.row_bytes()).max(1).next_multiple_of(tiling.tokens);
         let tasks_per_thread = if input.rows() > tiling.integer_gemv_tokens { 8 } else { 2 };
@@ -29,30 +35,28 @@ impl Matrix<'_> {
         // The parts are of equal size, since a short last task would leave its thread idle.
         let parts = self.bytes.len().div_ceil(bytes).max(1);
         let streams = tiling.float_streams.max(tiling.integer_streams);
-        (tokens, self.rows.div_ceil(parts).next_multiple_of(streams * PANEL))
+        TaskShape { tokens, rows: self.rows.div_ceil(parts).next_multiple_of(streams * PANEL) }
     }
 
     /// Runs several matmuls, each of a matrix and its input, in one parallel region.
-    pub fn multiply_all(
-        thread_pool: &ThreadPool,
-        products: &[(Matrix, &Activations)],
-    ) -> Vec<Rows> {
+    pub fn matmul_all(thread_pool: &ThreadPool, products: &[(Matrix, &Activations)]) -> Vec<Rows> {
         let mut outputs: Vec<_> =
             products.iter().map(|(matrix, input)| Rows::zeros(input.rows(), matrix.rows)).collect();
         let tasks = products.iter().zip(&mut outputs).flat_map(|(product, output)| {
             let (matrix, input) = product;
-            let (tokens, rows) = matrix.task_shape(thread_pool, products.len(), input);
+            let TaskShape { tokens, rows } = matrix.task_shape(thread_pool, products.len(), input);
             output.tile().split(tokens, rows).into_iter().map(move |part| (product, part))
         });
-        thread_pool.for_each(tasks, |((matrix, input), (token, row, mut out))| {
+        thread_pool.for_each(tasks, |((matrix, input), part)| {
+            let TilePart { first_row: token, first_col: row, tile: mut out } = part;
             let tokens = token..token + out.rows();
-            matrix.slice(row, out.cols()).multiply(Kernel::selected(), input, tokens, &mut out);
+            matrix.slice(row, out.cols()).matmul(Kernel::selected(), input, tokens, &mut out);
         });
         outputs
     }
 
     /// Sets `out` to the matmul of this matrix and the given rows of `input`, on this thread.
-    pub fn multiply(
+    pub fn matmul(
         &self,
         kernel: Kernel,
         input: &Activations,

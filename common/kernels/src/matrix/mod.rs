@@ -6,6 +6,8 @@ pub(crate) mod tests;
 
 use crate::format::{Column, Format, PANEL};
 
+pub use matmul::TaskShape;
+
 /// Borrowed weights in a [`Format`]; `rows` are outputs and `cols` inputs.
 #[derive(Clone, Copy)]
 pub struct Matrix<'a> {

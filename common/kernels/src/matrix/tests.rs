@@ -12,7 +12,7 @@ use crate::{Activations, Precision, Rows, ThreadPool};
 /// Runs a whole matmul as one task.
 pub fn matmul(kernel: Kernel, matrix: Matrix, input: &Activations, tokens: Range<usize>) -> Rows {
     let mut out = Rows::zeros(tokens.len(), matrix.rows());
-    matrix.multiply(kernel, input, tokens, &mut out.tile());
+    matrix.matmul(kernel, input, tokens, &mut out.tile());
     out
 }
 
@@ -56,8 +56,8 @@ fn a_matmul_cut_into_tasks_follows_f64_and_has_the_same_bits_on_any_number_of_th
         for tokens in [1, 63] {
             let input = Rows::from_values(stored.cols, floats(&mut rng, tokens * stored.cols));
             let rounded = Activations::new(&pools[0], &input, form);
-            let (task_tokens, task_rows) = matrix.task_shape(&crowd, 2, &rounded);
-            assert!(task_rows < matrix.rows() && (tokens == 1 || task_tokens < tokens));
+            let task = matrix.task_shape(&crowd, 2, &rounded);
+            assert!(task.rows < matrix.rows() && (tokens == 1 || task.tokens < tokens));
 
             let whole = matmul(Kernel::selected(), matrix, &rounded, 0..tokens);
             let mut seen = input.clone();
@@ -66,7 +66,7 @@ fn a_matmul_cut_into_tasks_follows_f64_and_has_the_same_bits_on_any_number_of_th
             for pool in pools.iter().chain([&crowd]) {
                 let rounded = Activations::new(pool, &input, form);
                 let head = matrix.slice(0, 20);
-                let results = Matrix::multiply_all(pool, &[(head, &rounded), (matrix, &rounded)]);
+                let results = Matrix::matmul_all(pool, &[(head, &rounded), (matrix, &rounded)]);
                 assert_eq!(bits(results[0].values()), bits(whole.columns(0..20).values()));
                 assert_eq!(bits(results[1].values()), bits(whole.values()), "{encoding}, {pool}");
             }

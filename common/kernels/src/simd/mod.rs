@@ -24,9 +24,8 @@ use anyhow::{Result, anyhow};
 use operands::BlockOffsets;
 use operands::IntegerPanels;
 pub use operands::Lanes;
-pub use tile::Tile;
+pub use tile::{Tile, TilePart};
 
-pub use crate::cpu::vectorised;
 use crate::format::{Integer, PANEL};
 
 /// The most panels that any kernel set may read side by side.

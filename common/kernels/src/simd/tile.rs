@@ -11,6 +11,13 @@ pub struct Tile<'a, T> {
     borrow: PhantomData<&'a mut [T]>,
 }
 
+/// One of the parts that a tile was split into, and its place in that tile.
+pub struct TilePart<'a, T> {
+    pub first_row: usize,
+    pub first_col: usize,
+    pub tile: Tile<'a, T>,
+}
+
 // SAFETY: a tile is an exclusive borrow of its cells.
 unsafe impl<T: Send> Send for Tile<'_, T> {}
 
@@ -79,13 +86,17 @@ impl<'a, T> Tile<'a, T> {
         head
     }
 
-    /// Cuts the tile into parts of at most `rows` × `cols`, each after its first row and column.
-    pub fn split(mut self, rows: usize, cols: usize) -> Vec<(usize, usize, Tile<'a, T>)> {
+    /// Cuts the tile into parts of at most `rows` × `cols`.
+    pub fn split(mut self, rows: usize, cols: usize) -> Vec<TilePart<'a, T>> {
         let mut parts = Vec::with_capacity(self.rows.div_ceil(rows) * self.cols.div_ceil(cols));
         for first_row in (0..self.rows).step_by(rows) {
             let mut band = self.take_rows(rows);
             let firsts = (0..band.cols).step_by(cols);
-            parts.extend(firsts.map(|first_col| (first_row, first_col, band.take_cols(cols))));
+            parts.extend(firsts.map(|first_col| TilePart {
+                first_row,
+                first_col,
+                tile: band.take_cols(cols),
+            }));
         }
         parts
     }

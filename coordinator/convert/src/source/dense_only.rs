@@ -11,9 +11,10 @@ use coli_checkpoint::partial::{Index, PartialShard, hash_ranges, ranges_path};
 use coli_checkpoint::{
     Checkpoint, Digest, Extent, Files, MANIFEST_FILE, PREFIX_BYTES, Shard, Stored, record_digest,
 };
+use coli_host::ensure_space;
 use coli_host::progress::Progress;
-use coli_hub::{cannot_write, ensure_space, incomplete_path};
-use coli_models::model::Blueprint;
+use coli_hub::{cannot_write, incomplete_path};
+use coli_models::Blueprint;
 use rayon::prelude::*;
 
 use super::files::SUPPORT_FILES;

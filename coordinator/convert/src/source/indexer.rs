@@ -8,7 +8,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use coli_checkpoint::{Checkpoint, Digest, Tensor};
 use coli_host::progress::Progress;
-use coli_models::model::Blueprint;
+use coli_models::Blueprint;
 use rayon::prelude::*;
 use serde_json::Value;
 

@@ -10,7 +10,7 @@ use coli_checkpoint::{
 };
 use coli_host::progress::Progress;
 use coli_hub::Repo;
-use coli_models::model::Blueprint;
+use coli_models::Blueprint;
 use rayon::prelude::*;
 
 use super::files::{read_text, shard_names};

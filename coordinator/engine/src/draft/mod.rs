@@ -6,19 +6,17 @@
 mod drafter;
 mod lookup;
 mod pacer;
-mod setting;
 
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use crate::{Engine, Entry, Logits, Output, Sequence};
+use crate::{Draft, Engine, Entry, Logits, Output, Sequence};
 use drafter::Drafter;
 use lookup::Lookup;
 use pacer::Source;
 
 pub use pacer::Pacer;
-pub use setting::Draft;
 
 /// With a fixed depth, a match of this length is preferred to the drafter.
 const CONVINCING_MATCH: usize = 6;
@@ -149,24 +147,6 @@ impl Speculator {
     /// only if the token sampled from row `i` is the guess at `i`.
     pub fn draft(&self) -> &[u32] {
         &self.attempt.draft
-    }
-
-    /// [`Self::finish`], for callers that sample in a callback.
-    pub fn settle(
-        &mut self,
-        pacer: &mut Pacer,
-        output: Output,
-        time: Option<Duration>,
-        mut sample: impl FnMut(&[f32]) -> Option<u32>,
-    ) -> Sequence {
-        let mut sampled = Vec::new();
-        for (row, logits) in output.logits.iter().enumerate() {
-            sampled.extend(sample(logits));
-            if sampled.get(row).is_none_or(|token| self.draft().get(row) != Some(token)) {
-                break;
-            }
-        }
-        self.finish(pacer, output, time, &sampled)
     }
 
     /// Returns the step's state without the rejected guesses. A recurrent state goes back to before

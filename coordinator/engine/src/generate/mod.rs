@@ -97,8 +97,9 @@ pub fn generate(scheduler: &Scheduler, request: Request) -> Result<Replies> {
             constraint: constraint.clone(),
             max_tokens: request.max_tokens,
             ignore_eos: request.ignore_eos,
+            caching: request.caching.clone(),
         };
-        replies.push(scheduler.submit_with(job, request.caching.clone())?, partial, choice == 0);
+        replies.push(scheduler.submit(job)?, partial, choice == 0);
         Ok::<_, Rejected>(())
     };
     let raw_constraint = text.raw_constraint(&request.raw_format).map_err(rejection)?;

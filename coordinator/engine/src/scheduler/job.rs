@@ -20,6 +20,7 @@ pub struct Job {
     pub max_tokens: usize,
     /// Whether to go on past the model's stop tokens.
     pub ignore_eos: bool,
+    pub caching: Caching,
 }
 
 /// How a job uses the prefix cache.

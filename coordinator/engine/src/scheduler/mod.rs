@@ -120,13 +120,8 @@ impl Scheduler {
         Ok(Self { context, next_id: AtomicU64::new(1), unread_bytes, thread })
     }
 
-    /// Queues a job that shares the prefix cache with all others.
-    pub fn submit(&self, job: Job) -> Result<Generation, Rejected> {
-        self.submit_with(job, Caching::default())
-    }
-
     /// Queues a job. Its `queue`, `prefill` and `decode` spans are children of the current span.
-    pub fn submit_with(&self, job: Job, caching: Caching) -> Result<Generation, Rejected> {
+    pub fn submit(&self, job: Job) -> Result<Generation, Rejected> {
         self.check(&job)?;
         let LoopContext { engine, text, config, inbox, open_jobs, status } = &*self.context;
         let places = config.max_running.saturating_add(config.max_queue);
@@ -141,7 +136,7 @@ impl Scheduler {
         let (events, generation) = channel::open(self.unread_bytes.clone(), wake);
         let id = self.next_id.fetch_add(1, Ordering::Relaxed);
         let reporter = Reporter::new(id, job.prompt.len(), events);
-        let task = Task::new(job, &caching, reporter, engine, text);
+        let task = Task::new(job, reporter, engine, text);
         inbox.send(Message::Submit(id, Box::new(task))).map_err(|_| Rejected::Stopped)?;
         Ok(generation)
     }

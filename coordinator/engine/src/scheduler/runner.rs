@@ -15,7 +15,8 @@ use super::policy::{Action, Batch, JobId, Lane, Limits, Policy, Prefixes, StepId
 use super::step::{FinishedStep, RunningStep};
 use super::task::Task;
 use super::{LoopContext, Message};
-use crate::draft::{Draft, Pacer};
+use crate::draft::Pacer;
+use crate::draft_setting::Draft;
 
 pub struct Runner<'e> {
     context: &'e LoopContext,

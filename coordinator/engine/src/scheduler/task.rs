@@ -7,7 +7,7 @@ use coli_text::sampling::Sampler;
 use coli_text::{Constraint, TextModel};
 
 use super::cache::{self, PrefixCache, Query, Tags};
-use super::job::{Caching, Finish, Job};
+use super::job::{Finish, Job};
 use super::policy::{Chunk, FEW_TOKENS, Lengths};
 use super::reporter::Reporter;
 use crate::draft::{Leeway, Pacer, Speculator, Tally};
@@ -40,14 +40,8 @@ pub struct Task {
 }
 
 impl Task {
-    pub fn new(
-        job: Job,
-        caching: &Caching,
-        reporter: Reporter,
-        engine: &Engine,
-        text: &TextModel,
-    ) -> Self {
-        let Job { prompt, turn_start, params, constraint, max_tokens, ignore_eos } = job;
+    pub fn new(job: Job, reporter: Reporter, engine: &Engine, text: &TextModel) -> Self {
+        let Job { prompt, turn_start, params, constraint, max_tokens, ignore_eos, caching } = job;
         let message_ends = cache::message_ends(&prompt, text.stop_ids());
         let snapshot_lengths = if caching.disabled {
             Vec::new()
@@ -62,7 +56,7 @@ impl Task {
         Self {
             sampler: Sampler::new(params, &prompt),
             limit: prompt.len().saturating_add(max_tokens).min(engine.context()),
-            tags: (!caching.disabled).then(|| Tags::new(caching, boundaries)),
+            tags: (!caching.disabled).then(|| Tags::new(&caching, boundaries)),
             tokens: prompt,
             snapshot_lengths,
             sequence: None,

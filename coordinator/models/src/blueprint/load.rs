@@ -1,11 +1,12 @@
 //! Reading the dense weights that a blueprint lists.
 
 use anyhow::Result;
-use coli_checkpoint::{Checkpoint, Dtype};
+use coli_checkpoint::Checkpoint;
 use coli_device::Device;
 use coli_host::Buffer;
 use coli_host::progress::Progress;
 use coli_kernels::Matrix;
+use coli_kernels::format::Dtype;
 use rayon::prelude::*;
 
 use super::{Blueprint, Stage};

@@ -12,7 +12,7 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::*;
-use crate::draft::Draft;
+use crate::draft_setting::Draft;
 use crate::{Local, Logits, Options, Weights};
 
 const CHUNK: usize = 100;
@@ -167,6 +167,7 @@ fn job(prompt: &[u32], max_tokens: usize) -> Job {
         constraint: None,
         max_tokens,
         ignore_eos: true,
+        caching: Caching::default(),
     }
 }
 

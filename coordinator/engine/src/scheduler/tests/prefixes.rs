@@ -16,7 +16,9 @@ fn saved_files(folder: &TempDir, rig: &Rig) -> Vec<PathBuf> {
 }
 
 fn cached(scheduler: &Scheduler, prompt: &[u32], caching: &Caching) -> usize {
-    read(scheduler.submit_with(job(prompt, 1), caching.clone()).unwrap()).1.cached_tokens
+    read(scheduler.submit(Job { caching: caching.clone(), ..job(prompt, 1) }).unwrap())
+        .1
+        .cached_tokens
 }
 
 /// Tokens that end with a stop token, as a message does.
@@ -60,7 +62,7 @@ fn only_equal_salts_share_in_flight_in_memory_and_on_disk() {
     let (rig, folder) = (Rig::new("granitemoe"), TempDir::new().unwrap());
     let salted = |salt: &str| Caching { salt: Some(salt.into()), ..Caching::default() };
     let (scheduler, long) = (rig.start(spilling(&folder)), prompt(0, 150));
-    let submit = |salt| scheduler.submit_with(job(&long, 1), salted(salt)).unwrap();
+    let submit = |salt| scheduler.submit(Job { caching: salted(salt), ..job(&long, 1) }).unwrap();
     let all = rig.holding(1, || submit("a"), |first| [first, submit("b"), submit("a")]);
     assert_eq!(all.map(|each| read(each).1.cached_tokens), [0, 0, 149]);
     assert_eq!(cached(&scheduler, &long, &Caching::default()), 0);
