@@ -91,6 +91,11 @@ impl KvCache {
         self.pages.len() * self.shape.page_bytes()
     }
 
+    /// The page that the next entry is written into, unless it starts a new one.
+    pub(crate) fn open_page(&self) -> Option<&Arc<Page>> {
+        self.pages.last().filter(|_| !self.len.is_multiple_of(PAGE))
+    }
+
     /// Appends one entry: each head's values in turn.
     pub fn push(&mut self, entry: &[f32]) {
         let (shape, slot) = (self.shape, self.len % PAGE);

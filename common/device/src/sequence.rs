@@ -99,6 +99,13 @@ impl Sequence {
         self.kv_caches.iter().map(KvCache::bytes).chain(recurrent).sum::<usize>() as u64
     }
 
+    /// What the next step must copy before it writes, because snapshots share those pages.
+    pub fn copy_on_write_bytes(&self) -> u64 {
+        let open = self.kv_caches.iter().filter_map(KvCache::open_page);
+        let written = open.chain(self.recurrent.iter().flatten());
+        written.filter(|page| Arc::strong_count(page) > 1).map(|page| page.len() as u64).sum()
+    }
+
     /// This is false where going back needs a snapshot.
     pub fn can_truncate(&self) -> bool {
         self.recurrent.is_empty()

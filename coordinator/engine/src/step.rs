@@ -146,6 +146,7 @@ impl<'e> Step<'e> {
                 Logits::All => own.clone(),
             });
             growth += stage.state.bytes(positions.end).saturating_sub(sequence.bytes());
+            growth += sequence.copy_on_write_bytes();
             sequence.begin_step(&tokens);
             rows.tokens.extend(tokens);
             rows.positions.extend(positions);

@@ -391,6 +391,11 @@ impl Conversation {
         matches!(self.tool_choice, ToolChoice::Required | ToolChoice::Named(_))
     }
 
+    /// Whether a tool on offer is marked `strict`, so that even an optional call must fit its schema.
+    pub(super) fn has_strict_tool(&self) -> bool {
+        self.offered_tools().iter().any(|tool| tool.function()["strict"] == true)
+    }
+
     /// Whether the template variable `key` is set to false.
     pub(super) fn turns_off(&self, key: &str) -> bool {
         self.template_variables.get(key).is_some_and(|value| value == false)

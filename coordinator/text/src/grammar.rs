@@ -62,6 +62,22 @@ impl<'a> Grammar<'a> {
         symbols(&self.vocabulary.pieces(text))
     }
 
+    /// As [`Self::literal`], to follow free text. The lexer is greedy, so that text takes whatever
+    /// precedes the first marker.
+    pub fn literal_after_text(&self, text: &str) -> String {
+        match &self.vocabulary.pieces(text)[..] {
+            [Piece::Text(_), rest @ ..] if !rest.is_empty() => symbols(rest),
+            pieces => symbols(pieces),
+        }
+    }
+
+    /// Any text that spells none of `tags`. A tag that has a marker in it cannot be spelled anyway.
+    pub fn text_without<'t>(&mut self, tags: impl Iterator<Item = &'t str>) -> String {
+        let plain = tags.filter(|tag| matches!(self.vocabulary.pieces(tag)[..], [Piece::Text(_)]));
+        let terms: Vec<_> = plain.map(without).chain([ANY_TEXT.to_owned()]).collect();
+        self.terminal(&terms.join(" & "))
+    }
+
     pub fn between(&self, before: &str, expression: &str, after: &str) -> String {
         format!("{} {expression} {}", self.literal(before), self.literal(after))
     }

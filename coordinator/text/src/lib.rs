@@ -138,7 +138,7 @@ impl TextModel {
         ReplyParser::raw(self.vocabulary.clone(), self.stop_ids.clone(), stops)
     }
 
-    /// What enforces the conversation's response format, tool choice and limit on reasoning, if
+    /// What enforces the conversation's response format, tool calls and limit on reasoning, if
     /// it has any of them.
     pub fn constraint(
         &self,
@@ -146,8 +146,9 @@ impl TextModel {
         prompt: &Prompt,
     ) -> Result<Option<Constraint>> {
         let (vocabulary, syntax) = (&self.vocabulary, self.format.syntax);
-        let bound =
-            conversation.must_call() || conversation.response_format != ResponseFormat::Text;
+        let bound = conversation.must_call()
+            || conversation.response_format != ResponseFormat::Text
+            || (conversation.has_strict_tool() && syntax.calls.is_some());
         let write = || constraint::for_chat(conversation, prompt, syntax, vocabulary);
         let grammar = bound.then(|| self.compile(write)).transpose()?;
         // A model that was told not to reason may still open its reasoning by itself.

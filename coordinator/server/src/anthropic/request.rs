@@ -87,7 +87,9 @@ fn tool(tool: Value) -> Result<Tool> {
     let kind = tool["type"].as_str().unwrap_or("custom");
     ensure!(kind == "custom", "tools of type {kind:?} are not supported; give an input_schema");
     let mut function = json!({ "name": tool["name"] });
-    for (theirs, ours) in [("description", "description"), ("input_schema", "parameters")] {
+    for (theirs, ours) in
+        [("description", "description"), ("input_schema", "parameters"), ("strict", "strict")]
+    {
         if !tool[theirs].is_null() {
             function[ours] = tool[theirs].clone();
         }

@@ -1,6 +1,6 @@
 //! The grammar of a whole reply: its reasoning, then content in the format asked for, or calls.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use llguidance::api::TopLevelGrammar;
 use serde_json::json;
 
@@ -9,7 +9,7 @@ use crate::conversation::{Conversation, ResponseFormat, ToolChoice};
 use crate::formats::Prompt;
 use crate::grammar::{self, Grammar};
 use crate::schema::{self, Purpose};
-use crate::syntax::{Channel, Syntax};
+use crate::syntax::{Calls, Channel, Delimiters, Syntax};
 use crate::vocabulary::Vocabulary;
 
 /// The most bytes of a client's grammar or regex.
@@ -35,16 +35,7 @@ pub(crate) fn for_chat(
     vocabulary: &Vocabulary,
 ) -> Result<TopLevelGrammar> {
     let mut grammar = Grammar::new(vocabulary);
-    let mut answers = Vec::new();
-    if !conversation.must_call() {
-        let content = content(&mut grammar, &conversation.response_format)?;
-        answers.push(grammar.between(syntax.content.open, &content, syntax.content.close));
-    }
-    if conversation.must_call()
-        || (syntax.calls.is_some() && !conversation.offered_tools().is_empty())
-    {
-        answers.push(calls(&mut grammar, conversation, syntax)?);
-    }
+    let answer = answer(&mut grammar, conversation, syntax)?;
     let (open, close) = (syntax.reasoning.open, syntax.reasoning.close);
     let gap = if close == "</think>" { r"/\n\n?/?" } else { "" };
     let reasoning = if prompt.channel == Channel::Reasoning {
@@ -54,7 +45,39 @@ pub(crate) fn for_chat(
     } else {
         String::new()
     };
-    Ok(grammar.finish(&format!("{reasoning} ({})", answers.join(" | "))))
+    Ok(grammar.finish(&format!("{reasoning} ({answer})")))
+}
+
+/// What follows the reasoning.
+fn answer(grammar: &mut Grammar, conversation: &Conversation, syntax: &Syntax) -> Result<String> {
+    let (format, Delimiters { open, close }) = (&conversation.response_format, syntax.content);
+    let offered = syntax.calls.as_ref().filter(|_| !conversation.offered_tools().is_empty());
+    let Some(calls) = offered else {
+        ensure!(
+            !conversation.must_call(),
+            "this model's way of calling tools is not known, so tool_choice cannot be enforced"
+        );
+        let content = content(grammar, format)?;
+        return Ok(grammar.between(open, &content, close));
+    };
+    let list = call_list(grammar, conversation, calls)?;
+    let only_calls = grammar.between(calls.list.open, &list, calls.list.close);
+    if conversation.must_call() {
+        return Ok(only_calls);
+    }
+    if *format != ResponseFormat::Text {
+        let content = content(grammar, format)?;
+        return Ok(format!("{} | {only_calls}", grammar.between(open, &content, close)));
+    }
+    // The model may talk before it calls, but its talk must not open a call by itself.
+    let openers = syntax.rules().filter(|rule| rule.to == Channel::Call);
+    let talk = grammar.text_without(openers.map(|rule| rule.delimiter));
+    let (ended, more) = (grammar.literal(close), grammar.literal(calls.separator));
+    let gap = if close.is_empty() { String::new() } else { format!("({ended} {more})?") };
+    let (first, last) =
+        (grammar.literal_after_text(calls.list.open), grammar.literal(calls.list.close));
+    let talk = format!("{} {talk}", grammar.literal(open));
+    Ok(format!("{talk} {ended} | {talk} {gap} {first} {list} {last} | {only_calls}"))
 }
 
 fn content(grammar: &mut Grammar, format: &ResponseFormat) -> Result<String> {
@@ -102,10 +125,7 @@ fn content(grammar: &mut Grammar, format: &ResponseFormat) -> Result<String> {
     })
 }
 
-fn calls(grammar: &mut Grammar, conversation: &Conversation, syntax: &Syntax) -> Result<String> {
-    let calls = syntax.calls.as_ref().context(
-        "this model's way of calling tools is not known, so tool_choice cannot be enforced",
-    )?;
+fn call_list(grammar: &mut Grammar, conversation: &Conversation, calls: &Calls) -> Result<String> {
     let allowed = conversation.tools.iter().filter(|tool| match &conversation.tool_choice {
         ToolChoice::Named(name) => tool.name() == name,
         _ => true,
@@ -121,5 +141,5 @@ fn calls(grammar: &mut Grammar, conversation: &Conversation, syntax: &Syntax) ->
     if !conversation.single_call {
         list = format!("{list} ({} {list})*", grammar.literal(calls.separator));
     }
-    Ok(grammar.between(calls.list.open, &list, calls.list.close))
+    Ok(list)
 }

@@ -21,6 +21,23 @@ fn a_required_call_admits_the_familys_own_calls_and_no_talk() {
 }
 
 #[test]
+fn a_strict_tool_binds_optional_calls_but_not_the_talk() {
+    let mut function = weather().function().clone();
+    function["strict"] = true.into();
+    let strict =
+        || ConversationDraft { tools: vec![Tool::new(function.clone()).unwrap()], ..question() };
+    for Family { name, model, reply: [think, open, gap, calls], content_end, .. } in families() {
+        let talk = format!("{think}{open}If a < b, é.");
+        assert!(admits(&model, strict(), &format!("{talk}{content_end}")), "{name}");
+        for text in [format!("{think}{calls}"), format!("{talk}{gap}{calls}")] {
+            assert!(admits(&model, strict(), &text), "{name}: {text}");
+            assert!(!admits(&model, strict(), &text.replace("1.5", "true")), "{name}: {text}");
+        }
+    }
+    assert!(!admits(&granite(), strict(), r#"<tool_call>[{"name": "whether"}]"#));
+}
+
+#[test]
 fn a_response_format_binds_the_content_but_not_the_reasoning() {
     let format = || with_schema(weather().parameters().clone());
     for Family { name, model, reply: [think, open, _, calls], content_end, .. } in families() {
