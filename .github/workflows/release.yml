@@ -43,7 +43,7 @@ jobs:
       - name: Pack
         run: |
           mkdir -p "$NAME/completions" archives
-          cp -r installed/bin/* README.md LICENSE docs deploy "$NAME"
+          cp -r installed/bin/* README.md CHANGELOG.md CONTRIBUTING.md LICENSE docs deploy "$NAME"
           for shell in bash zsh fish powershell; do
             installed/bin/coli completions "$shell" > "$NAME/completions/coli.$shell"
           done

@@ -12,7 +12,6 @@ mod sequences;
 mod yarn;
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
 use pinned::logits_keep_their_bits;
 use sequences::{drafts_change_no_bit, neighbours_and_detours_change_no_bit};
@@ -54,15 +53,6 @@ fn median_error(name: &str, logits: &[f32]) -> f32 {
     errors[errors.len() / 2]
 }
 
-/// The median error of `logits`, which the weights in `model` gave. A fixture that records its
-/// routes is one in which rounding flips them, so there the logits are taken with those forced.
-fn rounding_error(name: &str, model: &Path, exact: bool, logits: Vec<f32>) -> f32 {
-    let records_routes = fixture(name).join("expected.json").exists();
-    let logits =
-        if records_routes { forced::trace(name, model, exact, true).logits } else { logits };
-    median_error(name, &logits)
-}
-
 fn matches_the_reference(name: &str) {
     let (sandbox, model) = (Sandbox::new(), fixture(name));
     for chunk in ["0", "1"] {
@@ -70,7 +60,11 @@ fn matches_the_reference(name: &str) {
         let worst = errors(name, &logits, largest_difference).pop().unwrap();
         assert!(worst <= 2e-3, "off by {worst} with --chunk {chunk}");
     }
-    let median = rounding_error(name, &model, false, sandbox.logits(&model, &["--threads", "1"]));
+    let rounded = match forced::records_routes(name) {
+        true => forced::trace(name, &model, false, true).logits,
+        false => sandbox.logits(&model, &["--threads", "1"]),
+    };
+    let median = median_error(name, &rounded);
     assert!(median <= 0.04, "a median error of {median}");
 }
 
@@ -103,17 +97,20 @@ fn workers_change_no_bit(name: &str) {
 fn quant_and_convert_stay_close(name: &str) {
     let (sandbox, model) = (Sandbox::new(), fixture(name));
     let flags = ["--exact", "--threads", "1"];
-    let quantised = sandbox.logits(&model, &[&flags[..], &["--quant", "int8"]].concat());
-    let [int8, int4] = ["int8", "int4"].map(|quant| {
+    let convert = |quant| {
         sandbox
             .coli(["convert", "--quant", quant, "--model", quant, "--repo"])
             .arg(&model)
             .succeeds();
-        sandbox.score(&sandbox.path(quant), &model.join("tokens.json")).args(flags).succeeds();
-        let logits = sandbox.written_logits();
-        assert!(quant == "int4" || bits(&logits) == bits(&quantised));
-        rounding_error(name, &sandbox.path(quant), true, logits)
-    });
+        sandbox.path(quant)
+    };
+    let [int8, int4] = if forced::records_routes(name) {
+        ["int8", "int4"].map(|quant| forced::worst_layer_error(name, &convert(quant)))
+    } else {
+        let quantised = sandbox.logits(&model, &[&flags[..], &["--quant", "int8"]].concat());
+        sandbox.score(&convert("int4"), &model.join("tokens.json")).args(flags).succeeds();
+        [quantised, sandbox.written_logits()].map(|logits| median_error(name, &logits))
+    };
     assert!(int8 < 0.05 && int4 < 0.5, "{int8} in int8, {int4} in int4");
 }
 

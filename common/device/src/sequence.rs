@@ -99,7 +99,7 @@ impl Sequence {
         self.kv_caches.iter().map(KvCache::bytes).chain(recurrent).sum::<usize>() as u64
     }
 
-    /// What the next step must copy before it writes, because snapshots share those pages.
+    /// The most that the next step must copy before it writes, because snapshots share those pages.
     pub fn copy_on_write_bytes(&self) -> u64 {
         let open = self.kv_caches.iter().filter_map(KvCache::open_page);
         let written = open.chain(self.recurrent.iter().flatten());

@@ -13,7 +13,7 @@ use coli_models::Quant;
 use coli_store::{ExpertCall, Experts, Group};
 use serde::Deserialize;
 
-use super::tokens;
+use super::{median_error, tokens};
 use crate::support::{Sandbox, bits, fixture};
 
 /// Values by layer, and then by position.
@@ -22,6 +22,11 @@ type ByLayer<T> = BTreeMap<usize, Vec<Vec<T>>>;
 #[derive(Deserialize)]
 struct Expected {
     routes: ByLayer<usize>,
+}
+
+/// Only a fixture in which rounding flips routes records them.
+pub fn records_routes(name: &str) -> bool {
+    fixture(name).join("expected.json").exists()
 }
 
 pub struct Trace {
@@ -51,7 +56,8 @@ pub fn trace(name: &str, model: &Path, exact: bool, forced: bool) -> Trace {
     run(name, |_| &model, forced)
 }
 
-/// Goes a token at a time. `weights` gives the model for each layer, and then for embedding and head.
+/// Goes a token at a time. `weights` gives the model for each layer, and then for the head.
+/// The embedding goes with the first layer.
 fn run<'a>(name: &str, weights: impl Fn(usize) -> &'a Loaded, forced: bool) -> Trace {
     let Expected { routes } = json::read(&fixture(name).join("expected.json")).unwrap();
     let layers = weights(0).local.blueprint.dimensions.layers;
@@ -62,7 +68,8 @@ fn run<'a>(name: &str, weights: impl Fn(usize) -> &'a Loaded, forced: bool) -> T
         sequence.begin_step(&[token]);
         let segments = vec![Segment { rows: 0..1, sequence: &mut sequence }];
         let batch = &mut Batch { tokens: &[token], positions: &[position], segments };
-        let pass = &mut ends.model.transformer.embed(device, batch, Rows::default());
+        let pass =
+            &mut weights(0).local.blueprint.model.transformer.embed(device, batch, Rows::default());
         for layer in 0..layers {
             let Local { blueprint, store, .. } = &weights(layer).local;
             let (model, exact) = (&blueprint.model.transformer, blueprint.exact);
@@ -94,29 +101,21 @@ fn run<'a>(name: &str, weights: impl Fn(usize) -> &'a Loaded, forced: bool) -> T
     trace
 }
 
-#[test]
-fn probe() {
-    for quant in [Quant::Int8, Quant::Int4] {
-        let (name, dir) = ("kimi-k3", tempfile::tempdir().unwrap());
-        coli_convert::convert(fixture(name).to_str().unwrap(), dir.path(), quant).unwrap();
-        let (a, b) = (load(&fixture(name), true), load(dir.path(), true));
-        let exact = run(name, |_| &a, true);
-        for l in 0..10 {
-            let t = run(name, |x| if x == l { &b } else { &a }, true);
-            let e: Vec<_> = exact
-                .sums
-                .values()
-                .zip(t.sums.values())
-                .map(|(a, b)| {
-                    let mut e: Vec<_> = a.iter().zip(b).map(relative_error).collect();
-                    e.sort_by(f32::total_cmp);
-                    e[e.len() / 2]
-                })
-                .collect();
-            println!("{quant} {l} {:.3} {e:.3?}", super::median_error(name, &t.logits));
+/// The largest error that any one layer of `container` causes, with all the others as published.
+/// Through the whole depth, this random model amplifies any rounding until nothing is left to judge.
+pub fn worst_layer_error(name: &str, container: &Path) -> f32 {
+    let (published, rounded) = (load(&fixture(name), true), load(container, true));
+    let (exact, layers) =
+        (run(name, |_| &published, true), rounded.local.blueprint.dimensions.layers);
+    let error = |layer| {
+        let trace = run(name, |own| if own == layer { &rounded } else { &published }, true);
+        // The next layer's experts are the first to see all that this layer did.
+        match trace.sums.get(&(layer + 1)) {
+            Some(sums) => median_relative_error(&exact.sums[&(layer + 1)], sums),
+            None => median_error(name, &trace.logits),
         }
-    }
-    panic!();
+    };
+    (0..=layers).map(error).fold(0.0, f32::max)
 }
 
 #[test]
@@ -136,15 +135,19 @@ fn kimi_routes_as_the_reference_and_rounding_moves_no_layer_far() {
     for (model, bound) in [(&*fixture(name), 0.04), (int8.path(), 0.15)] {
         let rounded = trace(name, model, false, true).sums;
         for ((layer, exact), rounded) in exact.sums.iter().zip(rounded.values()) {
-            let mut errors: Vec<_> = exact.iter().zip(rounded).map(relative_error).collect();
-            errors.sort_by(f32::total_cmp);
-            let median = errors[errors.len() / 2];
+            let median = median_relative_error(exact, rounded);
             assert!(median > 0.0 && median <= bound, "layer {layer}: {median}");
         }
     }
 }
 
-fn relative_error((exact, rounded): (&Vec<f32>, &Vec<f32>)) -> f32 {
-    let squares: f32 = exact.iter().zip(rounded).map(|(a, b)| (a - b).powi(2)).sum();
-    (squares / vector::dot(exact, exact)).sqrt()
+/// The median over positions of the error's length, as a share of the exact vector's.
+fn median_relative_error(exact: &[Vec<f32>], rounded: &[Vec<f32>]) -> f32 {
+    let error = |(exact, rounded): (&Vec<f32>, &Vec<f32>)| {
+        let squares: f32 = exact.iter().zip(rounded).map(|(a, b)| (a - b).powi(2)).sum();
+        (squares / vector::dot(exact, exact)).sqrt()
+    };
+    let mut errors: Vec<_> = exact.iter().zip(rounded).map(error).collect();
+    errors.sort_by(f32::total_cmp);
+    errors[errors.len() / 2]
 }

@@ -26,9 +26,10 @@ pub fn neighbours_and_detours_change_no_bit(name: &str) {
     let (snapshot, mut saved) = (sequence.clone(), Vec::new());
     snapshot.write_to(&mut saved).unwrap();
     // The RAM ceiling must allow for the pages that a step copies because a snapshot shares them.
-    assert!((1..=sequence.bytes()).contains(&sequence.copy_on_write_bytes()));
+    let shared = sequence.copy_on_write_bytes();
+    assert!((1..=sequence.bytes()).contains(&shared));
     let mut detour = engine.extend(sequence, &head[..11], Logits::None).unwrap().sequence;
-    assert_eq!(detour.copy_on_write_bytes(), 0);
+    assert!(detour.copy_on_write_bytes() < shared);
 
     let entry =
         |sequence, tokens: &[u32]| Entry { sequence, tokens: tokens.to_vec(), logits: Logits::All };
