@@ -63,8 +63,10 @@ impl MatrixPlan {
     /// Its format in RAM when the file holds it as `stored`.
     pub fn resident_format(&self, stored: Format, exact: bool) -> Format {
         match stored {
-            Format::Fp8 | Format::Integer(_) if self.transposed && exact => Format::F32,
-            Format::Fp8 | Format::Integer(_) if self.transposed => Format::F16,
+            Format::Fp8 | Format::Integer(_) | Format::Planar(_) if self.transposed && exact => {
+                Format::F32
+            }
+            Format::Fp8 | Format::Integer(_) | Format::Planar(_) if self.transposed => Format::F16,
             _ => stored,
         }
     }

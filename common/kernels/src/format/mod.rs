@@ -7,7 +7,9 @@ mod element;
 pub(crate) mod encoding;
 mod form;
 mod fp8;
+mod grids;
 mod integer;
+mod planar;
 mod quantise;
 mod rotation;
 
@@ -16,12 +18,16 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 pub use element::{Element, FP8_FACTOR};
-pub use encoding::{BlockScale, Dtype, Encoding, Evidence, FlatSizes, Source};
+pub use encoding::{
+    BlockScale, Dtype, Encoding, Evidence, FlatSizes, Ggml, GgmlType, Source, ggml_type,
+};
 pub(crate) use form::BLOCK_HEADER;
 pub use form::{Form, Precision};
 pub(crate) use fp8::{FP8_GROUP, FP8_GROUP_BYTES, FP8_SCALE_BYTES};
 pub use integer::{Codes, Integer, Scale};
 pub(crate) use integer::{UNIT, UNIT_ORDER};
+pub use planar::{Grid, Layout, Packing, Planar, Values};
+pub(crate) use planar::{HALF_LINE_BYTES, LINE_BYTES, PLANAR_BLOCK};
 pub(crate) use rotation::rotate;
 
 /// The rows in a panel.
@@ -40,6 +46,7 @@ pub enum Format {
     Bf16,
     Fp8,
     Integer(Integer),
+    Planar(Planar),
 }
 
 impl Format {
@@ -61,6 +68,7 @@ impl Format {
     pub fn bits(self) -> usize {
         match self {
             Self::Integer(integer) => integer.codes.bits(),
+            Self::Planar(planar) => planar.layout().bits(),
             _ => self.element().map_or(0, |element| element.bytes() * 8),
         }
     }
@@ -72,13 +80,14 @@ impl Format {
             Self::F16 => Some(Element::F16),
             Self::Bf16 => Some(Element::Bf16),
             Self::Fp8 => Some(Element::Fp8),
-            Self::Integer(_) => None,
+            Self::Integer(_) | Self::Planar(_) => None,
         }
     }
 
     pub fn panel_bytes(self, cols: usize) -> usize {
         match self {
             Self::Integer(integer) => integer.panel_bytes(cols),
+            Self::Planar(planar) => planar.layout().panel_bytes(cols),
             Self::Fp8 => fp8::panel_bytes(cols),
             float => cols * PANEL * float.bits() / 8,
         }
@@ -92,6 +101,7 @@ impl Format {
     pub fn input_form(self, exact: bool) -> Form {
         let precision = match self {
             Self::Integer(integer) if !exact => Precision::Int8 { block: integer.block() as u8 },
+            Self::Planar(_) if !exact => Precision::Int8 { block: PLANAR_BLOCK as u8 },
             Self::Fp8 if !exact => Precision::Bf16,
             _ => Precision::F32,
         };
@@ -107,6 +117,7 @@ impl Format {
             Self::Bf16 => Element::Bf16.decode(panel, columns.as_flattened_mut()),
             Self::Fp8 => fp8::decode_panel(panel, columns),
             Self::Integer(integer) => integer.decode_panel(panel, columns),
+            Self::Planar(planar) => planar.decode_panel(panel, columns),
         }
     }
 
@@ -136,6 +147,7 @@ impl fmt::Display for Format {
             Self::Bf16 => out.write_str("bf16"),
             Self::Fp8 => out.write_str("fp8"),
             Self::Integer(integer) => integer.fmt(out),
+            Self::Planar(planar) => planar.fmt(out),
         }
     }
 }

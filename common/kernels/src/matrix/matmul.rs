@@ -1,7 +1,7 @@
 //! Matmul: cutting it into tasks, and running each task on a kernel set.
 
 use super::Matrix;
-use crate::format::{Element, FP8_GROUP, FP8_GROUP_BYTES, FP8_SCALE_BYTES, Format, PANEL};
+use crate::format::{Element, FP8_GROUP, FP8_GROUP_BYTES, FP8_SCALE_BYTES, PANEL};
 use crate::simd::{Kernel, Lanes, MAX_STREAMS, Tile, TilePart};
 use crate::{Activations, Precision, Rows, Scratch, ThreadPool, vector};
 
@@ -69,10 +69,7 @@ impl Matrix<'_> {
             let inputs: Vec<&[f32]> = inputs.into_iter().map(bytemuck::cast_slice).collect();
             return self.matmul_f32(kernel, &inputs, out);
         };
-        let Format::Integer(format) = self.format else {
-            panic!("{} weights take no integer activations", self.format);
-        };
-        kernel.matmul_int8(format, self.cols, self.bytes, block.into(), &inputs, out);
+        kernel.matmul_int8(self.format, self.cols, self.bytes, block.into(), &inputs, out);
     }
 
     fn matmul_f32(&self, kernel: Kernel, inputs: &[&[f32]], out: &mut Tile<f32>) {

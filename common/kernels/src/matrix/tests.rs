@@ -49,7 +49,9 @@ fn a_matmul_cut_into_tasks_follows_f64_and_has_the_same_bits_on_any_number_of_th
     // Unlike the last of those, this one has all of its threads on a small machine too.
     let crowd = ThreadPool::start(128, 128);
     for encoding in encodings() {
-        let stored = StoredMatrix::random(&mut rng, encoding, 70, 2100, None);
+        // Narrow codes need more rows to be worth several tasks.
+        let rows = if encoding.format().bits() < 2 { 200 } else { 70 };
+        let stored = StoredMatrix::random(&mut rng, encoding, rows, 2100, None);
         let panels = stored.panels();
         let matrix = stored.view(&panels);
         let form = matrix.format().input_form(false);

@@ -1,12 +1,20 @@
 //! Kernel sets: the two matmul kernels that everything else is built from, once for each
 //! instruction set.
 //!
-//! `scalar.rs` defines both results, and every other set gives the same bits. To add a set,
-//! implement [`KernelSet`] in a new file and list it in [`Kernel::supported`], which also tests it.
+//! `scalar.rs` defines both results, and every other set gives the same bits. `int8` and `float`
+//! are written over the operations of `isa.rs`. To add a set, implement those and [`KernelSet`] in
+//! a new file, and list it in [`Kernel::supported`], which also tests it.
 #![allow(unsafe_code)]
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+mod choice;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod float;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod int8;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod isa;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod operands;
@@ -14,19 +22,17 @@ mod scalar;
 #[cfg(test)]
 mod tests;
 mod tile;
+#[cfg(target_arch = "x86_64")]
+mod vnni;
 
 use std::fmt;
-use std::sync::OnceLock;
 
-use anyhow::{Result, anyhow};
-
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-use operands::BlockOffsets;
-use operands::IntegerPanels;
+pub use choice::Trial;
 pub use operands::Lanes;
+use operands::Panels;
 pub use tile::{Tile, TilePart};
 
-use crate::format::{Integer, PANEL};
+use crate::format::{Format, PANEL, PLANAR_BLOCK};
 
 /// The most panels that any kernel set may read side by side.
 pub(crate) const MAX_STREAMS: usize = 8;
@@ -51,11 +57,11 @@ trait KernelSet: Sync {
         out: &mut Tile<f32>,
     );
 
-    /// Computes [`Kernel::matmul_int8`] for at most [`Tiling::integer_streams`] panels.
+    /// Computes [`Kernel::matmul_int8`].
     ///
     /// # Safety
-    /// Each panel and each input must hold `weights.blocks` blocks.
-    unsafe fn matmul_int8(&self, weights: &IntegerPanels, inputs: &[&[u32]], out: Tile<f32>);
+    /// The arguments must have passed that function's checks.
+    unsafe fn matmul_int8(&self, weights: &Panels, inputs: &[&[u32]], out: Tile<f32>);
 }
 
 /// The sizes in which a kernel set wants a matmul cut. They decide its speed, and never its bits.
@@ -82,36 +88,34 @@ pub(crate) struct Tiling {
 pub struct Kernel(&'static dyn KernelSet);
 
 impl Kernel {
-    /// The sets that this CPU can run, slowest first.
+    const SCALAR: Self = Self(&scalar::Scalar);
+
+    /// The sets that this CPU offers, from the scalar one to the widest.
     pub fn supported() -> Vec<Self> {
         let sets: &[Option<&'static dyn KernelSet>] = &[
             Some(&scalar::Scalar),
             #[cfg(target_arch = "x86_64")]
             avx2::detect(),
+            #[cfg(target_arch = "x86_64")]
+            vnni::detect_avx_vnni(),
+            #[cfg(target_arch = "x86_64")]
+            vnni::detect_avx512(),
             #[cfg(target_arch = "aarch64")]
             neon::detect(),
         ];
         sets.iter().flatten().copied().map(Self).collect()
     }
 
-    /// The set that `COLI_KERNEL` names, or else the fastest.
-    pub fn from_env() -> Result<Self> {
-        let wanted = std::env::var("COLI_KERNEL").unwrap_or_default().trim().to_ascii_lowercase();
-        let kernels = Self::supported();
-        let suits = |kernel: &&Self| ["", "auto", kernel.name()].contains(&wanted.as_str());
-        kernels.iter().rfind(suits).copied().ok_or_else(|| {
-            let names: Vec<_> = kernels.iter().map(|kernel| kernel.name()).collect();
-            anyhow!(
-                "COLI_KERNEL={wanted} cannot run here; unset it or choose from {}",
-                names.join(", ")
-            )
-        })
-    }
-
-    /// The process's kernel set. A program reports [`Self::from_env`]'s error when it starts.
-    pub fn selected() -> Self {
-        static SELECTED: OnceLock<Kernel> = OnceLock::new();
-        *SELECTED.get_or_init(|| Self::from_env().unwrap_or(Self(&scalar::Scalar)))
+    /// The supported sets, and those that can be emulated.
+    #[cfg(test)]
+    pub(crate) fn testable() -> Vec<Self> {
+        let emulated: &[Option<&'static dyn KernelSet>] = &[
+            #[cfg(target_arch = "x86_64")]
+            vnni::emulated::detect_avx_vnni(),
+            #[cfg(target_arch = "x86_64")]
+            vnni::emulated::detect_avx512(),
+        ];
+        Self::supported().into_iter().chain(emulated.iter().flatten().copied().map(Self)).collect()
     }
 
     pub fn name(self) -> &'static str {
@@ -137,41 +141,32 @@ impl Kernel {
         unsafe { self.0.accumulate(lanes, inputs, start, out) }
     }
 
-    /// Sets `out` to the matmul of the integer panels in `bytes` and `inputs`, which were quantised
-    /// to int8 in blocks of `block`.
+    /// Sets `out` to the matmul of the quantised panels in `bytes` and `inputs`, which were
+    /// quantised to int8 in blocks of `block`.
     pub(crate) fn matmul_int8(
         self,
-        format: Integer,
+        format: Format,
         cols: usize,
         bytes: &[u8],
         block: usize,
         inputs: &[&[u32]],
         out: &mut Tile<f32>,
     ) {
-        assert!(matches!(block, 16 | 32 | 64) && block <= format.block());
-        assert!(format.group_cols(cols).is_multiple_of(block));
-        let Tiling { integer_streams, integer_gemv_tokens, .. } = *self.tiling();
-        let streams = if inputs.len() > integer_gemv_tokens { 1 } else { integer_streams };
-        let (count, size) = (out.cols().div_ceil(PANEL), format.panel_bytes(cols));
-        let run = count.div_ceil(streams);
-        let (blocks, blocks_per_group) = (cols.div_ceil(block), format.group_cols(cols) / block);
-        let spacing = run * PANEL;
-        let layout =
-            IntegerPanels { format, cols, block, blocks, blocks_per_group, panels: &[], spacing };
-        assert!(inputs.iter().all(|input| input.len() == blocks * layout.block_words()));
-
-        let mut panels = [&bytes[..0]; MAX_STREAMS];
-        for first in 0..run {
-            let mut used = 0;
-            while used < streams && first + used * run < count {
-                panels[used] = &bytes[(first + used * run) * size..][..size];
-                used += 1;
-            }
-            let weights = IntegerPanels { panels: &panels[..used], ..layout };
-            let out = out.skip_cols(first * PANEL);
-            // SAFETY: the panels were sliced to size, and the inputs' lengths were asserted above.
-            unsafe { self.0.matmul_int8(&weights, inputs, out) };
-        }
+        let longest = match format {
+            Format::Integer(integer) => integer.block(),
+            Format::Planar(_) => PLANAR_BLOCK,
+            float => panic!("{float} weights take no integer activations"),
+        };
+        assert!(matches!(block, 16 | 32 | 64) && block <= longest && format.is_valid() && cols > 0);
+        let panel_bytes = format.panel_bytes(cols);
+        let bytes = &bytes[..out.cols().div_ceil(PANEL) * panel_bytes];
+        let weights = Panels { format, cols, block, panel_bytes, bytes };
+        assert!(inputs.iter().all(|input| input.len() == weights.blocks() * weights.block_words()));
+        // Planar weights meet shorter blocks only if they share their input with NVFP4.
+        let rare = matches!(format, Format::Planar(_)) && block < PLANAR_BLOCK;
+        let set = if rare { Self::SCALAR.0 } else { self.0 };
+        // SAFETY: the panels were sliced to size, and the inputs' lengths were asserted above.
+        unsafe { set.matmul_int8(&weights, inputs, out.skip_cols(0)) };
     }
 }
 

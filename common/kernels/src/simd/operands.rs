@@ -1,7 +1,6 @@
 //! The weights' side of each matmul kernel.
 
-use super::Tile;
-use crate::format::{BLOCK_HEADER, Column, Element, Integer};
+use crate::format::{BLOCK_HEADER, Element, Format};
 
 /// A strided float matrix of `depth` steps of `groups` × 16 numbers, such as panels of weights or
 /// a page of the KV cache.
@@ -19,55 +18,37 @@ pub struct Lanes<'a> {
     pub prefetch: usize,
 }
 
-/// Integer panels that are read side by side.
-pub(super) struct IntegerPanels<'a> {
-    pub format: Integer,
+/// Quantised panels, and how their activations are cut.
+#[derive(Clone, Copy)]
+pub(super) struct Panels<'a> {
+    pub format: Format,
     pub cols: usize,
     /// The columns in each block of the quantised activations.
     pub block: usize,
-    pub blocks: usize,
-    pub blocks_per_group: usize,
-    pub panels: &'a [&'a [u8]],
-    /// The output columns from one panel's sums to the next one's.
-    pub spacing: usize,
+    pub panel_bytes: usize,
+    pub bytes: &'a [u8],
 }
 
-/// Where one block's scales and codes start, in bytes from the start of a panel.
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-pub(super) struct BlockOffsets {
-    pub scales_at: usize,
-    pub codes_at: usize,
-}
+impl<'a> Panels<'a> {
+    #[inline]
+    pub fn count(&self) -> usize {
+        self.bytes.len() / self.panel_bytes
+    }
 
-impl IntegerPanels<'_> {
+    #[inline]
+    pub fn panel(&self, index: usize) -> &'a [u8] {
+        &self.bytes[index * self.panel_bytes..][..self.panel_bytes]
+    }
+
+    /// The blocks in a row.
+    #[inline]
+    pub fn blocks(&self) -> usize {
+        self.cols.div_ceil(self.block)
+    }
+
     /// The 32-bit words in one block of activations.
     #[inline]
     pub fn block_words(&self) -> usize {
         BLOCK_HEADER + self.block / 4
-    }
-
-    /// Writes one panel's sums for each token.
-    #[inline(always)]
-    pub fn store(&self, panel: usize, sums: &[Column], out: &mut Tile<f32>) {
-        for (token, sums) in sums.iter().enumerate() {
-            out.store(token, panel * self.spacing, sums);
-        }
-    }
-
-    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-    #[inline(always)]
-    pub fn block_offsets(&self) -> impl Iterator<Item = BlockOffsets> {
-        let Integer { codes, scale, .. } = self.format;
-        let per_group = self.blocks_per_group;
-        let block_bytes = self.block / crate::format::UNIT * codes.unit_bytes();
-        let (mut scales, mut next, mut left_in_group) = (0, scale.header_bytes(), 0);
-        (0..self.blocks).map(move |_| {
-            if left_in_group == 0 {
-                (scales, next, left_in_group) = (next, next + scale.group_bytes(), per_group);
-            }
-            left_in_group -= 1;
-            next += block_bytes;
-            BlockOffsets { scales_at: scales, codes_at: next - block_bytes }
-        })
     }
 }

@@ -1,7 +1,9 @@
 //! The kernel set that runs anywhere. It defines the bits that every other set must give.
 
-use super::{IntegerPanels, KernelSet, Lanes, Tile, Tiling};
-use crate::format::{BLOCK_HEADER, PANEL, UNIT};
+use super::{KernelSet, Lanes, Panels, Tile, Tiling};
+use crate::format::{
+    BLOCK_HEADER, Column, Format, Integer, Layout, PANEL, PLANAR_BLOCK, UNIT, UNIT_ORDER,
+};
 
 /// These kernels keep no sums in registers, so the sizes only decide how tasks are cut.
 const TILING: Tiling = Tiling {
@@ -45,37 +47,103 @@ impl KernelSet for Scalar {
         }
     }
 
-    /// A block's integer dot product is exact. Blocks join the sum in column order, each by one
-    /// fused multiply-add with the product of the two scales.
-    unsafe fn matmul_int8(&self, weights: &IntegerPanels, inputs: &[&[u32]], mut out: Tile<f32>) {
-        let IntegerPanels { format, cols, block, panels, .. } = *weights;
-        let (unit_bytes, words) = (format.codes.unit_bytes(), weights.block_words());
-        let mut codes = [[0; 64]; PANEL];
-        for (panel, bytes) in panels.iter().enumerate() {
-            let mut sums = vec![[0.0; PANEL]; inputs.len()];
-            let blocks = format.groups(bytes, cols).flat_map(|(scales, units)| {
-                units.chunks_exact(block / UNIT * unit_bytes).map(move |units| (scales, units))
-            });
-            for (index, (scales, units)) in blocks.take(weights.blocks).enumerate() {
-                for (unit, bytes) in units.chunks_exact(unit_bytes).enumerate() {
-                    for (row, decoded) in codes.iter_mut().zip(format.codes.decode_unit(bytes)) {
-                        row[unit * UNIT..][..UNIT].copy_from_slice(&decoded);
-                    }
+    unsafe fn matmul_int8(&self, weights: &Panels, inputs: &[&[u32]], mut out: Tile<f32>) {
+        let mut sums = vec![[0.0; PANEL]; inputs.len()];
+        for index in 0..weights.count() {
+            sums.fill([0.0; PANEL]);
+            let panel = weights.panel(index);
+            match weights.format {
+                Format::Integer(format) => add_integer(format, weights, panel, inputs, &mut sums),
+                Format::Planar(format) => {
+                    add_planar(format.layout(), weights, panel, inputs, &mut sums)
                 }
-                for (input, sums) in inputs.iter().zip(&mut sums) {
-                    let (header, values) = input[index * words..][..words].split_at(BLOCK_HEADER);
-                    let values: &[i8] = bytemuck::cast_slice(values);
-                    for (row, sum) in sums.iter_mut().enumerate() {
-                        let dot: i32 = codes[row]
-                            .iter()
-                            .zip(values)
-                            .map(|(&w, &x)| i32::from(w) * i32::from(x))
-                            .sum();
-                        *sum = (dot as f32).mul_add(scales[row] * f32::from_bits(header[0]), *sum);
+                float => unreachable!("{float} weights take no integer activations"),
+            }
+            for (token, sums) in sums.iter().enumerate() {
+                out.store(token, index * PANEL, sums);
+            }
+        }
+    }
+}
+
+/// The scale and the codes of one block of a token's activations.
+fn input_block<'a>(weights: &Panels, input: &'a [u32], index: usize) -> (f32, &'a [i8]) {
+    let words = weights.block_words();
+    let (header, codes) = input[index * words..][..words].split_at(BLOCK_HEADER);
+    (f32::from_bits(header[0]), bytemuck::cast_slice(codes))
+}
+
+/// A block's integer dot product is exact. Blocks join the sum in column order, each by one fused
+/// multiply-add with the product of the two scales.
+fn add_integer(
+    format: Integer,
+    weights: &Panels,
+    panel: &[u8],
+    inputs: &[&[u32]],
+    sums: &mut [Column],
+) {
+    let unit_bytes = format.codes.unit_bytes();
+    let mut codes = [[0; 64]; PANEL];
+    let blocks = format.groups(panel, weights.cols).flat_map(|(scales, units)| {
+        units.chunks_exact(weights.block / UNIT * unit_bytes).map(move |units| (scales, units))
+    });
+    for (index, (scales, units)) in blocks.take(weights.blocks()).enumerate() {
+        for (unit, bytes) in units.chunks_exact(unit_bytes).enumerate() {
+            for (row, decoded) in codes.iter_mut().zip(format.codes.decode_unit(bytes)) {
+                row[unit * UNIT..][..UNIT].copy_from_slice(&decoded);
+            }
+        }
+        for (input, sums) in inputs.iter().zip(&mut *sums) {
+            let (input_scale, values) = input_block(weights, input, index);
+            for (row, sum) in sums.iter_mut().enumerate() {
+                let products = codes[row].iter().zip(values);
+                let dot: i32 = products.map(|(&w, &x)| i32::from(w) * i32::from(x)).sum();
+                *sum = (dot as f32).mul_add(scales[row] * input_scale, *sum);
+            }
+        }
+    }
+}
+
+/// A block makes one term, span by span: the exact dot product times the span's scale, and then the
+/// exact sum of the activations times its minimum. All but the first product are fused with their
+/// addition. Terms join the sum in column order, by a fused multiply-add with the block's scale.
+fn add_planar(
+    layout: Layout,
+    weights: &Panels,
+    panel: &[u8],
+    inputs: &[&[u32]],
+    sums: &mut [Column],
+) {
+    let span_cols = layout.span.min(weights.block);
+    for index in 0..weights.blocks() {
+        let first_col = index * weights.block;
+        let block = layout.decode_block(panel, first_col / PLANAR_BLOCK);
+        for (input, sums) in inputs.iter().zip(&mut *sums) {
+            let (input_scale, values) = input_block(weights, input, index);
+            let mut terms = [0.0_f32; PANEL];
+            for (part, values) in values.chunks_exact(span_cols).enumerate() {
+                let start = first_col % PLANAR_BLOCK + part * span_cols;
+                let (mut dots, mut total) = ([0; PANEL], 0);
+                for (place, &value) in values.iter().enumerate() {
+                    let column =
+                        block.values[start + place / UNIT * UNIT + UNIT_ORDER[place % UNIT]];
+                    for (dot, weight) in dots.iter_mut().zip(column) {
+                        *dot += i32::from(i16::from(weight) * i16::from(value));
+                    }
+                    total += i32::from(value);
+                }
+                let span = start / layout.span;
+                for (row, term) in terms.iter_mut().enumerate() {
+                    let (dot, scale) = (dots[row] as f32, block.scales[span][row]);
+                    *term = if part == 0 { dot * scale } else { dot.mul_add(scale, *term) };
+                    if layout.has_min {
+                        *term = (total as f32).mul_add(block.mins[span][row], *term);
                     }
                 }
             }
-            weights.store(panel, &sums, &mut out);
+            for (sum, term) in sums.iter_mut().zip(terms) {
+                *sum = term.mul_add(input_scale, *sum);
+            }
         }
     }
 }

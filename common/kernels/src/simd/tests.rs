@@ -1,17 +1,17 @@
 //! A kernel set is tested by being listed in `Kernel::supported`.
 
 use proptest::prelude::*;
-use rand::SeedableRng;
+use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::{Kernel, Lanes, MAX_STREAMS};
 use crate::format::encoding::tests::{StoredMatrix, encoded, encodings, floats};
 use crate::format::{Element, PANEL};
 use crate::matrix::tests::{assert_near_f64, bits, matmul};
-use crate::{Activations, Rows, ThreadPool};
+use crate::{Activations, Precision, Rows, ThreadPool};
 
 proptest! {
-    #![proptest_config(coli_testkit::seeded(600))]
+    #![proptest_config(coli_testkit::seeded(800))]
 
     #[test]
     fn every_kernel_gives_the_scalar_bits_in_any_batch(
@@ -31,13 +31,42 @@ proptest! {
         let form = crate::Form { rotated: false, ..matrix.format().input_form(exact) };
         let rounded = Activations::new(&ThreadPool::new(1), &input, form);
 
-        let reference = matmul(Kernel::supported()[0], matrix, &rounded, 0..tokens);
+        let reference = matmul(Kernel::SCALAR, matrix, &rounded, 0..tokens);
         assert_near_f64(&stored, &input, form.precision, &reference);
-        for kernel in Kernel::supported() {
+        for kernel in Kernel::testable() {
             let batch = matmul(kernel, matrix, &rounded, 0..tokens);
             prop_assert_eq!(bits(batch.values()), bits(reference.values()));
             let alone = matmul(kernel, matrix, &rounded, tokens - 1..tokens);
             prop_assert_eq!(bits(alone.values()), bits(&reference[tokens - 1]));
+        }
+    }
+}
+
+/// Longer than a decoded stretch and than the tokens that share one, in each block that it can meet.
+#[test]
+fn every_kernel_gives_the_scalar_bits_in_shorter_blocks_and_long_batches() {
+    let mut rng = ChaCha8Rng::seed_from_u64(6);
+    for encoding in encodings() {
+        let Precision::Int8 { block: own } = encoding.format().input_form(false).precision else {
+            continue;
+        };
+        let stored = StoredMatrix::random(&mut rng, encoding, 33, 600, None);
+        let panels = stored.panels();
+        for block in [16, 32, 64].into_iter().filter(|&block| block <= own) {
+            let tokens = if block == own && rng.random_bool(0.2) { 130 } else { 6 };
+            let input = Rows::from_values(stored.cols, floats(&mut rng, tokens * stored.cols));
+            let form = crate::Form { precision: Precision::Int8 { block }, rotated: false };
+            let rounded = Activations::new(&ThreadPool::new(1), &input, form);
+            let run = |kernel| matmul(kernel, stored.view(&panels), &rounded, 0..tokens);
+            let reference = run(Kernel::SCALAR);
+            assert_near_f64(&stored, &input, form.precision, &reference);
+            for kernel in Kernel::testable() {
+                assert_eq!(
+                    bits(run(kernel).values()),
+                    bits(reference.values()),
+                    "{encoding}, {kernel:?}"
+                );
+            }
         }
     }
 }
@@ -69,7 +98,7 @@ fn accumulate_follows_f64_at_the_strides_of_the_kv_cache() {
                 );
                 out
             };
-            let scalar = run(Kernel::supported()[0]);
+            let scalar = run(Kernel::SCALAR);
             for (index, &ours) in scalar.values().iter().enumerate() {
                 let (token, lane) = (index / width, index % width);
                 let term =
@@ -80,7 +109,7 @@ fn accumulate_follows_f64_at_the_strides_of_the_kv_cache() {
                     * f64::from(f32::EPSILON);
                 assert!((f64::from(ours) - terms.sum::<f64>()).abs() <= bound);
             }
-            for kernel in Kernel::supported() {
+            for kernel in Kernel::testable() {
                 assert_eq!(bits(run(kernel).values()), bits(scalar.values()), "{kernel:?}");
             }
         }
@@ -89,7 +118,7 @@ fn accumulate_follows_f64_at_the_strides_of_the_kv_cache() {
 
 #[test]
 fn every_kernel_set_has_its_own_name_and_a_tiling_that_fits() {
-    let kernels = Kernel::supported();
+    let kernels = Kernel::testable();
     for (index, kernel) in kernels.iter().enumerate() {
         let tiling = kernel.tiling();
         assert!(!kernels[..index].contains(kernel) && tiling.tokens > 0);

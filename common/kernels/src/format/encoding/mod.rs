@@ -9,6 +9,7 @@ mod e8;
 mod evidence;
 mod float;
 mod fp8;
+mod ggml;
 mod interleave;
 mod mxfp4;
 mod nvfp4;
@@ -24,6 +25,7 @@ use serde::{Deserialize, Serialize};
 
 pub use evidence::{Dtype, Evidence, FlatSizes};
 pub use fp8::BlockScale;
+pub use ggml::{Ggml, GgmlType, ggml_type};
 
 use super::{Format, PANEL};
 use crate::cpu::vectorised;
@@ -58,6 +60,8 @@ pub enum Encoding {
     },
     /// colibri's lattice code.
     E8,
+    /// A quantised type of GGUF files.
+    Ggml(Ggml),
     /// Our own container: panels, ready for the kernels.
     Packed(Format),
 }
@@ -155,6 +159,7 @@ impl Encoding {
             Self::Nvfp4 => call(&nvfp4::Nvfp4),
             Self::Colibri { bits, group } => call(&colibri::Colibri { bits, group }),
             Self::E8 => call(&e8::E8),
+            Self::Ggml(ggml) => call(&ggml),
             Self::Packed(format) => call(&packed::Packed(format)),
         }
     }

@@ -15,6 +15,14 @@ pub(super) fn recognise(evidence: &Evidence) -> Option<Encoding> {
         .then_some(Encoding::Nvfp4)
 }
 
+/// Gives a panel its rows' factors, and returns the rest of it.
+pub(super) fn write_header(factor: f32, panel: &mut [u8]) -> &mut [u8] {
+    let (header, groups) = panel.split_at_mut(FORMAT.scale.header_bytes());
+    // The factor is halved because the kernels double E2M1 values to make them integers.
+    header.as_chunks_mut().0.fill((factor * FP8_FACTOR * 0.5).to_le_bytes());
+    groups
+}
+
 impl Codec for Nvfp4 {
     fn format(&self) -> Format {
         Format::Integer(FORMAT)
@@ -34,9 +42,7 @@ impl Codec for Nvfp4 {
 
     #[inline(always)]
     fn pack_panel(&self, rows: &PanelRows, panel: &mut [u8]) {
-        let header = &mut panel[..FORMAT.scale.header_bytes()];
-        // The factor is halved because the kernels double E2M1 values to make them integers.
-        header.as_chunks_mut().0.fill((rows.factor * FP8_FACTOR * 0.5).to_le_bytes());
+        write_header(rows.factor, panel);
         interleave_groups(FORMAT, rows.cols, rows.weights, rows.scales, panel);
     }
 

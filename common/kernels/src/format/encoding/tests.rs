@@ -35,6 +35,7 @@ pub fn encodings() -> Vec<Encoding> {
         .into_iter()
         .chain(others)
         .chain(ours)
+        .chain(Ggml::all().map(Encoding::Ggml))
         .collect()
 }
 
@@ -110,6 +111,9 @@ impl StoredMatrix {
         };
         if encoding == Encoding::E8 {
             weights.chunks_mut(98).for_each(|block| block[97] = 0x2c);
+        }
+        if let Encoding::Ggml(ggml) = encoding {
+            ggml::make_scales_ordinary(ggml, &mut weights);
         }
         let scale_bytes = rows.div_ceil(encoding.rows_per_scale()) * encoding.scale_row_bytes(cols);
         let scales = match encoding {

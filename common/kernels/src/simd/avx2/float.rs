@@ -14,7 +14,7 @@ const FP8: u8 = Element::Fp8 as u8;
 /// # Safety
 /// The arguments must pass the checks of `Kernel::accumulate`.
 #[target_feature(enable = "avx2,fma,f16c")]
-pub(super) unsafe fn accumulate(
+pub(in crate::simd) unsafe fn accumulate(
     lanes: &Lanes,
     inputs: &[&[f32]],
     start: usize,

@@ -1,28 +1,29 @@
 //! The kernel set for x86-64 with AVX2, FMA and F16C. A panel is two vectors wide.
 
 mod float;
-mod integer;
+mod vector;
 
 use std::arch::x86_64::*;
 
-use super::{IntegerPanels, KernelSet, Lanes, Tile, Tiling};
+pub(super) use float::accumulate;
+use vector::Pairs;
+pub(super) use vector::{DotProduct, Ymm};
 
-const TILING: Tiling = Tiling {
+use super::{KernelSet, Lanes, Panels, Tile, Tiling, int8};
+
+pub(super) const TILING: Tiling = Tiling {
     // The float kernel takes up to six tokens at once, and the integer kernel four.
     tokens: 12,
     // One token then has eight sums in flight.
     float_streams: 4,
     float_gemv_tokens: 2,
-    // Two distant streams deliver about 15% more than one, and four less again, since their
-    // prefetches crowd each other out.
-    integer_streams: 2,
+    integer_streams: int8::STREAMS,
     integer_gemv_tokens: 8,
-    // This is far enough to hide the latency of memory, and near enough to stay in the L1 cache.
-    prefetch_bytes: 768,
+    prefetch_bytes: int8::PREFETCH_BYTES,
 };
 
 /// Where an FP8 byte lies in an f16, once it is sign-extended and shifted left by seven.
-const FP8_BITS: i16 = 0xbf80_u16 as i16;
+pub(super) const FP8_BITS: i16 = 0xbf80_u16 as i16;
 
 /// Only [`detect`] makes one, so holding it proves that the CPU has the features.
 struct Avx2;
@@ -48,12 +49,12 @@ impl KernelSet for Avx2 {
         out: &mut Tile<f32>,
     ) {
         // SAFETY: `self` proves the CPU's features, and the caller has checked the bounds.
-        unsafe { float::accumulate(lanes, inputs, start, out) }
+        unsafe { accumulate(lanes, inputs, start, out) }
     }
 
-    unsafe fn matmul_int8(&self, weights: &IntegerPanels, inputs: &[&[u32]], out: Tile<f32>) {
+    unsafe fn matmul_int8(&self, weights: &Panels, inputs: &[&[u32]], out: Tile<f32>) {
         // SAFETY: `self` proves the CPU's features, and the caller has checked the bounds.
-        unsafe { integer::matmul_int8(weights, inputs, out) }
+        unsafe { int8::matmul::<Ymm<Pairs>, 2>(weights, inputs, out) }
     }
 }
 
