@@ -60,11 +60,10 @@ fn matches_the_reference(name: &str) {
         let worst = errors(name, &logits, largest_difference).pop().unwrap();
         assert!(worst <= 2e-3, "off by {worst} with --chunk {chunk}");
     }
-    let rounded = match forced::records_routes(name) {
-        true => forced::trace(name, &model, false, true).logits,
-        false => sandbox.logits(&model, &["--threads", "1"]),
+    let median = match forced::records_routes(name) {
+        true => forced::worst_layer_error(name, &model, false),
+        false => median_error(name, &sandbox.logits(&model, &["--threads", "1"])),
     };
-    let median = median_error(name, &rounded);
     assert!(median <= 0.04, "a median error of {median}");
 }
 
@@ -105,7 +104,7 @@ fn quant_and_convert_stay_close(name: &str) {
         sandbox.path(quant)
     };
     let [int8, int4] = if forced::records_routes(name) {
-        ["int8", "int4"].map(|quant| forced::worst_layer_error(name, &convert(quant)))
+        ["int8", "int4"].map(|quant| forced::worst_layer_error(name, &convert(quant), true))
     } else {
         let quantised = sandbox.logits(&model, &[&flags[..], &["--quant", "int8"]].concat());
         sandbox.score(&convert("int4"), &model.join("tokens.json")).args(flags).succeeds();

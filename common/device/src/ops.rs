@@ -8,6 +8,9 @@ use crate::sequence::{KvId, RecurrentId};
 use crate::tensor::Tensor;
 use crate::weights::{Vector, Weight};
 
+/// Attention's softmax is taken over runs of this many entries, which are then folded in order.
+pub(crate) const SOFTMAX_RUN: usize = 128;
+
 /// A function of each value on its own.
 #[derive(Clone, Copy)]
 pub enum Unary {
@@ -103,6 +106,12 @@ pub struct RelativeBias<'a> {
 pub struct LogScaling {
     pub floor: f64,
     pub rate: f64,
+}
+
+impl LogScaling {
+    pub(crate) fn factor(self, tokens: usize) -> f32 {
+        (1.0 + self.rate * libm::log((tokens as f64 / self.floor).max(1.0))) as f32
+    }
 }
 
 /// Attention over any list of cache entries, each of which holds both a key and a value.

@@ -5,7 +5,7 @@ use anyhow::{Result, ensure};
 use crate::cpu::vectorised;
 use crate::format::{BLOCK_HEADER, Element, Form, Precision, UNIT, UNIT_ORDER, rotate};
 use crate::rows::for_each_row;
-use crate::vector::{narrow_bf16, widen_bf16};
+use crate::vector::{flush_all, narrow_bf16, widen_bf16};
 use crate::{Rows, ThreadPool};
 
 /// A batch of vectors in one [`Form`].
@@ -30,6 +30,7 @@ impl Activations {
             if form.rotated {
                 let mut row = input[index].to_vec();
                 rotate(&mut row);
+                flush_all(&mut row);
                 round_row(form.precision, &row, words);
             } else {
                 round_row(form.precision, &input[index], words);

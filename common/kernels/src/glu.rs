@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::vector::{combine, sigmoid, silu, tanh};
+use crate::vector::{combine, flush, sigmoid, silu, tanh};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -24,7 +24,7 @@ impl Activation {
                 gate,
                 up,
                 #[inline(always)]
-                |g, u| silu(g) * u,
+                |g, u| flush(silu(g) * u),
             ),
             Self::ClampedSilu { limit } => combine(
                 gate,
@@ -33,7 +33,7 @@ impl Activation {
                 move |g, u| {
                     // Unlike `min`, this lets a NaN through to be noticed.
                     let below = |x: f32| if x > limit { limit } else { x };
-                    silu(below(g)) * -below(-below(u))
+                    flush(silu(below(g)) * -below(-below(u)))
                 },
             ),
             Self::Situ { gate_cap, up_cap } => combine(
@@ -41,7 +41,7 @@ impl Activation {
                 up,
                 #[inline(always)]
                 move |g, u| {
-                    gate_cap * tanh(g / gate_cap) * sigmoid(g) * (up_cap * tanh(u / up_cap))
+                    flush(gate_cap * tanh(g / gate_cap) * sigmoid(g) * (up_cap * tanh(u / up_cap)))
                 },
             ),
         }

@@ -24,4 +24,4 @@ pub use thread_pool::ThreadPool;
 
 /// Rises whenever the bits of any result change, so that machines and saved state of different
 /// releases are never mixed.
-pub const NUMERICS_VERSION: u32 = 1;
+pub const NUMERICS_VERSION: u32 = 2;

@@ -8,6 +8,19 @@ use half::bf16;
 use crate::cpu::vectorised;
 
 const LANES: usize = 16;
+/// The bits of 2^-40, the least magnitude that [`flush`] keeps.
+pub(crate) const TINY_BITS: u32 = (127 - 40) << 23;
+
+/// Makes a value below 2^-40 +0. A sum of products of flushed values is never subnormal, so it has
+/// the same bits on a GPU that flushes subnormals.
+#[inline(always)]
+pub fn flush(x: f32) -> f32 {
+    if x.to_bits() & 0x7fff_ffff < TINY_BITS { 0.0 } else { x }
+}
+
+pub fn flush_all(values: &mut [f32]) {
+    map(values, flush);
+}
 
 /// The error is at most two units in the last place. Below -87 the result is exactly 0, so that a
 /// score of minus infinity is masked out of a softmax.
@@ -185,24 +198,25 @@ pub(crate) fn narrow_bf16(value: f32) -> u16 {
     (if value.is_nan() { 0x7fc0 } else { rounded }) as u16
 }
 
+/// Flushes tiny values too.
 pub fn round_to_bf16(values: &[f32], out: &mut [bf16]) {
     assert_eq!(values.len(), out.len());
     vectorised(
         #[inline(always)]
         || {
             for (out, &value) in out.iter_mut().zip(values) {
-                *out = bf16::from_bits(narrow_bf16(value));
+                *out = bf16::from_bits(narrow_bf16(flush(value)));
             }
         },
     );
 }
 
-/// Replaces each value by `exp(value - shift)` and returns their sum.
+/// Replaces each value by `exp(value - shift)`, flushed, and returns their sum.
 pub fn exponentiate(values: &mut [f32], shift: f32) -> f32 {
     map(
         values,
         #[inline(always)]
-        move |value| exp(value - shift),
+        move |value| flush(exp(value - shift)),
     );
     sum(values)
 }
@@ -327,6 +341,16 @@ mod tests {
         softmax(&mut plain);
         softmax(&mut masked);
         assert_eq!(plain, masked[..37]);
+    }
+
+    #[test]
+    fn flushing_starts_below_two_to_the_minus_40_and_keeps_nan() {
+        let least = 0.5_f32.powi(40);
+        let flushed = [least, -least, least.next_down(), -1e-30, -0.0, f32::NAN].map(flush);
+        assert_eq!(
+            flushed.map(f32::to_bits),
+            [least, -least, 0.0, 0.0, 0.0, f32::NAN].map(f32::to_bits)
+        );
     }
 
     #[test]

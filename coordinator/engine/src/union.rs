@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use coli_checkpoint::expert::ExpertId;
-use coli_kernels::{Rows, ThreadPool};
+use coli_kernels::{Rows, ThreadPool, vector};
 use coli_models::{Route, WeightedExpert};
 use coli_store::{ExpertOutputs, Group};
 
@@ -28,7 +28,7 @@ pub(super) fn dispatch(routes: &[Route], experts: u32) -> (Vec<Group>, Combine) 
         .collect();
     let mut term = |&WeightedExpert { expert, weight }: &WeightedExpert| {
         let next = &mut next_output[expert as usize];
-        Term { output_row: std::mem::replace(next, *next + 1), weight }
+        Term { output_row: std::mem::replace(next, *next + 1), weight: vector::flush(weight) }
     };
     let terms = routes.iter().map(|route| route.routed.iter().map(&mut term).collect()).collect();
     let groups = (0..).zip(rows).map(|(expert, rows)| Group { expert, rows });

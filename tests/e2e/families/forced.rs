@@ -29,10 +29,10 @@ pub fn records_routes(name: &str) -> bool {
     fixture(name).join("expected.json").exists()
 }
 
-pub struct Trace {
+struct Trace {
     /// Each layer's weighted sum of routed experts.
     sums: ByLayer<f32>,
-    pub logits: Vec<f32>,
+    logits: Vec<f32>,
     /// How many routes the model would have chosen otherwise.
     flips: usize,
 }
@@ -51,7 +51,7 @@ fn load(model: &Path, exact: bool) -> Loaded {
 }
 
 /// Runs the weights in `model` on the tokens and routes of the fixture `name`.
-pub fn trace(name: &str, model: &Path, exact: bool, forced: bool) -> Trace {
+fn trace(name: &str, model: &Path, exact: bool, forced: bool) -> Trace {
     let model = load(model, exact);
     run(name, |_| &model, forced)
 }
@@ -71,7 +71,7 @@ fn run<'a>(name: &str, weights: impl Fn(usize) -> &'a Loaded, forced: bool) -> T
         let pass =
             &mut weights(0).local.blueprint.model.transformer.embed(device, batch, Rows::default());
         for layer in 0..layers {
-            let Local { blueprint, store, .. } = &weights(layer).local;
+            let Loaded { local: Local { blueprint, store, .. }, device } = weights(layer);
             let (model, exact) = (&blueprint.model.transformer, blueprint.exact);
             let Some(logits) = model.start_layer(device, layer, pass, batch).unwrap() else {
                 continue;
@@ -101,10 +101,10 @@ fn run<'a>(name: &str, weights: impl Fn(usize) -> &'a Loaded, forced: bool) -> T
     trace
 }
 
-/// The largest error that any one layer of `container` causes, with all the others as published.
+/// The largest error that any one layer of `container` causes, with all the others exact.
 /// Through the whole depth, this random model amplifies any rounding until nothing is left to judge.
-pub fn worst_layer_error(name: &str, container: &Path) -> f32 {
-    let (published, rounded) = (load(&fixture(name), true), load(container, true));
+pub fn worst_layer_error(name: &str, container: &Path, exact: bool) -> f32 {
+    let (published, rounded) = (load(&fixture(name), true), load(container, exact));
     let (exact, layers) =
         (run(name, |_| &published, true), rounded.local.blueprint.dimensions.layers);
     let error = |layer| {

@@ -96,13 +96,12 @@ fn next_turn() -> Value {
 }
 
 #[test]
-fn a_containers_version_1_prefix_is_reused() {
+fn a_prefix_of_other_numerics_is_computed_again() {
     let sandbox = with_version_1_prefixes();
     sandbox.copy(&["container-v1", "tiny-chat"], "tiny");
     let (cold, whole) = ask(&Server::start(&sandbox, &["--prefix-disk", "0"]), &next_turn());
     let (warm, computed) = ask(&Server::start(&sandbox, &[]), &next_turn());
-    // The first turn's prompt has 34 tokens.
-    assert_eq!((warm, whole - computed), (cold, 34));
+    assert_eq!((warm, computed), (cold, whole));
 }
 
 #[test]

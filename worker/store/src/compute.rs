@@ -36,7 +36,8 @@ pub fn compute(
     match &mut outputs.values {
         Values::F32(values) => {
             project(thread_pool, &inner, &jobs, Tile::new(values, width), |row, out| {
-                out.copy_from_slice(row)
+                out.copy_from_slice(row);
+                vector::flush_all(out);
             })
         }
         Values::Bf16(values) => {

@@ -91,7 +91,10 @@ impl Loader {
             let outcome = MutexGuard::unlocked(&mut state, || {
                 let Ok(record) = &mut read.record else { return Outcome::GaveUp };
                 match self.fetch(read.key, record, &mut reader) {
-                    Ok(()) => Outcome::Read,
+                    Ok(()) => {
+                        self.keys.layer(read.key).flush_tiny(record);
+                        Outcome::Read
+                    }
                     Err(_) if reader.gave_up => Outcome::GaveUp,
                     Err(error) => Outcome::Failed(format!("{error:#}")),
                 }

@@ -157,6 +157,13 @@ impl ExpertLayer {
             .sum()
     }
 
+    /// Readies a record for computing; see [`Format::flush_tiny`].
+    pub fn flush_tiny(&self, record: &mut [u8]) {
+        let matrices = self.formats().into_iter().zip(self.shapes()).zip(self.record_ranges());
+        matrices
+            .for_each(|((format, (_, cols)), range)| format.flush_tiny(cols, &mut record[range]));
+    }
+
     /// Borrows an expert from its record, which has at least [`Self::resident_bytes`].
     pub fn view<'a>(&self, record: &'a [u8]) -> Expert<'a> {
         let (formats, shapes, ranges) = (self.formats(), self.shapes(), self.record_ranges());

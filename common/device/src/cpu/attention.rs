@@ -7,8 +7,9 @@ use coli_kernels::simd::Tile;
 use coli_kernels::{Rows, Scratch, vector};
 
 use super::Cpu;
+use super::online_softmax::OnlineSoftmax;
 use crate::batch::Batch;
-use crate::ops::{Attention, AttentionShape, LogScaling, RelativeBias};
+use crate::ops::{Attention, AttentionShape, RelativeBias, SOFTMAX_RUN};
 use crate::sequence::Sequence;
 
 /// About this many queries share one pass over a KV head's keys and values.
@@ -63,8 +64,9 @@ fn visible(shape: AttentionShape, position: usize) -> Range<usize> {
     shape.window.map_or(0, |window| (position + 1).saturating_sub(window))..position + 1
 }
 
-/// Entries that a query cannot see get a weight of exactly zero, and the span starts on a multiple
-/// of 16. So every sum has the same terms in the same order, whatever the chunk.
+/// Runs are counted from position zero. Entries that a query cannot see get a weight of exactly
+/// zero, and the span starts on a multiple of 16. So every sum has the same terms in the same order,
+/// whatever the chunk.
 fn attend(op: &Attention, task: Task, queries: &Rows, bias: Option<RelativeBias>) {
     let Task { sequence, kv_head, first_row, first_position, mut out } = task;
     let AttentionShape { heads, kv_heads, head_dim, scale, .. } = op.shape;
@@ -74,43 +76,62 @@ fn attend(op: &Attention, task: Task, queries: &Rows, bias: Option<RelativeBias>
         |token| queries[first_row + token].chunks(head_dim).skip(kv_head * group).take(group);
     let queries: Vec<&[f32]> = (0..tokens).flat_map(own_heads).collect();
 
-    let mut scores = Scratch::zeros(queries.len(), span.len().next_multiple_of(PANEL));
-    sequence.kv(op.keys).scores(kv_head, span.clone(), &queries, &mut scores.tile());
-    let mut totals = Vec::with_capacity(queries.len());
-    for (query, scores) in scores.iter_mut().enumerate() {
-        let (token, head) = (query / group, kv_head * group + query % group);
-        let visible = visible(op.shape, first_position + token);
-        let seen = visible.start - span.start..visible.end - span.start;
-        vector::scale(&mut scores[seen.clone()], scale);
-        if let Some(bias) = bias {
-            add_bias(bias, first_row + token, head, visible.end, &mut scores[seen.clone()]);
+    let mut scores = Scratch::zeros(queries.len(), SOFTMAX_RUN);
+    let [mut sums, mut run_sums] =
+        [(); 2].map(|()| Scratch::zeros(queries.len(), head_dim.next_multiple_of(PANEL)));
+    let mut softmaxes = vec![OnlineSoftmax::new(None); queries.len()];
+    let mut of_run = softmaxes.clone();
+    for first in (span.start / SOFTMAX_RUN * SOFTMAX_RUN..span.end).step_by(SOFTMAX_RUN) {
+        let run = first.max(span.start)..span.end.min(first + SOFTMAX_RUN);
+        scores.values_mut().fill(0.0);
+        sequence.kv(op.keys).scores(kv_head, run.clone(), &queries, &mut scores.tile());
+        for (query, scores) in scores.iter_mut().enumerate() {
+            let (token, head) = (query / group, kv_head * group + query % group);
+            let scores = &mut scores[..run.len().next_multiple_of(PANEL)];
+            let visible = visible(op.shape, first_position + token);
+            let [start, end] = [visible.start, visible.end].map(|at| at.clamp(run.start, run.end));
+            let seen = start - run.start..end - run.start;
+            vector::scale(&mut scores[seen.clone()], scale);
+            if let Some(bias) = bias.filter(|_| !seen.is_empty()) {
+                let place = Place { row: first_row + token, head, tokens: visible.end };
+                add_bias(bias, place, visible.end - end, &mut scores[seen.clone()]);
+            }
+            scores[..seen.start].fill(f32::NEG_INFINITY);
+            scores[seen.end..].fill(f32::NEG_INFINITY);
+            of_run[query] = OnlineSoftmax::weigh(scores);
         }
-        scores[..seen.start].fill(f32::NEG_INFINITY);
-        scores[seen.end..].fill(f32::NEG_INFINITY);
-        totals.push(vector::exponentiate(scores, vector::max(scores)));
+        run_sums.values_mut().fill(0.0);
+        let weights: Vec<&[f32]> = scores.iter().collect();
+        sequence.kv(op.values).weighted_sum(kv_head, run, &weights, &mut run_sums.tile());
+        for (query, softmax) in softmaxes.iter_mut().enumerate() {
+            softmax.fold(&mut sums[query], of_run[query], &run_sums[query]);
+        }
     }
-
-    let mut sums = Scratch::zeros(queries.len(), head_dim.next_multiple_of(PANEL));
-    let weights: Vec<&[f32]> = scores.iter().collect();
-    sequence.kv(op.values).weighted_sum(kv_head, span, &weights, &mut sums.tile());
-    for (query, (sum, total)) in sums.iter_mut().zip(totals).enumerate() {
-        vector::scale(sum, 1.0 / total);
+    for (query, (sum, softmax)) in sums.iter_mut().zip(softmaxes).enumerate() {
+        softmax.finish(sum);
         out.row(query / group)[query % group * head_dim..][..head_dim]
             .copy_from_slice(&sum[..head_dim]);
     }
 }
 
-/// `scores` end at the query's own token, which is the last of `tokens`.
-fn add_bias(bias: RelativeBias, row: usize, head: usize, tokens: usize, scores: &mut [f32]) {
-    let (profiles, near) = (bias.profiles.chunks(bias.extent), bias.extent.min(scores.len()));
-    let weights = &bias.profile_weights.0[row][head * profiles.len()..];
-    let mut by_distance = vec![0.0; near];
+/// A query, whose own token is the last of `tokens`.
+struct Place {
+    row: usize,
+    head: usize,
+    tokens: usize,
+}
+
+/// The last of `scores` is that of the token `nearest` before the query's.
+fn add_bias(bias: RelativeBias, place: Place, nearest: usize, scores: &mut [f32]) {
+    let profiles = bias.profiles.chunks(bias.extent);
+    let near = nearest.min(bias.extent)..(nearest + scores.len()).min(bias.extent);
+    let weights = &bias.profile_weights.rows[place.row][place.head * profiles.len()..];
+    let by_distance = &mut [0.0; SOFTMAX_RUN][..near.len()];
     for (profile, &weight) in profiles.zip(weights) {
-        vector::add_scaled(&mut by_distance, weight, &profile[..near]);
+        vector::add_scaled(by_distance, weight, &profile[near.clone()]);
     }
-    scores.iter_mut().rev().zip(by_distance).for_each(|(score, bias)| *score += bias);
-    if let Some(LogScaling { floor, rate }) = bias.log_scaling {
-        let excess = (tokens as f64 / floor).max(1.0);
-        vector::scale(scores, (1.0 + rate * excess.ln()) as f32);
+    scores.iter_mut().rev().zip(by_distance).for_each(|(score, bias)| *score += *bias);
+    if let Some(scaling) = bias.log_scaling {
+        vector::scale(scores, scaling.factor(place.tokens));
     }
 }

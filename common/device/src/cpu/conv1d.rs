@@ -58,5 +58,6 @@ fn convolve(op: &Conv1d, Task { first_position, first_channel, mut rows, mut his
             ),
             ConvOutput::AddInput => vector::add_scaled(row, 1.0, &sums),
         }
+        vector::flush_all(row);
     }
 }

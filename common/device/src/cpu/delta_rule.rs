@@ -1,8 +1,9 @@
 //! The gated delta rule, with one task for each head of each sequence.
 
+use coli_kernels::Rows;
 use coli_kernels::cpu::vectorised;
 use coli_kernels::simd::Tile;
-use coli_kernels::{Rows, vector};
+use coli_kernels::vector::{self, flush};
 
 use super::Cpu;
 use crate::batch::Batch;
@@ -39,21 +40,31 @@ fn run_head(op: &DeltaRule, input: &DeltaInput, Task { first_row, head, state, m
     let DeltaShape { key_heads, value_heads, key_dim, value_dim } = op.shape;
     let key_head = head / (value_heads / key_heads);
     let keys = key_head * key_dim..(key_head + 1) * key_dim;
-    let [mut query, mut key, mut decays] = [(); 3].map(|()| vec![0.0; key_dim]);
+    let [mut query, mut key, mut decayed_key, mut decays] = [(); 4].map(|()| vec![0.0; key_dim]);
     let mut strips = vec![[0.0; STRIP]; value_dim.div_ceil(STRIP)];
     for (index, row) in (first_row..first_row + out.rows()).enumerate() {
-        set_length(&mut query, &input.queries.0[row][keys.clone()], 1.0 / (key_dim as f32).sqrt());
-        set_length(&mut key, &input.keys.0[row][keys.clone()], 1.0);
-        fill_decays(op, head, &input.decay_logits.0[row], &mut decays);
+        set_length(
+            &mut query,
+            &input.queries.rows[row][keys.clone()],
+            1.0 / (key_dim as f32).sqrt(),
+        );
+        set_length(&mut key, &input.keys.rows[row][keys.clone()], 1.0);
+        fill_decays(op, head, &input.decay_logits.rows[row], &mut decays);
+        let alignment = flush(vector::dot(&query, &key));
+        decayed_key.copy_from_slice(&key);
+        for direction in [&mut query, &mut decayed_key] {
+            vector::combine(direction, &decays, |value, decay| flush(value * decay));
+        }
         let token = Token {
-            alignment: vector::dot(&query, &key),
-            beta: vector::sigmoid(input.beta_logits.0[row][head]),
-            query: &query,
+            alignment,
+            beta: vector::sigmoid(input.beta_logits.rows[row][head]),
+            decayed_query: &query,
+            decayed_key: &decayed_key,
             key: &key,
             decays: &decays,
         };
         strips.as_flattened_mut()[..value_dim]
-            .copy_from_slice(&input.values.0[row][head * value_dim..][..value_dim]);
+            .copy_from_slice(&input.values.rows[row][head * value_dim..][..value_dim]);
         for (state, strip) in state.chunks_mut(key_dim).zip(&mut strips) {
             *strip = vectorised(
                 #[inline(always)]
@@ -84,6 +95,7 @@ fn fill_decays(op: &DeltaRule, head: usize, logits: &[f32], decays: &mut [f32]) 
             |logit, bias| vector::exp(-rate * softplus(logit + bias)),
         ),
     }
+    vector::flush_all(own);
     if count == 1 {
         decays.fill(decays[0]);
     }
@@ -91,12 +103,13 @@ fn fill_decays(op: &DeltaRule, head: usize, logits: &[f32], decays: &mut [f32]) 
 
 fn set_length(out: &mut [f32], direction: &[f32], length: f32) {
     let factor = length / (vector::dot(direction, direction) + LENGTH_EPSILON).sqrt();
-    vector::combine(out, direction, |_, value| value * factor);
+    vector::combine(out, direction, |_, value| flush(value * factor));
 }
 
 /// One token, as one head sees it.
 struct Token<'a> {
-    query: &'a [f32],
+    decayed_query: &'a [f32],
+    decayed_key: &'a [f32],
     key: &'a [f32],
     decays: &'a [f32],
     /// The dot product of query and key.
@@ -110,9 +123,7 @@ impl Token<'_> {
     #[inline(always)]
     fn advance(&self, state: &mut [Strip], values: &Strip) -> Strip {
         let (mut recalled, mut output) = ([0.0; STRIP], [0.0; STRIP]);
-        let channels = self.key.iter().zip(self.decays);
-        for ((row, (key, decay)), query) in state.iter().zip(channels.clone()).zip(self.query) {
-            let (key, query) = (key * decay, query * decay);
+        for ((row, &key), &query) in state.iter().zip(self.decayed_key).zip(self.decayed_query) {
             for lane in 0..STRIP {
                 recalled[lane] = row[lane].mul_add(key, recalled[lane]);
                 output[lane] = row[lane].mul_add(query, output[lane]);
@@ -120,12 +131,12 @@ impl Token<'_> {
         }
         let mut delta = [0.0; STRIP];
         for lane in 0..STRIP {
-            delta[lane] = (values[lane] - recalled[lane]) * self.beta;
-            output[lane] = delta[lane].mul_add(self.alignment, output[lane]);
+            delta[lane] = flush((values[lane] - recalled[lane]) * self.beta);
+            output[lane] = flush(delta[lane].mul_add(self.alignment, output[lane]));
         }
-        for (row, (&key, &decay)) in state.iter_mut().zip(channels) {
+        for (row, (&key, &decay)) in state.iter_mut().zip(self.key.iter().zip(self.decays)) {
             for lane in 0..STRIP {
-                row[lane] = delta[lane].mul_add(key, row[lane] * decay);
+                row[lane] = flush(delta[lane].mul_add(key, row[lane] * decay));
             }
         }
         output

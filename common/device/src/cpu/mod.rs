@@ -5,6 +5,7 @@ mod conv1d;
 mod delta_rule;
 mod matmul;
 mod norm;
+mod online_softmax;
 mod pool;
 mod rope;
 mod sparse_attention;
@@ -39,13 +40,17 @@ impl Cpu {
         Self { threads, exact }
     }
 
+    /// Like every operation, this leaves no tiny value in the tensor; see [`vector::flush`].
     fn update(&self, x: &mut Tensor, task: impl Fn(usize, &mut [f32]) + Sync) {
-        x.0.update(&self.threads, task);
+        x.rows.update(&self.threads, |row, values| {
+            task(row, values);
+            vector::flush_all(values);
+        });
     }
 
     /// A new tensor, whose zeroed rows `task` fills.
     fn fill(&self, rows: usize, width: usize, task: impl Fn(usize, &mut [f32]) + Sync) -> Tensor {
-        let mut output = Tensor(Rows::zeros(rows, width));
+        let mut output = Tensor::from(Rows::zeros(rows, width));
         self.update(&mut output, task);
         output
     }
@@ -68,40 +73,42 @@ impl Device for Cpu {
     }
 
     fn write(&self, rows: Rows) -> Tensor {
-        Tensor(rows)
+        let mut tensor = Tensor::from(rows);
+        self.update(&mut tensor, |_, _| ());
+        tensor
     }
 
     fn read(&self, tensor: Tensor) -> Result<Rows> {
-        Ok(tensor.0)
+        Ok(tensor.rows)
     }
 
     fn read_rounded(&self, tensor: &Tensor, form: Form) -> Result<Activations> {
-        Ok(Activations::new(&self.threads, &tensor.0, form))
+        Ok(Activations::new(&self.threads, &tensor.rows, form))
     }
 
     fn copy(&self, x: &Tensor) -> Tensor {
-        Tensor(x.0.clone())
+        Tensor::from(x.rows.clone())
     }
 
     fn select_rows(&self, x: &Tensor, rows: &[usize]) -> Tensor {
-        Tensor(x.0.select(rows.iter().copied()))
+        Tensor::from(x.rows.select(rows.iter().copied()))
     }
 
     fn select_columns(&self, x: &Tensor, heads: usize, columns: Range<usize>) -> Tensor {
-        let kept = x.0.values().chunks(x.width() / heads).map(|head| &head[columns.clone()]);
-        Tensor(Rows::from_values(heads * columns.len(), kept.collect::<Vec<_>>().concat()))
+        let kept = x.rows.values().chunks(x.width() / heads).map(|head| &head[columns.clone()]);
+        Tensor::from(Rows::from_values(heads * columns.len(), kept.collect::<Vec<_>>().concat()))
     }
 
     fn concat(&self, parts: &[&Tensor], heads: usize) -> Tensor {
-        let (rows, width) = (parts[0].0.len(), parts.iter().map(|part| part.width()).sum());
+        let (rows, width) = (parts[0].rows.len(), parts.iter().map(|part| part.width()).sum());
         let mut values = Vec::with_capacity(rows * width);
         for head in 0..rows * heads {
             for part in parts {
                 let head_dim = part.width() / heads;
-                values.extend_from_slice(&part.0.values()[head * head_dim..][..head_dim]);
+                values.extend_from_slice(&part.rows.values()[head * head_dim..][..head_dim]);
             }
         }
-        Tensor(Rows::from_values(width, values))
+        Tensor::from(Rows::from_values(width, values))
     }
 
     fn embed(&self, table: &Weight, tokens: &[u32]) -> Tensor {
@@ -131,19 +138,19 @@ impl Device for Cpu {
     }
 
     fn add_scaled(&self, x: &mut Tensor, scale: f32, other: &Tensor) {
-        x.0.add_scaled(&self.threads, scale, &other.0);
+        self.update(x, |row, values| vector::add_scaled(values, scale, &other.rows[row]));
     }
 
     fn scale_rows(&self, x: &mut Tensor, factors: &Tensor, column: usize) {
-        self.update(x, |row, values| vector::scale(values, factors.0[row][column]));
+        self.update(x, |row, values| vector::scale(values, factors.rows[row][column]));
     }
 
     fn glu(&self, activation: Activation, gate: &mut Tensor, up: &Tensor) {
-        self.update(gate, |row, gate| activation.apply(gate, &up.0[row]));
+        self.update(gate, |row, gate| activation.apply(gate, &up.rows[row]));
     }
 
     fn gate(&self, function: Gate, x: &mut Tensor, gates: &Tensor) {
-        self.update(x, |row, values| function.apply(values, &gates.0[row]));
+        self.update(x, |row, values| function.apply(values, &gates.rows[row]));
     }
 
     fn norm(&self, norm: &Norm, x: &mut Tensor) {
@@ -155,11 +162,11 @@ impl Device for Cpu {
     }
 
     fn rope(&self, rotation: Rotation, angles: &Tensor, x: &mut Tensor) {
-        self.update(x, |row, heads| rope::rotate(rotation, &angles.0[row], heads));
+        self.update(x, |row, heads| rope::rotate(rotation, &angles.rows[row], heads));
     }
 
     fn kv_append(&self, cache: KvId, batch: &mut Batch, entries: &Tensor) {
-        let mut entries = entries.0.iter();
+        let mut entries = entries.rows.iter();
         for segment in &mut batch.segments {
             let cache = segment.sequence.kv_mut(cache);
             let tokens = batch.positions[segment.rows.end - 1] + 1;
@@ -175,7 +182,7 @@ impl Device for Cpu {
         queries: &Tensor,
         bias: Option<RelativeBias>,
     ) -> Tensor {
-        Tensor(attention::run(self, op, batch, &queries.0, bias))
+        Tensor::from(attention::run(self, op, batch, &queries.rows, bias))
     }
 
     fn sparse_attention(
@@ -185,7 +192,7 @@ impl Device for Cpu {
         queries: &Tensor,
         views: &[KvView],
     ) -> Tensor {
-        Tensor(sparse_attention::run(self, op, batch, 0, &queries.0, views))
+        Tensor::from(sparse_attention::run(self, op, batch, 0, &queries.rows, views))
     }
 
     fn latent_attention(
@@ -195,7 +202,7 @@ impl Device for Cpu {
         queries: &Tensor,
         view: KvView,
     ) -> Tensor {
-        Tensor(sparse_attention::latent(self, op, batch, &queries.0, view))
+        Tensor::from(sparse_attention::latent(self, op, batch, &queries.rows, view))
     }
 
     fn top_k(
@@ -205,7 +212,7 @@ impl Device for Cpu {
         queries: &Tensor,
         head_weights: Option<&Tensor>,
     ) -> Selection {
-        top_k::run(self, op, batch, &queries.0, head_weights.map(|weights| &weights.0))
+        top_k::run(self, op, batch, &queries.rows, head_weights.map(|weights| &weights.rows))
     }
 
     fn pool(
@@ -215,51 +222,54 @@ impl Device for Cpu {
         values: &Tensor,
         gates: Option<&Tensor>,
     ) -> Tensor {
-        Tensor(pool::run(op, batch, &values.0, gates.map(|gates| &gates.0)))
+        Tensor::from(pool::run(op, batch, &values.rows, gates.map(|gates| &gates.rows)))
     }
 
     fn conv1d(&self, op: &Conv1d, batch: &mut Batch, x: &mut Tensor) {
-        conv1d::run(self, op, batch, &mut x.0);
+        conv1d::run(self, op, batch, &mut x.rows);
     }
 
     fn delta_rule(&self, op: &DeltaRule, batch: &mut Batch, input: DeltaInput) -> Tensor {
-        Tensor(delta_rule::run(self, op, batch, &input))
+        Tensor::from(delta_rule::run(self, op, batch, &input))
     }
 
     fn hyper_gains(&self, op: &HyperGains, streams: &Tensor, projection: &mut Tensor) {
-        let rows = projection.0.iter_mut().zip(streams.0.iter());
+        let rows = projection.rows.iter_mut().zip(streams.rows.iter());
         self.threads.for_each(rows, |(gains, streams)| streams::hyper_gains(op, streams, gains));
     }
 
     fn sum_streams(&self, streams: &Tensor, count: usize, gains: Option<&Tensor>) -> Tensor {
-        self.fill(streams.0.len(), streams.width() / count, |row, sum| {
-            streams::sum(&streams.0[row], gains.map(|gains| &gains.0[row]), sum);
+        self.fill(streams.rows.len(), streams.width() / count, |row, sum| {
+            streams::sum(&streams.rows[row], gains.map(|gains| &gains.rows[row]), sum);
         })
     }
 
     fn mix_streams(&self, streams: &mut Tensor, gains: &Tensor, output: &Tensor) {
-        self.update(streams, |row, streams| streams::mix(streams, &gains.0[row], &output.0[row]));
+        self.update(streams, |row, streams| {
+            streams::mix(streams, &gains.rows[row], &output.rows[row])
+        });
     }
 
     fn add_to_streams(&self, streams: &mut Tensor, gains: &Tensor, output: &Tensor) {
         self.update(streams, |row, streams| {
-            for (stream, &gain) in streams.chunks_mut(output.width()).zip(&gains.0[row]) {
-                vector::add_scaled(stream, gain, &output.0[row]);
+            for (stream, &gain) in streams.chunks_mut(output.width()).zip(&gains.rows[row]) {
+                vector::add_scaled(stream, gain, &output.rows[row]);
             }
         });
     }
 
     fn gate_by_agreement(&self, keys: &mut Tensor, queries: &Tensor, values: &Tensor) {
         self.update(keys, |row, keys| {
-            streams::gate_by_agreement(keys, &queries.0[row], &values.0[row]);
+            streams::gate_by_agreement(keys, &queries.rows[row], &values.rows[row]);
         });
     }
 
     fn residual_attention(&self, op: &ResidualAttention, residuals: &[&Tensor]) -> Tensor {
         let mut query = op.query.to_vec();
         vector::multiply(&mut query, &op.key_norm_weight);
-        self.fill(residuals[0].0.len(), query.len(), |row, out| {
-            let own = residuals.iter().map(|residual| &residual.0[row]);
+        vector::flush_all(&mut query);
+        self.fill(residuals[0].rows.len(), query.len(), |row, out| {
+            let own = residuals.iter().map(|residual| &residual.rows[row]);
             streams::attend(own, &query, op.epsilon, out);
         })
     }

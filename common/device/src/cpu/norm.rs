@@ -10,7 +10,7 @@ pub(super) fn apply(norm: &Norm, row: &mut [f32]) {
     for group in row.chunks_mut(norm.group) {
         if norm.bias.is_some() {
             let mean = vector::sum(group) / group.len() as f32;
-            vector::map(group, |value| value - mean);
+            vector::map(group, |value| vector::flush(value - mean));
         }
         vector::rms_norm(group, norm.epsilon);
         match weights.next() {

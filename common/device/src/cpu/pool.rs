@@ -58,6 +58,6 @@ fn entry(shape: PoolShape, recent: &[f32], first: usize) -> Vec<f32> {
         vector::multiply(&mut weights, values);
         vector::add_scaled(&mut entry, 1.0, &weights);
     }
-    vector::combine(&mut entry, &totals, |sum, total| sum / total);
+    vector::combine(&mut entry, &totals, |sum, total| vector::flush(sum / total));
     entry
 }

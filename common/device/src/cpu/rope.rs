@@ -8,7 +8,7 @@ pub(super) fn angles(rope: &Rope, position: usize, out: &mut [f32]) {
     let (cosines, sines) = out.split_at_mut(rope.frequencies.len());
     for ((cosine, sine), frequency) in cosines.iter_mut().zip(sines).zip(&*rope.frequencies) {
         // The product is rounded to f32, as it was in training.
-        let (sin, cos) = f64::from(position as f32 * frequency).sin_cos();
+        let (sin, cos) = libm::sincos(f64::from(position as f32 * frequency));
         (*sine, *cosine) = (sin as f32 * rope.magnitude, cos as f32 * rope.magnitude);
     }
 }

@@ -1,8 +1,8 @@
 //! Attention over any list of KV cache entries. It serves MLA, where many heads share an entry, and
 //! every kind of sparse attention.
 //!
-//! The heads are the SIMD lanes of the scores, so entries need not be neighbours. How the list is
-//! split depends on its length alone, so the bits do not depend on the chunk or the threads.
+//! The heads are the SIMD lanes of the scores, so entries need not be neighbours. Runs are counted
+//! from the start of the list, so the bits do not depend on the chunk or the threads.
 
 use aligned_vec::{AVec, ConstAlign};
 use coli_kernels::format::{Element, PANEL};
@@ -10,21 +10,19 @@ use coli_kernels::simd::{Kernel, Lanes, TilePart};
 use coli_kernels::{Rows, vector};
 
 use super::Cpu;
+use super::online_softmax::OnlineSoftmax;
 use crate::Device;
 use crate::batch::Batch;
 use crate::kv_cache::KvCache;
-use crate::ops::{KvView, LatentAttention, Selection, SparseAttention};
+use crate::ops::{KvView, LatentAttention, SOFTMAX_RUN, Selection, SparseAttention};
 use crate::sequence::Sequence;
 use crate::tensor::Tensor;
 
-/// This many entries are widened to f32 together, and stay in the L2 cache for both products.
-pub(super) const BLOCK: usize = 48;
-/// One token's entries are shared between at most this many threads, as in flash decoding.
-pub(super) const MAX_SPLITS: usize = 16;
+/// So many runs of one token's entries are computed side by side, as in flash decoding.
+pub(super) const RUNS_AT_ONCE: usize = 16;
 /// MLA's absorbed queries are several times wider than the hidden state, so few exist at a time.
 pub(super) const LATENT_ROWS_AT_ONCE: usize = 36;
-const SHORTEST_SPLIT: usize = 2 * BLOCK;
-const HEADS_PER_MERGE: usize = 8;
+const HEADS_PER_FOLD: usize = 8;
 const LINE_BYTES: usize = PANEL * 4;
 
 /// Whole cache lines of values, so that no vector load spans two.
@@ -46,10 +44,10 @@ pub(super) fn latent(
     let mut output = Rows::zeros(queries.len(), width);
     for (band, out) in output.values_mut().chunks_mut(LATENT_ROWS_AT_ONCE * width).enumerate() {
         let first = band * LATENT_ROWS_AT_ONCE;
-        let own = Tensor(queries.select(first..first + out.len() / width));
+        let own = Tensor::from(queries.select(first..first + out.len() / width));
         let absorbed = cpu.matmul_heads(&op.key_up, &own);
-        let latents = Tensor(run(cpu, &op.attention, batch, first, &absorbed.0, &[view]));
-        out.copy_from_slice(cpu.matmul_heads(&op.value_up, &latents).0.values());
+        let latents = Tensor::from(run(cpu, &op.attention, batch, first, &absorbed.rows, &[view]));
+        out.copy_from_slice(cpu.matmul_heads(&op.value_up, &latents).rows.values());
     }
     output
 }
@@ -71,20 +69,29 @@ pub(super) fn run(
         let (row, first_head) = (first_row + index, col / value_width);
         let queries = transpose(op, &queries[index][first_head * key_width..][..group * key_width]);
         let entries = visible(views, sequences[row], row, batch.positions[row] + 1);
-        let length = entries.len().div_ceil(MAX_SPLITS).next_multiple_of(BLOCK).max(SHORTEST_SPLIT);
-        let mut splits = vec![OnlineSoftmax::default(); entries.len().div_ceil(length)];
-        cpu.threads.for_each(
-            splits.iter_mut().zip(entries.chunks(length)),
-            |(softmax, entries)| {
-                *softmax = attend(op, &queries, first_head / group, entries);
-            },
-        );
-        let bands = out.row(0).chunks_mut(HEADS_PER_MERGE * value_width).enumerate();
-        cpu.threads.for_each(bands, |(band, out)| {
-            for (head, out) in (band * HEADS_PER_MERGE..).zip(out.chunks_mut(value_width)) {
-                merge(&splits, head, op.sinks.as_ref().map(|sinks| sinks[first_head + head]), out);
-            }
-        });
+        let sink = |head: usize| op.sinks.as_ref().map(|sinks| sinks[first_head + head]);
+        let mut softmaxes: Vec<_> = (0..group).map(|head| OnlineSoftmax::new(sink(head))).collect();
+        for wave in entries.chunks(RUNS_AT_ONCE * SOFTMAX_RUN) {
+            let mut runs = vec![Run::default(); wave.len().div_ceil(SOFTMAX_RUN)];
+            cpu.threads.for_each(
+                runs.iter_mut().zip(wave.chunks(SOFTMAX_RUN)),
+                |(run, entries)| {
+                    *run = attend(op, &queries, first_head / group, entries);
+                },
+            );
+            let bands = out.row(0).chunks_mut(HEADS_PER_FOLD * value_width);
+            let bands = bands.zip(softmaxes.chunks_mut(HEADS_PER_FOLD)).enumerate();
+            cpu.threads.for_each(bands, |(band, (out, softmaxes))| {
+                let heads = out.chunks_mut(value_width).zip(softmaxes);
+                for (head, (out, softmax)) in (band * HEADS_PER_FOLD..).zip(heads) {
+                    for run in &runs {
+                        softmax.fold(out, run.softmaxes[head], &run.sums[head][..value_width]);
+                    }
+                }
+            });
+        }
+        let heads = out.row(0).chunks_mut(value_width).zip(softmaxes);
+        heads.for_each(|(out, softmax)| softmax.finish(out));
     });
     output
 }
@@ -140,27 +147,31 @@ fn transpose(op: &SparseAttention, queries: &[f32]) -> Aligned {
     let mut panels = aligned_zeros((op.heads / op.kv_heads).next_multiple_of(PANEL) * width);
     for (head, query) in queries.chunks(width).enumerate() {
         for (column, value) in panels[head / PANEL * width..].iter_mut().zip(query) {
-            column[head % PANEL] = value * op.scale;
+            column[head % PANEL] = vector::flush(value * op.scale);
         }
     }
     panels
 }
 
-fn attend(
-    op: &SparseAttention,
-    queries: &Aligned,
-    kv_head: usize,
-    entries: &[KvEntry],
-) -> OnlineSoftmax {
+/// One run of entries, as each head sees it.
+#[derive(Clone, Default)]
+struct Run {
+    softmaxes: Vec<OnlineSoftmax>,
+    sums: Rows,
+}
+
+fn attend(op: &SparseAttention, queries: &Aligned, kv_head: usize, entries: &[KvEntry]) -> Run {
     let (group, kernel) = (op.heads / op.kv_heads, Kernel::selected());
     let width = op.key.end.max(op.value.end);
     // An odd number of cache lines spreads a column of the block over the cache's sets.
     let stride = ((width.div_ceil(PANEL) + 1) | 1) * PANEL;
-    let mut softmax = OnlineSoftmax::new(group, op.value.len());
-    let mut block = aligned_zeros(BLOCK.min(entries.len()) * stride);
+    // The run is widened to f32 once, and stays in the L2 cache for both products.
+    let mut block = aligned_zeros(entries.len() * stride);
     let block = block.as_flattened_mut();
-    let mut scores = Rows::zeros(BLOCK, group.next_multiple_of(PANEL));
-    let mut weights = Rows::zeros(group, BLOCK);
+    for (entry, out) in entries.iter().zip(block.chunks_mut(stride)) {
+        entry.cache.read(kv_head, entry.index, &mut out[..width]);
+    }
+
     let query_lanes = Lanes {
         element: Element::F32,
         bytes: bytemuck::cast_slice(queries),
@@ -170,72 +181,29 @@ fn attend(
         group_stride: op.key.len() * LINE_BYTES,
         prefetch: 8 * LINE_BYTES,
     };
-    for entries in entries.chunks(BLOCK) {
-        for (entry, out) in entries.iter().zip(block.chunks_mut(stride)) {
-            entry.cache.read(kv_head, entry.index, &mut out[..width]);
+    let keys: Vec<_> = block.chunks(stride).collect();
+    let mut scores = Rows::zeros(entries.len(), group.next_multiple_of(PANEL));
+    kernel.accumulate(&query_lanes, &keys, op.key.start, &mut scores.tile());
+    let mut weights = Rows::zeros(group, entries.len());
+    let weigh = |(head, weights): (usize, &mut [f32])| {
+        for (weight, scores) in weights.iter_mut().zip(scores.iter()) {
+            *weight = scores[head];
         }
-        let keys: Vec<_> = block.chunks(stride).take(entries.len()).collect();
-        scores.values_mut().fill(0.0);
-        kernel.accumulate(&query_lanes, &keys, op.key.start, &mut scores.tile());
+        OnlineSoftmax::weigh(weights)
+    };
+    let softmaxes = weights.iter_mut().enumerate().map(weigh).collect();
 
-        for (head, weights) in weights.iter_mut().enumerate() {
-            let weights = &mut weights[..entries.len()];
-            weights.iter_mut().zip(scores.iter()).for_each(|(weight, row)| *weight = row[head]);
-            softmax.raise_peak(head, vector::max(weights));
-            softmax.totals[head] += vector::exponentiate(weights, softmax.peaks[head]);
-        }
-
-        let value_lanes = Lanes {
-            element: Element::F32,
-            bytes: bytemuck::cast_slice(&block[op.value.start..]),
-            depth: entries.len(),
-            groups: op.value.len().div_ceil(PANEL),
-            depth_stride: stride * 4,
-            group_stride: LINE_BYTES,
-            prefetch: LINE_BYTES,
-        };
-        let weights: Vec<_> = weights.iter().collect();
-        kernel.accumulate(&value_lanes, &weights, 0, &mut softmax.values.tile());
-    }
-    softmax
-}
-
-/// A softmax in progress. For each head it has the highest score so far, and the sums of the weights
-/// and of the weighted values, where that score has the weight 1.
-#[derive(Clone, Default)]
-struct OnlineSoftmax {
-    peaks: Vec<f32>,
-    totals: Vec<f32>,
-    values: Rows,
-}
-
-impl OnlineSoftmax {
-    fn new(heads: usize, width: usize) -> Self {
-        let values = Rows::zeros(heads, width.next_multiple_of(PANEL));
-        Self { peaks: vec![f32::MIN; heads], totals: vec![0.0; heads], values }
-    }
-
-    fn raise_peak(&mut self, head: usize, score: f32) {
-        if score > self.peaks[head] {
-            let factor = vector::exp(self.peaks[head] - score);
-            self.peaks[head] = score;
-            // Before the first entry there is nothing to scale.
-            if self.totals[head] != 0.0 {
-                self.totals[head] *= factor;
-                vector::scale(&mut self.values[head], factor);
-            }
-        }
-    }
-}
-
-/// Finishes one head's softmax over all splits, into zeroed values.
-fn merge(splits: &[OnlineSoftmax], head: usize, sink: Option<f32>, out: &mut [f32]) {
-    let peak = splits.iter().map(|split| split.peaks[head]).chain(sink).fold(f32::MIN, f32::max);
-    let mut total = sink.map_or(0.0, |sink| vector::exp(sink - peak));
-    for split in splits {
-        let factor = vector::exp(split.peaks[head] - peak);
-        total += split.totals[head] * factor;
-        vector::add_scaled(out, factor, &split.values[head][..out.len()]);
-    }
-    vector::scale(out, if total == 0.0 { 0.0 } else { 1.0 / total });
+    let value_lanes = Lanes {
+        element: Element::F32,
+        bytes: bytemuck::cast_slice(&block[op.value.start..]),
+        depth: entries.len(),
+        groups: op.value.len().div_ceil(PANEL),
+        depth_stride: stride * 4,
+        group_stride: LINE_BYTES,
+        prefetch: LINE_BYTES,
+    };
+    let weights: Vec<_> = weights.iter().collect();
+    let mut sums = Rows::zeros(group, op.value.len().next_multiple_of(PANEL));
+    kernel.accumulate(&value_lanes, &weights, 0, &mut sums.tile());
+    Run { softmaxes, sums }
 }

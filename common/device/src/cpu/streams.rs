@@ -25,6 +25,7 @@ pub(super) fn hyper_gains(op: &HyperGains, streams: &[f32], gains: &mut [f32]) {
     if let Some(mixing) = gains.get_mut(2 * count..) {
         sinkhorn(op.shape, mixing);
     }
+    vector::flush_all(gains);
 }
 
 /// Makes the rows and the columns sum to 1, in turn.
@@ -83,5 +84,6 @@ pub(super) fn attend<'a>(
     let score = |residual| vector::dot(residual, query) * inverse_rms(residual, epsilon);
     let mut weights: Vec<f32> = residuals.clone().map(score).collect();
     vector::softmax(&mut weights);
+    vector::flush_all(&mut weights);
     residuals.zip(weights).for_each(|(residual, weight)| vector::add_scaled(out, weight, residual));
 }

@@ -541,7 +541,8 @@ fn gated_streams_and_attention_over_residuals() {
 #[test]
 fn the_workspace_covers_every_threads_scores() {
     let shape = AttentionShape { heads: 16, kv_heads: 2, head_dim: 256, scale: 1.0, window: None };
-    let bytes = Workspace::of_attention(shape).bytes_per_position(128) << 18;
-    // 128 threads each hold 24 queries' f32 scores of 262,144 positions.
-    assert_eq!(bytes, 3_221_225_472);
+    let workspace = Workspace::of_attention(shape);
+    // 128 threads each hold 24 queries' f32 scores of one run and two sums, at any depth.
+    assert!(workspace.fixed_bytes(128) >= 128 * 24 * 4 * (128 + 2 * 256));
+    assert_eq!(workspace.bytes_per_position(128), 0);
 }

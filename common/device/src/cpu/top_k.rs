@@ -49,6 +49,7 @@ fn scores(
             let weight = head_weights.map_or(1.0, |weights| weights[head]);
             vector::combine(scores, &dots[..count], |score, dot| score + weight * dot.max(0.0));
         }
+        vector::flush_all(scores);
     });
     scores
 }

@@ -3,8 +3,8 @@
 use coli_kernels::format::PANEL;
 
 use super::attention::tokens_per_task;
-use super::sparse_attention::{BLOCK, KvEntry, LATENT_ROWS_AT_ONCE, MAX_SPLITS};
-use crate::ops::{AttentionShape, LatentAttention, SparseAttention};
+use super::sparse_attention::{KvEntry, LATENT_ROWS_AT_ONCE, RUNS_AT_ONCE};
+use crate::ops::{AttentionShape, LatentAttention, SOFTMAX_RUN, SparseAttention};
 
 /// Bytes that do not grow with the tokens in a step.
 #[derive(Clone, Copy, Debug, Default)]
@@ -16,19 +16,19 @@ pub struct Workspace {
 }
 
 impl Workspace {
-    /// A task holds every score of its queries.
+    /// A task holds its queries' scores of one run, and two sums for each.
     pub fn of_attention(shape: AttentionShape) -> Self {
         let queries = tokens_per_task(shape) * (shape.heads / shape.kv_heads);
-        let per_thread = 4 * queries * (shape.head_dim + 3 * PANEL + shape.window.unwrap_or(0));
-        let per_position = if shape.window.is_some() { 0 } else { 4 * queries };
-        Self { shared: 0, per_thread, per_position }
+        let per_thread = 4 * queries * (2 * (shape.head_dim + 2 * PANEL) + SOFTMAX_RUN);
+        Self { shared: 0, per_thread, per_position: 0 }
     }
 
     /// A task lists its entries, in a vector that may have doubled. That is more than an indexer's
     /// scores and their order take.
     pub fn of_sparse_attention(op: &SparseAttention) -> Self {
         let (group, width) = (op.heads / op.kv_heads + PANEL, op.key.end.max(op.value.end));
-        let values = (group + BLOCK) * (width + 3 * BLOCK) + MAX_SPLITS * group * width;
+        let values =
+            (group + SOFTMAX_RUN) * (width + 2 * SOFTMAX_RUN) + RUNS_AT_ONCE * group * width;
         Self { shared: 0, per_thread: 4 * values, per_position: 2 * size_of::<KvEntry>() }
     }
 

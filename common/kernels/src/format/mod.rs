@@ -12,6 +12,7 @@ mod integer;
 mod planar;
 mod quantise;
 mod rotation;
+mod tiny;
 
 use std::fmt;
 

@@ -1,7 +1,7 @@
 //! Matmul: cutting it into tasks, and running each task on a kernel set.
 
 use super::Matrix;
-use crate::format::{Element, FP8_GROUP, FP8_GROUP_BYTES, FP8_SCALE_BYTES, PANEL};
+use crate::format::{Element, FP8_GROUP, FP8_SCALE_BYTES, PANEL};
 use crate::simd::{Kernel, Lanes, MAX_STREAMS, Tile, TilePart};
 use crate::{Activations, Precision, Rows, Scratch, ThreadPool, vector};
 
@@ -11,6 +11,10 @@ const MAX_TASK_WEIGHT_BYTES: usize = 320 * 1024;
 const MIN_TASK_WEIGHT_BYTES: usize = 32 * 1024;
 /// A task's activations are limited to about this size, so that they stay in the L2 cache.
 const TASK_INPUT_BYTES: usize = 128 * 1024;
+
+/// A float product is summed in runs of this many columns, and the runs are then added in order. One
+/// chain for each row would give a GPU too few threads.
+const RUN: usize = FP8_GROUP;
 
 /// How many tokens, and how many of a matrix's rows, one task takes.
 pub struct TaskShape {
@@ -38,7 +42,8 @@ impl Matrix<'_> {
         TaskShape { tokens, rows: self.rows.div_ceil(parts).next_multiple_of(streams * PANEL) }
     }
 
-    /// Runs several matmuls, each of a matrix and its input, in one parallel region.
+    /// Runs several matmuls, each of a matrix and its input, in one parallel region. Tiny
+    /// results are flushed.
     pub fn matmul_all(thread_pool: &ThreadPool, products: &[(Matrix, &Activations)]) -> Vec<Rows> {
         let mut outputs: Vec<_> =
             products.iter().map(|(matrix, input)| Rows::zeros(input.rows(), matrix.rows)).collect();
@@ -51,6 +56,7 @@ impl Matrix<'_> {
             let TilePart { first_row: token, first_col: row, tile: mut out } = part;
             let tokens = token..token + out.rows();
             matrix.slice(row, out.cols()).matmul(Kernel::selected(), input, tokens, &mut out);
+            (0..out.rows()).for_each(|token| vector::flush_all(out.row(token)));
         });
         outputs
     }
@@ -88,47 +94,40 @@ impl Matrix<'_> {
         };
         let Some(element) = self.format.element() else {
             // Integer weights meet f32 activations by being dequantised a panel at a time.
-            let mut sums = vec![0.0; inputs.len() * PANEL];
+            let [mut sums, mut partial] = [(); 2].map(|()| Scratch::zeros(inputs.len(), PANEL));
             return self.decode_panels(|index, columns| {
-                sums.fill(0.0);
-                let decoded = Lanes {
-                    bytes: bytemuck::cast_slice(columns),
-                    ..lanes(Element::F32, &[], self.cols, 1)
-                };
-                kernel.accumulate(&decoded, inputs, 0, &mut Tile::new(&mut sums, PANEL));
-                store_all(&sums, PANEL, index * PANEL, out);
+                sums.values_mut().fill(0.0);
+                for (start, run) in (0..).step_by(RUN).zip(columns.chunks(RUN)) {
+                    let bytes = bytemuck::cast_slice(run);
+                    let decoded = Lanes { bytes, ..lanes(Element::F32, &[], run.len(), 1) };
+                    partial.values_mut().fill(0.0);
+                    kernel.accumulate(&decoded, inputs, start, &mut partial.tile());
+                    vector::add_scaled(sums.values_mut(), 1.0, partial.values());
+                }
+                store_all(sums.values(), PANEL, index * PANEL, out);
             });
         };
         let width = panels * PANEL;
-        let mut sums = Scratch::zeros(inputs.len(), width);
-        let partial_rows = if element == Element::Fp8 { inputs.len() } else { 0 };
-        let mut partial = Scratch::zeros(partial_rows, width);
+        let [mut sums, mut partial] = [(); 2].map(|()| Scratch::zeros(inputs.len(), width));
         let scales = &mut [0.0; MAX_STREAMS * PANEL][..width];
-        for (index, run) in self.bytes.chunks(panels * panel_bytes).enumerate() {
-            let groups = run.len() / panel_bytes;
+        let scale_bytes = if element == Element::Fp8 { FP8_SCALE_BYTES } else { 0 };
+        let run_bytes = scale_bytes + RUN * PANEL * element.bytes();
+        for (index, bytes) in self.bytes.chunks(panels * panel_bytes).enumerate() {
+            let groups = bytes.len() / panel_bytes;
             sums.values_mut().fill(0.0);
-            if element != Element::Fp8 {
-                let weights = lanes(element, run, self.cols, groups);
-                kernel.accumulate(&weights, inputs, 0, &mut sums.tile());
-            } else {
-                // Each group of columns is summed alone and joins the total with its scale.
-                for start in (0..self.cols).step_by(FP8_GROUP) {
-                    let group = &run[start / FP8_GROUP * FP8_GROUP_BYTES..];
-                    let codes = lanes(
-                        element,
-                        &group[FP8_SCALE_BYTES..],
-                        FP8_GROUP.min(self.cols - start),
-                        groups,
-                    );
-                    partial.values_mut().fill(0.0);
-                    kernel.accumulate(&codes, inputs, start, &mut partial.tile());
-                    for (scales, panel) in
-                        scales.chunks_exact_mut(PANEL).zip(group.chunks(panel_bytes))
-                    {
-                        bytemuck::cast_slice_mut(scales).copy_from_slice(&panel[..FP8_SCALE_BYTES]);
-                    }
-                    vector::add_products(sums.values_mut(), partial.values(), scales);
+            for start in (0..self.cols).step_by(RUN) {
+                let (run, depth) = (&bytes[start / RUN * run_bytes..], RUN.min(self.cols - start));
+                let weights = lanes(element, &run[scale_bytes..], depth, groups);
+                partial.values_mut().fill(0.0);
+                kernel.accumulate(&weights, inputs, start, &mut partial.tile());
+                if element != Element::Fp8 {
+                    vector::add_scaled(sums.values_mut(), 1.0, partial.values());
+                    continue;
                 }
+                for (scales, panel) in scales.chunks_exact_mut(PANEL).zip(run.chunks(panel_bytes)) {
+                    bytemuck::cast_slice_mut(scales).copy_from_slice(&panel[..FP8_SCALE_BYTES]);
+                }
+                vector::add_products(sums.values_mut(), partial.values(), scales);
             }
             store_all(sums.values(), width, index * width, out);
         }

@@ -5,8 +5,8 @@ use coli_checkpoint::Checkpoint;
 use coli_device::Device;
 use coli_host::Buffer;
 use coli_host::progress::Progress;
-use coli_kernels::Matrix;
 use coli_kernels::format::Dtype;
+use coli_kernels::{Matrix, vector};
 use rayon::prelude::*;
 
 use super::{Blueprint, Stage};
@@ -73,13 +73,15 @@ impl MatrixPlan {
     fn load(&self, checkpoint: &Checkpoint, exact: bool, out: &mut [u8]) -> Result<()> {
         let stored = self.stored.as_ref().expect("a checked blueprint has located every matrix");
         let format = stored.encoding.format();
-        if !self.transposed {
-            return stored.load(checkpoint, format, out);
+        let resident = self.resident_format(format, exact);
+        if self.transposed {
+            let mut panels = vec![0; format.matrix_bytes(stored.rows, stored.cols)];
+            stored.load(checkpoint, format, &mut panels)?;
+            Matrix::new(format, stored.rows, stored.cols, &panels).transpose_into(resident, out);
+        } else {
+            stored.load(checkpoint, format, out)?;
         }
-        let mut panels = vec![0; format.matrix_bytes(stored.rows, stored.cols)];
-        stored.load(checkpoint, format, &mut panels)?;
-        Matrix::new(format, stored.rows, stored.cols, &panels)
-            .transpose_into(self.resident_format(format, exact), out);
+        resident.flush_tiny(self.resident_shape().1, out);
         Ok(())
     }
 }
@@ -89,7 +91,10 @@ impl TensorPlan {
         let tensor = checkpoint.require(&self.name)?;
         let bytes = checkpoint.read(tensor.extent)?;
         match (tensor.element(), tensor.dtype) {
-            (Some(element), _) => element.decode(&bytes, bytemuck::cast_slice_mut(out)),
+            (Some(element), _) => {
+                element.decode(&bytes, bytemuck::cast_slice_mut(out));
+                vector::flush_all(bytemuck::cast_slice_mut(out));
+            }
             (_, Dtype::I32) => {
                 for (wide, narrow) in
                     bytemuck::cast_slice_mut::<_, i64>(out).iter_mut().zip(bytes.as_chunks().0)

@@ -75,8 +75,9 @@ impl RopeConfig {
         let plain = unscaled_rope(width, base)?;
         let Some(Yarn { factor, trained, settings }) = self.yarn()? else { return Ok(plain) };
         // Pairs that turned often within the trained context keep their frequency.
-        let pair_turning =
-            |turns: f64| width as f64 * (trained / (turns * TAU)).ln() / (2.0 * base.ln());
+        let pair_turning = |turns: f64| {
+            width as f64 * libm::log(trained / (turns * TAU)) / (2.0 * libm::log(base))
+        };
         let mut first = pair_turning(settings.beta_fast.unwrap_or(32.0));
         let mut last = pair_turning(settings.beta_slow.unwrap_or(1.0));
         if settings.truncate != Some(false) {
@@ -88,7 +89,7 @@ impl RopeConfig {
             let slowed = ((pair as f64 - first) / span).clamp(0.0, 1.0) as f32;
             frequency / factor as f32 * slowed + frequency * (1.0 - slowed)
         };
-        let growth = |mscale: f64| 1.0 + 0.1 * mscale * factor.ln();
+        let growth = |mscale: f64| 1.0 + 0.1 * mscale * libm::log(factor);
         let magnitude = match (settings.attention_factor, settings.mscale, settings.mscale_all_dim)
         {
             (Some(given), ..) => given,
@@ -143,6 +144,7 @@ pub fn unscaled_rope(width: usize, base: f64) -> Result<Rope> {
         width.is_multiple_of(2) && base > 0.0,
         "config.json implies RoPE over {width} values with base {base}, which is impossible"
     );
-    let frequency = |pair| 1.0 / base.powf(f64::from(2.0 * pair as f32 / width as f32)) as f32;
+    let frequency =
+        |pair| 1.0 / libm::pow(base, f64::from(2.0 * pair as f32 / width as f32)) as f32;
     Ok(Rope { frequencies: (0..width / 2).map(frequency).collect(), magnitude: 1.0 })
 }
