@@ -4,6 +4,7 @@ mod answer;
 mod cluster_options;
 mod colibri;
 mod commands;
+mod download;
 mod logging;
 mod options;
 mod output;

@@ -5,14 +5,17 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use clap::builder::RangedU64ValueParser;
-use coli_convert::source;
+use coli_convert::source::{self, Approve, Source, conversions};
 use coli_engine::{CacheRoute, Draft, Engine, Local, Options, Shortcuts, Weights};
+use coli_hub::Hub;
 use coli_kernels::simd::Kernel;
 use coli_models::{Blueprint, Quant};
+use coli_store::budget::{self, Limits};
 use coli_store::{Experts, StoreOptions};
 use indicatif::DecimalBytes;
 
 use crate::cluster_options::{self, Link};
+use crate::download;
 use crate::quantity::amount;
 
 pub const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
@@ -21,7 +24,8 @@ pub const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Model")]
 pub struct ModelArgs {
-    /// A folder or a hub id
+    /// A folder, a GGUF file, a hub id such as owner/name or owner/name:Q4_K_M, or a name from
+    /// `coli list`
     #[arg(long, env = "COLI_MODEL", default_value = DEFAULT_MODEL)]
     pub model: String,
     /// Quantise once into the state folder, and run that: int4 or int8
@@ -145,9 +149,19 @@ impl ModelArgs {
         }
     }
 
-    /// The model's own folder, downloaded first if need be.
+    /// The model's own folder or GGUF file, downloaded first if need be.
     pub fn folder(&self) -> Result<PathBuf> {
-        source::resolve(&self.model)
+        self.resolve(&download::ask_if_large)
+    }
+
+    fn resolve(&self, approve: Approve) -> Result<PathBuf> {
+        if let (Some(quant), Source::Hub(id)) = (self.quant, Source::parse(&self.model)?)
+            && let Some(copy) =
+                conversions::kept_copy(&self.state_dir(), &Hub::from_env()?, &id, quant)
+        {
+            return Ok(copy);
+        }
+        source::resolve(&self.model, approve)
     }
 
     /// The weights in `folder`, converted first if `--quant` asks for that.
@@ -186,7 +200,18 @@ impl ResourceArgs {
 }
 
 impl EngineArgs {
-    /// Loads the model in `folder`, which comes from [`ModelArgs::folder`].
+    /// As [`ModelArgs::folder`], but a model that would not fit the RAM is not downloaded.
+    pub fn folder(&self) -> Result<PathBuf> {
+        self.model.resolve(&|pending| {
+            let Options { ram, context, chunk, .. } = self.options();
+            let ceiling =
+                ram.unwrap_or_else(|| budget::default_ceiling(coli_host::available_memory()));
+            download::ensure_fit(pending, self.model.quant, Limits { ceiling, context, chunk })?;
+            download::ask_if_large(pending)
+        })
+    }
+
+    /// Loads the model in `folder`, which comes from [`Self::folder`].
     pub fn load(&self, folder: &Path) -> Result<Arc<Engine>> {
         self.load_with(folder, |_| {})
     }

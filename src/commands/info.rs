@@ -85,7 +85,7 @@ impl<'a> Info<'a> {
         }
         for plan in &blueprint.tensors {
             let tensor = checkpoint.require(&plan.name)?;
-            count(plan.draft, tensor.dtype.to_string().to_lowercase(), plan.stored_bytes);
+            count(plan.draft, tensor.type_name(), plan.stored_bytes);
             parameters += plan.shape.iter().product::<usize>() as u64;
         }
         let weights = |layer: &ExpertLayer| (3 * layer.width * layer.inner) as u64;

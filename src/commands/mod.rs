@@ -7,9 +7,11 @@ mod completions;
 mod convert;
 mod doctor;
 mod info;
+mod list;
 mod mirror;
 mod plan;
 mod pull;
+mod rm;
 mod run;
 mod score;
 mod serve;
@@ -37,6 +39,10 @@ pub enum Command {
     Cluster(cluster::Args),
     /// Download a model without running it
     Pull(pull::Args),
+    /// Show the models on this machine
+    List(list::Args),
+    /// Remove a download or a conversion, saved prefixes, or worker shares
+    Rm(rm::Args),
     /// Quantise a model into coli's own container
     Convert(convert::Args),
     /// Describe a model
@@ -67,6 +73,8 @@ impl Command {
             Self::Worker(args) => worker::run(args),
             Self::Cluster(args) => cluster::run(args),
             Self::Pull(args) => pull::run(args),
+            Self::List(args) => list::run(args),
+            Self::Rm(args) => rm::run(args),
             Self::Convert(args) => convert::run(args),
             Self::Info(args) => info::run(args),
             Self::Plan(args) => plan::run(args),

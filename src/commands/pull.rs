@@ -1,9 +1,11 @@
 //! `coli pull`
 
 use anyhow::{Result, bail};
-use coli_convert::source::{self, Source};
+use coli_convert::source::{self, Pending, Source};
 use coli_hub::Hub;
+use coli_store::budget::{self, Limits};
 
+use crate::download;
 use crate::options::DEFAULT_MODEL;
 use crate::output;
 
@@ -13,7 +15,8 @@ pub struct NamedModel {
     /// The same as --model
     #[arg(value_name = "MODEL")]
     name: Option<String>,
-    /// A folder or a hub id
+    /// A folder, a GGUF file, a hub id such as owner/name or owner/name:Q4_K_M, or a name from
+    /// `coli list`
     #[arg(long, env = "COLI_MODEL", default_value = DEFAULT_MODEL)]
     model: String,
 }
@@ -37,9 +40,21 @@ pub fn run(args: Args) -> Result<()> {
     let name = args.model.name();
     let Source::Hub(id) = Source::parse(name)? else {
         bail!(
-            "{name} is a folder, so there is nothing to download; name a hub id such as owner/name"
+            "{name} is a folder or a file, so there is nothing to download; name a hub id such as owner/name"
         );
     };
     let pull = if args.dense_only { source::pull_dense_only } else { source::pull };
-    output::line(pull(&Hub::from_env()?, &id)?.display())
+    output::line(pull(&Hub::from_env()?, &id, &approve)?.display())
+}
+
+/// A model may be fetched for another machine or for `--quant`, so a lack of RAM is a warning.
+fn approve(pending: &Pending) -> Result<()> {
+    let ceiling = budget::default_ceiling(coli_host::available_memory());
+    if download::is_large(pending)
+        && let Err(error) =
+            download::ensure_fit(pending, None, Limits { ceiling, context: None, chunk: None })
+    {
+        tracing::warn!("{error:#}");
+    }
+    download::ask_if_large(pending)
 }

@@ -62,7 +62,7 @@ pub fn run(args: Args, has_model_flag: bool) -> Result<()> {
         let empty = anyhow!("the prompt is empty; give one as an argument or on standard input");
         return Err(explain(empty));
     }
-    let folder = engine.model.folder().map_err(explain)?;
+    let folder = engine.folder().map_err(explain)?;
 
     let trial = (!args.raw).then(|| settings.trial_conversation()).transpose()?;
     let local = LocalModel::open(&engine, &folder, trial, false)?;

@@ -15,6 +15,7 @@ use coli_store::budget;
 use coli_text::TextModel;
 use serde_json::json;
 
+use crate::download;
 use crate::options::EngineArgs;
 use crate::output::{self, Pace, Report};
 
@@ -96,7 +97,7 @@ fn logits_writer(path: Option<&Path>) -> impl FnMut(&Rows) -> Result<()> {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let folder = args.engine.model.folder()?;
+    let folder = args.engine.folder()?;
     let tokens = args.input(&folder)?;
     let available = budget::default_ceiling(coli_host::available_memory());
     let adjust = |options: &mut Options| {
@@ -113,7 +114,8 @@ pub fn run(args: Args) -> Result<()> {
         adjust(&mut options);
         options.store.mirrors.clear();
         options.shortcuts = Default::default();
-        let (mut weights, ours) = (Weights::open(&source::resolve(model)?)?, &args.engine.model);
+        let (mut weights, ours) =
+            (Weights::open(&source::resolve(model, &download::ask_if_large)?)?, &args.engine.model);
         weights.dense =
             source::with_indexer(&weights.dense, ours.indexer_from.as_deref(), &ours.state_dir())?;
         Engine::open(weights, options)

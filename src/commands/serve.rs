@@ -50,7 +50,7 @@ pub struct Args {
     /// The origin of a web page that may call the API, or *; may be repeated
     #[arg(long, value_delimiter = ',', value_name = "ORIGIN")]
     cors_origin: Vec<String>,
-    /// The model's name in the API [default: its hub id or folder name]
+    /// The model's name in the API [default: its hub id, or the name of its folder or file]
     #[arg(long, env = "COLI_MODEL_ID", value_name = "ID")]
     model_id: Option<String>,
     /// The longest reply, in tokens
@@ -135,7 +135,9 @@ async fn serve(args: Args, listening: impl FnOnce(SocketAddr)) -> Result<Option<
 impl Args {
     fn server_config(&self) -> coli_server::Config {
         let model = &self.engine.model.model;
-        let folder = Path::new(model).canonicalize().ok();
+        // A GGUF in the hub's cache is a link to a file that is named by its hash.
+        let path = Path::new(model);
+        let folder = if path.is_file() { Some(path.to_owned()) } else { path.canonicalize().ok() };
         let name = folder.and_then(|folder| Some(folder.file_name()?.to_str()?.to_owned()));
         let key = self.api_key.as_deref().map(str::trim).filter(|key| !key.is_empty());
         let hosts = self.allowed_host.iter().chain([&self.host]);
@@ -182,7 +184,7 @@ impl Args {
         observer: Arc<Observer>,
         reserved: u64,
     ) -> Result<(Arc<Engine>, Arc<Scheduler>)> {
-        let folder = self.engine.model.folder()?;
+        let folder = self.engine.folder()?;
         // The tokenizer comes first, because it is quick and the weights may take minutes.
         let text = Arc::new(TextModel::open(&folder)?);
         let watch = |link: &Link| link.cluster.iter().for_each(|c| observer.watch_cluster(c));

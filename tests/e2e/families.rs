@@ -6,7 +6,7 @@ mod drafter;
 mod forced;
 mod indexer;
 mod pinned;
-mod pull;
+pub mod pull;
 mod rehearsal;
 mod sequences;
 mod yarn;
@@ -23,13 +23,13 @@ fn tokens(name: &str) -> Vec<u32> {
     serde_json::from_value(read_json(&fixture(name).join("tokens.json"))).unwrap()
 }
 
-fn largest_difference(ours: &[f32], theirs: &[f32]) -> f32 {
+pub fn largest_difference(ours: &[f32], theirs: &[f32]) -> f32 {
     assert_eq!(ours.len(), theirs.len());
     ours.iter().zip(theirs).map(|(ours, theirs)| (ours - theirs).abs()).fold(0.0, f32::max)
 }
 
 /// A measure of our logits against the reference's, at each position that it has, in rising order.
-fn errors(name: &str, logits: &[f32], measure: fn(&[f32], &[f32]) -> f32) -> Vec<f32> {
+pub fn errors(name: &str, logits: &[f32], measure: fn(&[f32], &[f32]) -> f32) -> Vec<f32> {
     let (folder, width) = (fixture(name), logits.len() / tokens(name).len());
     let reference: BTreeMap<usize, Vec<f32>> = if folder.join("logits.f32").exists() {
         let all = read_f32(&folder.join("logits.f32"));
@@ -45,7 +45,7 @@ fn errors(name: &str, logits: &[f32], measure: fn(&[f32], &[f32]) -> f32) -> Vec
 }
 
 /// Over positions, of the root mean square error. The reference logits have a deviation of 1.
-fn median_error(name: &str, logits: &[f32]) -> f32 {
+pub fn median_error(name: &str, logits: &[f32]) -> f32 {
     let errors = errors(name, logits, |ours, theirs| {
         let squares = ours.iter().zip(theirs).map(|(ours, theirs)| (ours - theirs).powi(2));
         (squares.sum::<f32>() / ours.len() as f32).sqrt()

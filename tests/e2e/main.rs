@@ -5,6 +5,7 @@ mod cluster;
 mod convert;
 mod families;
 mod fuzz;
+mod gguf;
 mod observe;
 mod plan;
 mod score;

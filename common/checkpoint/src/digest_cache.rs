@@ -39,6 +39,11 @@ pub fn keep_digests_in(state_dir: &Path) {
     FOLDER.get_or_init(|| state_dir.join("digests"));
 }
 
+/// The state folder of the whole process, once it has been named.
+pub fn state_dir() -> Option<&'static Path> {
+    FOLDER.get()?.parent()
+}
+
 /// Spares the hashing of a file that the caller has just verified, such as a download.
 pub fn record_digest(path: &Path, sha256: Digest) {
     if let Ok(stamp) = File::open(path).and_then(|file| Stamp::of(&file)) {

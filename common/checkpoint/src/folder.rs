@@ -1,4 +1,4 @@
-//! Opening the checkpoint in a local folder.
+//! Opening the checkpoint at a local path.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use coli_host::{json, text};
 use rayon::prelude::*;
 
+use crate::gguf::Part;
 use crate::shards::{INDEX_FILE, choose_shards};
 use crate::{CONFIG_FILE, Checkpoint, Files, Header, Manifest, WeightFile, partial};
 
@@ -32,9 +33,9 @@ impl Files for OpenedShards {
 }
 
 impl Checkpoint {
-    /// Opens a publisher's folder, a container or a dense-only download. It reads every header,
-    /// and its error lists all files that are bad. Shards that are merely absent may not be
-    /// needed, so they are left to [`Self::missing_files`].
+    /// Opens a publisher's folder, a container, a dense-only download, or a GGUF by its folder or
+    /// any part. It reads every header, and its error lists all files that are bad. Shards that are
+    /// merely absent may not be needed, so they are left to [`Self::missing_files`].
     pub fn open(folder: &Path) -> Result<Self> {
         let shown = folder.display();
         ensure!(
@@ -44,16 +45,19 @@ impl Checkpoint {
         if partial::is_in(folder) {
             return partial::open(folder);
         }
+        if let Some(file) = coli_gguf::model_file(folder)? {
+            return open_gguf(&file);
+        }
         let (present, missing): (Vec<_>, Vec<_>) =
             shard_names(folder)?.into_iter().partition(|name| folder.join(name).exists());
         ensure!(
             folder.join(CONFIG_FILE).exists(),
-            "{shown} has no {CONFIG_FILE}; --model must name the folder that holds it and the .safetensors files"
+            "{shown} has no {CONFIG_FILE}; --model must name the folder that holds it and the .safetensors files, or a GGUF file"
         );
         let (config, manifest) = (json::read(&folder.join(CONFIG_FILE))?, Manifest::read(folder)?);
         ensure!(
             !present.is_empty() || !missing.is_empty(),
-            "{shown} has no .safetensors files; download the weights (GGUF and PyTorch files cannot be read)"
+            "{shown} has no .safetensors or GGUF files; download the weights (PyTorch files cannot be read)"
         );
         let results: Vec<_> =
             present.par_iter().map(|name| open_shard(folder, name).context(name.clone())).collect();
@@ -72,6 +76,26 @@ impl Checkpoint {
         let files = Box::new(OpenedShards(files.collect()));
         Ok(Self { missing, ..Self::from_headers(folder, config, manifest, headers, files)? })
     }
+}
+
+fn open_gguf(path: &Path) -> Result<Checkpoint> {
+    let name = path.file_name().and_then(|name| name.to_str());
+    let name = name.with_context(|| format!("{} is no UTF-8 name; rename it", path.display()))?;
+    let folder = path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
+    let (present, missing): (Vec<_>, Vec<_>) =
+        coli_gguf::names::parts(name).into_iter().partition(|name| folder.join(name).exists());
+    let open_part = |name: &String| {
+        let file = WeightFile::open(&folder.join(name))?;
+        let (len, read) = (file.stamp().size, |at, to: &mut [u8]| file.read_at(at, to, false));
+        anyhow::Ok((Part::read(name, len, len, read)?, (name.clone(), Arc::new(file))))
+    };
+    let damaged = |name: &str| {
+        format!("cannot read {}; download it again", path.with_file_name(name).display())
+    };
+    let opened = present.par_iter().map(|name| open_part(name).with_context(|| damaged(name)));
+    let (parts, files) = opened.collect::<Result<_>>()?;
+    let files = Box::new(OpenedShards(files));
+    Ok(Checkpoint { missing, ..Checkpoint::from_gguf(folder, path, parts, files)? })
 }
 
 fn shard_names(folder: &Path) -> Result<impl IntoIterator<Item = String>> {

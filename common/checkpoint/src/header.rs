@@ -1,10 +1,12 @@
-//! The header of one safetensors file.
+//! The header of one file of weights, and parsing that of a safetensors file.
 
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail, ensure};
-use coli_kernels::format::Dtype;
+use coli_kernels::format::{Dtype, Encoding};
 use serde::Deserialize;
+
+use crate::{Extent, Tensor};
 
 /// The safetensors format sets this limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -25,9 +27,18 @@ struct Entry {
 pub(super) struct Listed {
     pub name: String,
     pub dtype: Dtype,
+    pub blocks: Option<Encoding>,
     pub shape: Vec<usize>,
     pub offset: u64,
     pub len: u64,
+}
+
+impl Listed {
+    /// The tensor's name, and the tensor as number `index` of a checkpoint in its file `file`.
+    pub fn numbered(self, index: usize, file: usize) -> (String, Tensor) {
+        let Self { name, dtype, blocks, shape, offset, len } = self;
+        (name, Tensor { index, dtype, blocks, shape, extent: Extent { file, offset, len } })
+    }
 }
 
 /// A parsed header whose tensors all lie within the file.
@@ -35,7 +46,7 @@ pub struct Header {
     pub(super) name: String,
     pub(super) len: u64,
     pub(super) data_start: u64,
-    /// The XXH3 of the header's JSON.
+    /// The XXH3 of the header, from its ninth byte on.
     pub(super) hash: u64,
     pub(super) tensors: Vec<Listed>,
     /// colibri's format names, by tensor.
@@ -68,14 +79,19 @@ impl Header {
                     serde_json::from_str(&stamps).context("its colibri.fmt is not valid")?;
             }
         }
-        header.tensors.sort_unstable_by_key(|tensor| (tensor.offset, tensor.len));
-        let mut end = data_start;
-        for tensor in &header.tensors {
+        header.checked()
+    }
+
+    /// Puts the tensors in file order, and checks that they lie apart and within the file.
+    pub(super) fn checked(mut self) -> Result<Self> {
+        self.tensors.sort_unstable_by_key(|tensor| (tensor.offset, tensor.len));
+        let (mut end, len) = (self.data_start, self.len);
+        for tensor in &self.tensors {
             ensure!(tensor.offset >= end, "tensor {:?} overlaps another", tensor.name);
             end = tensor.offset + tensor.len;
         }
         ensure!(end <= len, "it is truncated: it has {len} bytes, and its header needs {end}");
-        Ok(header)
+        Ok(self)
     }
 }
 
@@ -98,19 +114,12 @@ fn list(name: String, entry: Option<Entry>, data_start: u64) -> Result<Listed> {
             "tensor {name:?} has {len} bytes, which is not {dtype} {shape:?}"
         );
     }
-    Ok(Listed { name, dtype, shape, offset: data_start + begin, len: end - begin })
+    Ok(Listed { name, dtype, blocks: None, shape, offset: data_start + begin, len: end - begin })
 }
 
 /// The length of the header's JSON, from a file's first [`PREFIX_BYTES`].
 fn json_len(prefix: &[u8], file_len: u64) -> Result<usize> {
-    if prefix.starts_with(b"version https://git-lfs") {
-        bail!("it is a Git LFS pointer, not weights (`git lfs pull` fetches them)");
-    }
-    let text = String::from_utf8_lossy(prefix).to_ascii_lowercase();
-    let text = text.trim_start_matches(['\u{feff}', ' ', '\t', '\r', '\n']);
-    if ["<!doctype", "<html", "<?xml"].iter().any(|tag| text.starts_with(tag)) {
-        bail!("it is an HTML page, not weights (a login or error page was saved in their place)");
-    }
+    coli_host::text::refuse_stand_in(prefix)?;
     let Some(length) = prefix.first_chunk().map(|bytes| u64::from_le_bytes(*bytes)) else {
         bail!("it is truncated: it has only {file_len} bytes");
     };

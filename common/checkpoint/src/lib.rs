@@ -1,5 +1,5 @@
 //! A model's files: their headers, the way from a tensor's name to its bytes, and which model
-//! those bytes are. It opens any folder: a publisher's, a container or a dense-only download.
+//! those bytes are. It opens a publisher's folder, a GGUF, a container or a dense-only download.
 //!
 //! It knows nothing of model families, the network or caching experts, and writes only to the
 //! state folder.
@@ -9,6 +9,7 @@ mod digest;
 mod digest_cache;
 pub mod expert;
 mod folder;
+pub mod gguf;
 mod header;
 mod identity;
 mod manifest;
@@ -27,11 +28,11 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, anyhow, bail, ensure};
-use coli_kernels::format::{Dtype, Element};
+use coli_kernels::format::{Dtype, Element, Encoding};
 use serde::{Deserialize, Serialize};
 
 pub use digest::Digest;
-pub use digest_cache::{keep_digests_in, record_digest};
+pub use digest_cache::{keep_digests_in, record_digest, state_dir};
 pub use folder::JOURNAL_FILE;
 pub use header::{Header, PREFIX_BYTES};
 pub use manifest::{
@@ -107,7 +108,10 @@ pub struct Shard {
 pub struct Tensor {
     /// The checkpoint's tensors are numbered from 0.
     pub index: usize,
+    /// This is [`Dtype::Other`] for a tensor of `blocks`.
     pub dtype: Dtype,
+    /// The type of a GGUF's quantised tensor, whose scales lie among its weights.
+    pub blocks: Option<Encoding>,
     pub shape: Vec<usize>,
     pub extent: Extent,
 }
@@ -122,11 +126,23 @@ impl Tensor {
             _ => None,
         }
     }
+
+    /// The name of its type, in either format's spelling.
+    pub fn type_name(&self) -> String {
+        self.blocks.map_or_else(|| self.dtype.to_string().to_lowercase(), |own| own.to_string())
+    }
+
+    /// Whether it has this shape, if axes of length 1 are disregarded.
+    pub fn fits(&self, shape: &[usize]) -> bool {
+        let is_long = |size: &&usize| **size != 1;
+        self.shape.iter().filter(is_long).eq(shape.iter().filter(is_long))
+    }
 }
 
 /// The config and tensor table of a model. No weights are held.
 pub struct Checkpoint {
     folder: PathBuf,
+    location: PathBuf,
     config: serde_json::Value,
     manifest: Option<Manifest>,
     shards: Vec<Shard>,
@@ -157,14 +173,8 @@ impl Checkpoint {
             shards.push(Shard { name, len, data_start, header_hash: hash });
             stamps.extend(header.stamps);
             for listed in header.tensors {
-                let extent = Extent { file, offset: listed.offset, len: listed.len };
-                let tensor = Tensor {
-                    index: tensors.len(),
-                    dtype: listed.dtype,
-                    shape: listed.shape,
-                    extent,
-                };
-                match tensors.entry(listed.name) {
+                let (name, tensor) = listed.numbered(tensors.len(), file);
+                match tensors.entry(name) {
                     Entry::Vacant(slot) => drop(slot.insert(tensor)),
                     Entry::Occupied(other) => bail!(
                         "in {}, both {} and {} hold {:?}; remove the file that belongs to another model",
@@ -176,8 +186,9 @@ impl Checkpoint {
                 }
             }
         }
-        let checkpoint = Self {
+        let mut checkpoint = Self {
             folder: folder.to_owned(),
+            location: folder.to_owned(),
             config,
             manifest,
             shards,
@@ -189,6 +200,7 @@ impl Checkpoint {
             fingerprint: OnceLock::new(),
         };
         checkpoint.ensure_readable_quantization()?;
+        checkpoint.restore_copied_blocks();
         Ok(checkpoint)
     }
 
@@ -196,6 +208,12 @@ impl Checkpoint {
         &self.folder
     }
 
+    /// The path that opens this model again: its folder, or the first file of a GGUF.
+    pub fn location(&self) -> &Path {
+        &self.location
+    }
+
+    /// A publisher's `config.json`, or the [`gguf::Description`] of a GGUF.
     pub fn config(&self) -> &serde_json::Value {
         &self.config
     }
@@ -210,7 +228,7 @@ impl Checkpoint {
         &self.shards
     }
 
-    /// Shards that the index names and the folder lacks.
+    /// Shards that the index names, or parts of a GGUF, that the folder lacks.
     pub fn missing_files(&self) -> &[String] {
         &self.missing
     }

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
 
-use crate::{Checkpoint, Digest, Extent, Files, Header, Shard, Tensor, WeightFile};
+use crate::{Checkpoint, Digest, Files, Header, Shard, WeightFile};
 
 struct Overlaid {
     base: Arc<Checkpoint>,
@@ -54,14 +54,14 @@ impl Checkpoint {
 
         let (mut shards, mut tensors) = (self.shards.clone(), self.tensors.clone());
         for listed in header.tensors {
-            let extent = Extent { file: shards.len(), offset: listed.offset, len: listed.len };
-            let (dtype, shape, index) = (listed.dtype, listed.shape, tensors.len());
-            tensors.entry(listed.name).or_insert(Tensor { index, dtype, shape, extent });
+            let (name, tensor) = listed.numbered(tensors.len(), shards.len());
+            tensors.entry(name).or_insert(tensor);
         }
         let Header { len, data_start, hash: header_hash, .. } = header;
         shards.push(Shard { name: name.clone(), len, data_start, header_hash });
         Ok(Self {
             folder: self.folder.clone(),
+            location: self.location.clone(),
             config: self.config.clone(),
             manifest: self.manifest.clone(),
             shards,

@@ -14,6 +14,7 @@ use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::gguf::Part;
 use crate::{CONFIG_FILE, Checkpoint, Digest, Files, Header, Manifest, WeightFile};
 
 const INDEX_FILE: &str = "coli-partial.json";
@@ -194,6 +195,19 @@ pub(super) fn open(folder: &Path) -> Result<Checkpoint> {
         let (path, repair) = (ranges_path(folder, name), index.repair_command());
         format!("{} is damaged; `{repair}` repairs it", path.display())
     };
+    if index.shards.keys().any(|name| coli_gguf::names::has_extension(name)) {
+        let open_part = |(name, shard): (&String, &PartialShard)| {
+            // The first range starts with the header.
+            let (file, held) = (shard.open(&ranges_path(folder, name))?, shard.ranges.first());
+            let read = |offset, buffer: &mut [u8]| file.read_at(offset, buffer, false);
+            let part = Part::read(name, shard.len, held.map_or(0, |&(_, len)| len), read)?;
+            anyhow::Ok((part, (name.clone(), file)))
+        };
+        let opened =
+            index.shards.par_iter().map(|each| open_part(each).with_context(|| damaged(each.0)));
+        let (parts, files) = opened.collect::<Result<_>>()?;
+        return Checkpoint::from_gguf(folder, folder, parts, Box::new(RangeFiles { index, files }));
+    }
     let open_shard = |(name, shard): (&String, &PartialShard)| {
         let file = shard.open(&ranges_path(folder, name))?;
         let header = Header::read(name, shard.len, |offset, buffer| {

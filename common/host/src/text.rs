@@ -5,7 +5,7 @@
 use std::borrow::Cow;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use encoding_rs::{Encoding, UTF_8};
 
 /// The text in `bytes`, without its byte order mark. Malformed text is refused, never patched.
@@ -20,6 +20,19 @@ pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
 pub fn read(path: &Path) -> Result<String> {
     let read = || anyhow::Ok(decode(&std::fs::read(path)?)?.into_owned());
     read().with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// Fails if a file of weights starts as one of the texts that a bad download leaves in its place.
+pub fn refuse_stand_in(start: &[u8]) -> Result<()> {
+    if start.starts_with(b"version https://git-lfs") {
+        bail!("it is a Git LFS pointer, not weights (`git lfs pull` fetches them)");
+    }
+    let text = String::from_utf8_lossy(start).to_ascii_lowercase();
+    let text = text.trim_start_matches(['\u{feff}', ' ', '\t', '\r', '\n']);
+    if ["<!doctype", "<html", "<?xml"].iter().any(|tag| text.starts_with(tag)) {
+        bail!("it is an HTML page, not weights (a login or error page was saved in their place)");
+    }
+    Ok(())
 }
 
 #[cfg(test)]

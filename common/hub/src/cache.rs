@@ -47,6 +47,31 @@ impl ModelCache {
         Some(Self::new(root.parent()?, &format!("{repo}@{commit}").parse().ok()?))
     }
 
+    /// The ids of the models that have a folder in `cache`, in order.
+    pub(crate) fn ids_in(cache: &Path) -> Vec<ModelId> {
+        let id = |folder: PathBuf| {
+            folder.file_name()?.to_str()?.strip_prefix("models--")?.replace("--", "/").parse().ok()
+        };
+        let mut ids: Vec<ModelId> = entries(cache).filter_map(id).collect();
+        ids.sort_by_key(ModelId::to_string);
+        ids
+    }
+
+    /// The folder that holds every revision and file of the model.
+    pub fn folder(&self) -> &Path {
+        &self.root
+    }
+
+    /// Every commit that has a snapshot, the latest download first.
+    pub fn snapshots(&self) -> Vec<String> {
+        let mut snapshots: Vec<_> = entries(&self.root.join("snapshots")).collect();
+        snapshots
+            .sort_by_cached_key(|path| Reverse(path.metadata().and_then(|m| m.modified()).ok()));
+        let names =
+            snapshots.iter().filter_map(|path| Some(path.file_name()?.to_str()?.to_owned()));
+        names.filter(|name| is_sha1(name)).collect()
+    }
+
     pub fn id(&self) -> &ModelId {
         &self.id
     }
@@ -144,12 +169,7 @@ impl ModelCache {
     /// The commits that have a snapshot but no ref, the latest download first.
     fn unnamed(&self) -> Vec<String> {
         let named: Vec<_> = self.ref_folders().iter().flat_map(|path| refs_in(path)).collect();
-        let mut snapshots: Vec<_> = entries(&self.root.join("snapshots")).collect();
-        snapshots
-            .sort_by_cached_key(|path| Reverse(path.metadata().and_then(|m| m.modified()).ok()));
-        let names =
-            snapshots.iter().filter_map(|path| Some(path.file_name()?.to_str()?.to_owned()));
-        names.filter(|name| is_sha1(name) && !named.contains(name)).collect()
+        self.snapshots().into_iter().filter(|commit| !named.contains(commit)).collect()
     }
 
     fn tree(&self, commit: &str) -> PathBuf {

@@ -55,6 +55,11 @@ impl Hub {
         ModelCache::new(&self.http.settings.cache, id)
     }
 
+    /// Every repository of which the cache has anything.
+    pub fn cached_ids(&self) -> Vec<ModelId> {
+        ModelCache::ids_in(&self.http.settings.cache)
+    }
+
     /// One commit of a model, if the cache has its file list. This never uses the network.
     pub fn cached(&self, id: &ModelId, commit: &str) -> Option<Repo> {
         let cache = self.cache(id);

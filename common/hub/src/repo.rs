@@ -152,14 +152,13 @@ impl Repo {
         }
     }
 
-    fn download_blobs(&self, names: &[&str]) -> Result<()> {
-        let (id, cache) = (self.cache.id(), &self.http.settings.cache);
-        let (mut total, mut needed) = (0, 0);
+    /// The bytes that fetching these files would add to the cache. It fails if they do not fit.
+    pub fn room_for(&self, names: &[&str]) -> Result<u64> {
+        let mut needed = 0;
         for name in names {
             let entry = self.entry(name)?;
             let blob = self.cache.blob(entry.hash());
             let len = |path: &Path| fs::metadata(path).map_or(0, |file| file.len());
-            total += entry.size;
             if len(&blob) != entry.size {
                 needed += entry.size.saturating_sub(len(&incomplete_path(&blob)));
             }
@@ -169,6 +168,13 @@ impl Repo {
             needed,
             "make room or point HF_HOME at a larger disk",
         )?;
+        Ok(needed)
+    }
+
+    fn download_blobs(&self, names: &[&str]) -> Result<()> {
+        let (id, cache) = (self.cache.id(), &self.http.settings.cache);
+        let total = names.iter().map(|name| self.size(name)).sum::<Result<u64>>()?;
+        let needed = self.room_for(names)?;
         if needed >= NOTABLE_BYTES && !self.http.settings.offline {
             tracing::info!("downloading {} of {id} into {}", DecimalBytes(needed), cache.display());
         }
@@ -202,7 +208,9 @@ impl Repo {
 
     /// Saves a config or a template that is about to be replaced, as it may be the user's work.
     fn keep_edit(&self, name: &str, path: &Path) -> Result<()> {
-        if name.ends_with(".safetensors") || !path.exists() {
+        let is_weights =
+            [".safetensors", ".gguf"].iter().any(|end| name.to_lowercase().ends_with(end));
+        if is_weights || !path.exists() {
             return Ok(());
         }
         let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;

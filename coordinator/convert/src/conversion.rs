@@ -4,7 +4,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use coli_checkpoint::Checkpoint;
+use coli_checkpoint::{CONFIG_FILE, Checkpoint};
+use coli_gguf::KEYS_FILE;
 use coli_host::ensure_space;
 use coli_host::progress::Progress;
 use coli_hub::Hub;
@@ -13,9 +14,11 @@ use indicatif::DecimalBytes;
 use rayon::prelude::*;
 
 use crate::layout::{Checksums, Job, Layout};
-use crate::output::{self, Contents, Identity, Occupied, Output, STAGING_FOLDER, SupportFile};
+use crate::output::{self, Contents, Identity, Occupied, Output, SupportFile};
 use crate::recipe::{Recipe, holds_experts};
-use crate::source::{self, Remote, SUPPORT_FILES, Source, with_connections};
+use crate::source::{
+    self, Approve, Pending, Remote, STAGING_FOLDER, SUPPORT_FILES, Source, with_connections,
+};
 use crate::staging::{Staged, Staging};
 use crate::work;
 
@@ -27,11 +30,11 @@ pub struct Summary {
     pub container_bytes: u64,
 }
 
-/// Converts a folder or a hub id into a container that stands alone. Repeating it resumes an
+/// Converts a local model or a hub id into a container that stands alone. Repeating it resumes an
 /// unfinished conversion and repairs a damaged one.
-pub fn convert(model: &str, folder: &Path, quant: Quant) -> Result<Summary> {
+pub fn convert(model: &str, folder: &Path, quant: Quant, approve: Approve) -> Result<Summary> {
     let (source, staged) = match Source::parse(model)? {
-        Source::Folder(local) => (Checkpoint::open(&local)?, None),
+        Source::Local(local) => (Checkpoint::open(&local)?, None),
         Source::Hub(id) => {
             let hub = Hub::from_env()?;
             match source::cached(&hub, &id) {
@@ -53,6 +56,9 @@ pub fn convert(model: &str, folder: &Path, quant: Quant) -> Result<Summary> {
     let recipe = Recipe::new(&blueprint, quant, true)?;
     let conversion = Conversion::new(&source, staged.as_ref(), &recipe)?;
     output::ensure_ours(folder, &conversion.layout.files)?;
+    if let Some(Staged { remote, .. }) = &staged {
+        approve(&Pending::new(remote, source.files().iter().map(|file| file.len).sum()))?;
+    }
     conversion.run(folder, "make room, or give --model a folder on a larger disk")
 }
 
@@ -187,6 +193,12 @@ impl<'a> Conversion<'a> {
     /// The config, the tokenizer and the chat template. They are read first, so that hours of work
     /// cannot fail at the end for want of one.
     fn support_files(&self) -> Result<Vec<SupportFile>> {
+        if self.source.is_gguf() {
+            return Ok(vec![
+                SupportFile { name: CONFIG_FILE, bytes: serde_json::to_vec(self.source.config())? },
+                SupportFile { name: KEYS_FILE, bytes: self.source.gguf_keys()? },
+            ]);
+        }
         let mut files = Vec::new();
         for name in SUPPORT_FILES {
             let path = self.source.folder().join(name);

@@ -95,7 +95,11 @@ impl<'a> Layout<'a> {
         // Panels are multiples of 16 bytes, so with the widest type first every tensor is aligned.
         plain.sort_by_key(|(_, tensor)| Reverse(tensor.dtype.bytes()));
         for (name, tensor) in plain {
-            let writes = extent(table.add(name, tensor.dtype, &tensor.shape), tensor.extent.len);
+            let offset = match tensor.blocks {
+                Some(_) => table.add(name, Dtype::U8, &[tensor.extent.len as usize]),
+                None => table.add(name, tensor.dtype, &tensor.shape),
+            };
+            let writes = extent(offset, tensor.extent.len);
             jobs.push(Job {
                 key: name.clone(),
                 work: Work::Copy,

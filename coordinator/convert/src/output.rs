@@ -19,10 +19,8 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::layout::{Checksums, Layout, OutputFile, listed_checksums};
-use crate::source::SUPPORT_FILES;
+use crate::source::{STAGING_FOLDER, SUPPORT_FILES};
 
-/// Where the shards of a hub model wait for their turn.
-pub(crate) const STAGING_FOLDER: &str = "coli-shards";
 /// What operating systems leave in a folder that their user thinks empty.
 const LITTER: [&str; 4] = [".DS_Store", "lost+found", "Thumbs.db", "desktop.ini"];
 const READ_BYTES: usize = 1 << 20;

@@ -11,6 +11,7 @@ use coli_models::{Blueprint, Quant};
 use crate::conversion::Conversion;
 use crate::output::Occupied;
 use crate::recipe::{Recipe, holds_experts, rewrites_experts};
+use crate::source::conversions::COPIES_FOLDER;
 
 const SPACE_REMEDY: &str = "make room, or point --state-dir at a larger disk";
 
@@ -18,7 +19,7 @@ const SPACE_REMEDY: &str = "make room, or point --state-dir at a larger disk";
 /// damaged.
 ///
 /// If its manifest lists no experts, they stay in `source`: they are small enough already, or a
-/// dense-only download lacks them. If nothing would shrink, this is the source's own folder.
+/// dense-only download lacks them. If nothing would shrink, this is the source's own path.
 pub fn quantised(
     source: &Arc<Checkpoint>,
     blueprint: &Blueprint,
@@ -29,7 +30,7 @@ pub fn quantised(
     let recipe = Recipe::new(blueprint, quant, copy.has_experts)?;
     if recipe.changes_nothing() {
         tracing::info!("--quant {quant} would shrink nothing, so the model runs as it is stored");
-        return Ok(source.folder().to_owned());
+        return Ok(source.location().to_owned());
     }
     if !copy.has_experts {
         tracing::info!(
@@ -86,7 +87,7 @@ impl<'a> QuantCopy<'a> {
         state_dir: &Path,
     ) -> Result<Self> {
         let has_experts = rewrites_experts(blueprint, quant) && holds_experts(source, blueprint)?;
-        let (family, parent) = (&blueprint.family, state_dir.join("converted"));
+        let (family, parent) = (&blueprint.family, state_dir.join(COPIES_FOLDER));
         Ok(Self { source, family, quant, has_experts, parent })
     }
 

@@ -9,10 +9,11 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 /// This is above every real size, and small enough that a product of two cannot overflow.
-const MAX_SIZE: u64 = 1 << 20;
+pub const MAX_SIZE: u64 = 1 << 20;
 const MAX_COUNT: u64 = 1 << 16;
+pub const MAX_LAYERS: usize = 1024;
 
-const REMEDY: &str = "restore the publisher's config.json";
+pub const REMEDY: &str = "restore the publisher's config.json";
 
 /// The fields that every family has.
 #[derive(Deserialize)]

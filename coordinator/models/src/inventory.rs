@@ -1,6 +1,7 @@
 //! The dense tensors that a family has declared: where each is stored, and what it takes in RAM.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use coli_checkpoint::{Slice, Stored};
 use coli_kernels::format::{Encoding, Format};
@@ -31,8 +32,17 @@ pub struct TensorPlan {
     pub draft: bool,
     /// When only a config is described, a table on disk is taken to be FP8.
     pub stored_bytes: u64,
+    /// The file holds `-exp(x)` for each value `x`, as a GGUF does for rates of decay.
+    pub(crate) is_negated_exp: bool,
     /// Its place among the loaded weights.
     pub(crate) range: Range<usize>,
+}
+
+/// Values that are loaded as a tensor's are, but that come from the config.
+pub(crate) struct ConstantPlan {
+    pub bytes: Arc<[u8]>,
+    /// Their offset among the loaded weights.
+    pub start: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

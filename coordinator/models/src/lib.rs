@@ -6,6 +6,7 @@
 mod blueprint;
 mod config;
 mod families;
+mod gguf;
 mod inventory;
 mod layers;
 mod on_disk;

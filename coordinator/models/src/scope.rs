@@ -5,7 +5,7 @@ use std::cell::{RefCell, RefMut};
 use std::fmt::Display;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use coli_checkpoint::expert::{ExpertLayer, ExpertNames};
 use coli_checkpoint::{Checkpoint, Slice, Tensor};
 use coli_device::{
@@ -14,11 +14,11 @@ use coli_device::{
 use coli_kernels::Activation;
 use coli_kernels::format::{Dtype, Element, Encoding};
 
-use crate::inventory::{MatrixPlan, TensorKind, TensorPlan};
+use crate::config::MAX_LAYERS;
+use crate::gguf::Names;
+use crate::inventory::{ConstantPlan, MatrixPlan, TensorKind, TensorPlan};
 use crate::on_disk::OnDisk;
 use crate::quant::Role;
-
-const MAX_LAYERS: usize = 1024;
 
 /// The checkpoints that a model's weights come from. They differ when only the dense part has
 /// been converted.
@@ -33,6 +33,7 @@ pub struct Sources<'a> {
 pub struct Claims {
     pub arena: Arena,
     pub state: StateLayout,
+    pub constants: Vec<ConstantPlan>,
 }
 
 #[derive(Default)]
@@ -61,11 +62,12 @@ struct Reserved {
     found: Option<(Arc<Checkpoint>, Tensor)>,
 }
 
-/// A prefix of tensor names.
+/// A prefix of tensor names, which are the publisher's even where the file is a GGUF.
 #[derive(Clone)]
 pub struct Scope<'a> {
     declared: &'a RefCell<Declared>,
     sources: Option<Sources<'a>>,
+    gguf: Option<&'a Names>,
     exact: bool,
     prefix: String,
     draft: bool,
@@ -75,9 +77,10 @@ impl<'a> Scope<'a> {
     pub fn root(
         declared: &'a RefCell<Declared>,
         sources: Option<Sources<'a>>,
+        gguf: Option<&'a Names>,
         exact: bool,
     ) -> Self {
-        Self { declared, sources, exact, prefix: String::new(), draft: false }
+        Self { declared, sources, gguf, exact, prefix: String::new(), draft: false }
     }
 
     /// The scope `prefix.name`.
@@ -94,15 +97,26 @@ impl<'a> Scope<'a> {
         format!("{}{name}", self.prefix)
     }
 
+    /// Whether the tensors are as llama.cpp's converter leaves them.
+    pub fn is_gguf(&self) -> bool {
+        self.gguf.is_some()
+    }
+
     /// Whether the tensor exists. That is unknown when only a config is being described.
     pub fn has(&self, name: &str) -> Option<bool> {
         let name = self.name(name);
+        if let Some(names) = self.gguf {
+            return Some(names.shape(&name).is_some());
+        }
         self.sources.map(|sources| sources.dense.has(&name) || sources.experts.has(&name))
     }
 
     /// A tensor's shape in its file, for the few that publishers pad.
     pub fn shape(&self, name: &str) -> Option<&[usize]> {
-        Some(&self.sources?.dense.tensor(&self.name(name))?.shape)
+        match self.gguf {
+            Some(names) => names.shape(&self.name(name)),
+            None => Some(&self.sources?.dense.tensor(&self.name(name))?.shape),
+        }
     }
 
     /// Declares layers `0..count`, each in the scope of its number.
@@ -143,6 +157,10 @@ impl<'a> Scope<'a> {
     }
 
     fn declare_matrix(&self, slice: Slice, role: Role, transposed: bool) -> Weight {
+        let slice = match self.gguf {
+            Some(names) => names.slice(slice),
+            None => slice,
+        };
         let possible = self.note(slice.check()).is_some();
         let stored = self
             .sources
@@ -181,6 +199,18 @@ impl<'a> Scope<'a> {
 
     fn tensor(&self, name: &str, shape: &[usize], kind: TensorKind) -> Reserved {
         let name = self.name(name);
+        let values =
+            shape.iter().fold(1_usize, |total, &size| total.saturating_mul(size)).min(1 << 48);
+        let region = self.reserve(values * kind.resident_bytes());
+        if let Some(bytes) = self.gguf.and_then(|names| names.constant(&name)) {
+            if bytes.len() != region.range().len() {
+                self.note::<()>(Err(anyhow!("the key for {name} must have {values} values")));
+            }
+            self.claims().constants.push(ConstantPlan { bytes, start: region.range().start });
+            return Reserved { region, found: None };
+        }
+        let is_negated_exp = self.is_gguf() && name.ends_with(".A_log");
+        let name = self.gguf.map(|names| names.tensor(&name)).unwrap_or(name);
         let found = self.sources.and_then(|Sources { dense, experts }| {
             let home = if kind == TensorKind::OnDisk && dense.tensor(&name).is_none() {
                 experts
@@ -189,9 +219,6 @@ impl<'a> Scope<'a> {
             };
             Some((Arc::clone(home), self.note(find_tensor(home, &name, shape, kind))?.clone()))
         });
-        let values =
-            shape.iter().fold(1_usize, |total, &size| total.saturating_mul(size)).min(1 << 48);
-        let region = self.reserve(values * kind.resident_bytes());
         let plan = TensorPlan {
             name,
             shape: shape.to_vec(),
@@ -200,6 +227,7 @@ impl<'a> Scope<'a> {
             stored_bytes: found
                 .as_ref()
                 .map_or(region.range().len().max(values) as u64, |(_, tensor)| tensor.extent.len),
+            is_negated_exp,
             range: region.range(),
         };
         self.declared.borrow_mut().tensors.push(plan);
@@ -219,8 +247,9 @@ impl<'a> Scope<'a> {
                 down: self.name(&down),
                 interleaved,
             },
-            records @ ExpertNames::Records { .. } => records,
+            whole @ (ExpertNames::Stacks { .. } | ExpertNames::Records { .. }) => whole,
         };
+        let names = self.gguf.map_or(names, |gguf| gguf.experts(layer));
         let ExpertShape { count, width, inner, activation } = shape;
         let (layer, count) = (layer as u32, u32::try_from(count).unwrap_or(u32::MAX));
         let mut experts = ExpertLayer {
@@ -291,16 +320,15 @@ fn find_tensor<'a>(
     kind: TensorKind,
 ) -> Result<&'a Tensor> {
     let tensor = checkpoint.require(name)?;
-    let squeezed =
-        |shape: &[usize]| shape.iter().copied().filter(|&size| size != 1).collect::<Vec<_>>();
-    if squeezed(&tensor.shape) != squeezed(shape) {
+    if !tensor.fits(shape) {
         checkpoint.shaped(name, shape)?;
     }
+    let is_float = tensor.element().is_some() || tensor.blocks.is_some();
     let readable = match kind {
-        TensorKind::Floats => tensor.element().is_some(),
+        TensorKind::Floats => is_float,
         TensorKind::Integers => matches!(tensor.dtype, Dtype::I64 | Dtype::I32),
-        TensorKind::OnDisk => tensor.element().is_some() || tensor.dtype == Dtype::E4m3,
+        TensorKind::OnDisk => is_float || tensor.dtype == Dtype::E4m3,
     };
-    ensure!(readable, "tensor {name} cannot be {}", tensor.dtype);
+    ensure!(readable, "tensor {name} cannot be {}", tensor.type_name().to_uppercase());
     Ok(tensor)
 }

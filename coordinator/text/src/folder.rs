@@ -1,14 +1,17 @@
-//! What the JSON files of a model's folder say about its text.
+//! What the JSON files of a model's folder, or the keys of a GGUF, say about its text.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use serde_json::{Map, Value};
 
+use crate::gguf_settings;
 use crate::sampling::Params;
 
 pub(crate) struct Folder {
+    /// This is a file for a GGUF that is read in place, so no other file is found in it.
     pub path: PathBuf,
+    pub gguf: Option<coli_gguf::Header>,
     /// `tokenizer_config.json`, over the older `special_tokens_map.json`.
     pub tokenizer_config: Value,
     config: Value,
@@ -17,10 +20,21 @@ pub(crate) struct Folder {
 
 impl Folder {
     pub fn open(path: &Path) -> Result<Self> {
+        if let Some(file) = coli_gguf::keys_file(path)? {
+            let header = coli_gguf::Header::open(&file)?;
+            return Ok(Self {
+                path: if file.ends_with(coli_gguf::KEYS_FILE) { path.to_owned() } else { file },
+                tokenizer_config: gguf_settings::tokenizer_config(&header),
+                config: gguf_settings::config(&header),
+                generation_config: gguf_settings::generation_config(&header),
+                gguf: Some(header),
+            });
+        }
         let mut tokenizer_config = read_object(path, "special_tokens_map.json")?;
         tokenizer_config.extend(read_object(path, "tokenizer_config.json")?);
         Ok(Self {
             path: path.to_owned(),
+            gguf: None,
             tokenizer_config: tokenizer_config.into(),
             config: read_object(path, "config.json")?.into(),
             generation_config: read_object(path, "generation_config.json")?.into(),

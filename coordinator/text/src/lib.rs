@@ -5,6 +5,7 @@ mod constraint;
 mod conversation;
 mod folder;
 mod formats;
+mod gguf_settings;
 mod grammar;
 mod length;
 mod python_json;
@@ -52,6 +53,7 @@ pub struct TextModel {
 }
 
 impl TextModel {
+    /// Opens the text side of a model's folder or of a GGUF.
     pub fn open(folder: &Path) -> Result<Self> {
         let folder = Folder::open(folder)?;
         let mut vocabulary = Vocabulary::open(&folder)?;

@@ -38,7 +38,7 @@ pub fn run(task: Task, args: Args) -> Result<()> {
         questions.shuffle(&mut ChaCha8Rng::seed_from_u64(0));
         questions.truncate(args.limit);
     }
-    let folder = args.engine.model.folder()?;
+    let folder = args.engine.folder()?;
     let text = TextModel::open(&folder)?;
     let engine = args
         .engine

@@ -138,7 +138,7 @@ pub fn run(mut args: Args) -> Result<()> {
             args.engine.model.model = format!("{} (synthetic)", shape.label());
             shape.folder(&args.engine.model.state_dir())?
         }
-        None => args.engine.model.folder()?,
+        None => args.engine.folder()?,
     };
     let draft = args.engine.draft.unwrap_or(Draft::OFF);
     let engine = args.engine.load_with(&folder, |options| options.draft = draft)?;

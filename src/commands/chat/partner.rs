@@ -38,10 +38,10 @@ struct Loaded {
 impl Partner {
     pub fn load(args: &EngineArgs, settings: &Settings, saves_prefixes: bool) -> Result<Self> {
         let name = match Source::parse(&args.model.model)? {
-            Source::Folder(folder) => folder.canonicalize()?.display().to_string(),
+            Source::Local(path) => path.canonicalize()?.display().to_string(),
             Source::Hub(id) => id.to_string(),
         };
-        let (folder, trial) = (args.model.folder()?, settings.trial_conversation()?);
+        let (folder, trial) = (args.folder()?, settings.trial_conversation()?);
         let model = LocalModel::open(args, &folder, Some(trial), saves_prefixes)?;
         let loaded = Loaded { model, folder, state_dir: args.model.state_dir(), partial: None };
         Ok(Self { name: PartnerName::Local(name), backend: Backend::Local(Box::new(loaded)) })

@@ -18,7 +18,7 @@ pub fn check(source: &Checkpoint, weights: &Weights, findings: &mut Findings) {
     if weights.dense.folder() != source.folder() {
         container(&weights.dense, "the next start with --quant repairs it", findings);
     }
-    match findings.unless_failed(CHECK, source::verify_download(source.folder())) {
+    match findings.unless_failed(CHECK, source::verify_download(source.location())) {
         None => {}
         Some(Some(verdict)) => download(verdict, findings),
         Some(None) if source.manifest().is_some() => {

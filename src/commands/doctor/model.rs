@@ -47,7 +47,7 @@ pub fn check(args: &Args, ceiling: u64, findings: &mut Findings) {
         format!(
             "{} in {}: dense weights of {}, {} experts of {} in all",
             blueprint.family,
-            weights.dense.folder().display(),
+            weights.dense.location().display(),
             DecimalBytes(blueprint.dense_bytes(None)),
             blueprint.catalog.ids().count(),
             DecimalBytes(blueprint.catalog.stored_bytes())
@@ -74,7 +74,7 @@ pub fn check(args: &Args, ceiling: u64, findings: &mut Findings) {
 /// The model's folder, without downloading anything.
 fn downloaded(model: &str) -> Result<Option<PathBuf>> {
     Ok(match Named::parse(model)? {
-        Named::Folder(folder) => Some(folder),
+        Named::Local(path) => Some(path),
         Named::Hub(id) => source::cached_folder(&Hub::from_env()?, &id),
     })
 }

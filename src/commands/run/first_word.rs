@@ -5,7 +5,7 @@
 
 use std::path::Path;
 
-use coli_convert::source;
+use coli_convert::source::{self, Source};
 use coli_hub::Hub;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -28,6 +28,11 @@ impl FirstWord {
         let precedes_quote = matches!(rest, [prompt] if prompt.contains(char::is_whitespace));
         let is_path = path.is_absolute() || PATH_STARTS.iter().any(|start| word.starts_with(start));
         if is_model_folder(path) || is_downloaded(word) || (is_path && !rest.is_empty()) {
+            return Self::Model;
+        }
+        // A short name such as `inkling` is also a word that a question may start with.
+        let is_question = rest.len() > 1 && word.chars().all(char::is_alphabetic);
+        if (coli_gguf::is_gguf(path) || Source::by_name(word).is_some()) && !is_question {
             return Self::Model;
         }
         if word.is_empty() {
@@ -150,6 +155,7 @@ mod tests {
         }
         check(Model, &["owner/name|hi", "a/b|Who are you?", "llama3|Who are you?", "|hi"]);
         check(Model, &["my-model|Who are you?", "/my models/glm|hi", "docs|Who are you?"]);
+        check(Model, &["olmoe|hi", "qwen3.6|Who|are|you?", "owner/name:Q4_K_M|hi"]);
     }
 
     #[test]
@@ -159,6 +165,7 @@ mod tests {
         check(Prompt, &["TCP/IP", "and/or|means", "1/2|+|1/3", "HTTP/2|explained", "12/30/2026"]);
         check(Prompt, &["docs|are|hard", "src/main.rs|does|what?", "UTF-8|is|what?"]);
         check(Prompt, &["https://example.com|What is this?", "step-by-step|guide|to|tea"]);
+        check(Prompt, &["inkling|means|what?"]);
     }
 
     #[test]

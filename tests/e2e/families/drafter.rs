@@ -32,6 +32,12 @@ fn its_logits_match_the_reference() {
     assert!(largest_difference(&logits, &reference()) <= 2e-3);
 }
 
+#[test]
+fn its_logits_match_the_reference_in_a_gguf() {
+    let logits = draft_logits(&open(&fixture("gguf/glm-5.2.gguf"), drafting()), GLM);
+    assert!(largest_difference(&logits, &reference()) <= 2e-3);
+}
+
 /// Rows that were made from guessed states must leave no trace in later drafts.
 #[test]
 fn each_draft_begins_with_the_references_best_token() {

@@ -128,7 +128,8 @@ fn without_forcing_the_trace_has_the_bits_of_the_binary() {
 #[test]
 fn kimi_routes_as_the_reference_and_rounding_moves_no_layer_far() {
     let (name, int8) = ("kimi-k3", tempfile::tempdir().unwrap());
-    coli_convert::convert(fixture(name).to_str().unwrap(), int8.path(), Quant::Int8).unwrap();
+    coli_convert::convert(fixture(name).to_str().unwrap(), int8.path(), Quant::Int8, &|_| Ok(()))
+        .unwrap();
     let exact = trace(name, &fixture(name), true, true);
     assert_eq!((exact.sums.len(), exact.flips), (8, 0));
     // In int8 each dense weight moves by about 0.5% as well, and some seventy matrices lie in a row.

@@ -120,7 +120,9 @@ fn a_model_that_cannot_run_is_refused_before_its_weights_are_fetched() {
     setup.hub.state().files.insert("config.json".into(), config.into());
     setup.coli(&["pull", MODEL]).fails_with(&["llama", "not supported"]);
     setup.hub.state().files.retain(|name, _| name == "config.json");
-    setup.coli(&["pull", MODEL]).fails_with(&["not a GGUF"]);
+    setup
+        .coli(&["pull", MODEL])
+        .fails_with(&["neither config.json with safetensors weights nor a GGUF"]);
     assert_eq!(setup.hub.state().weight_bytes, 0);
 }
 

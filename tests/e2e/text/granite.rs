@@ -10,7 +10,7 @@ use crate::support::{Outcome, fixture};
 fn real_granite_gives_the_reference_prompts_and_tokens() {
     #[allow(deprecated, reason = "the other provider needs cmake to build")]
     let _ = rustls::crypto::ring::default_provider().install_default();
-    let folder = source::resolve("ibm-granite/granite-3.1-1b-a400m-instruct").unwrap();
+    let folder = source::resolve("ibm-granite/granite-3.1-1b-a400m-instruct", &|_| Ok(())).unwrap();
     let (text, sandbox) = (TextModel::open(&folder).unwrap(), Sandbox::new());
     let binary = std::env::var_os("COLI").unwrap_or(env!("CARGO_BIN_EXE_coli").into());
     for line in fs::read_to_string(fixture("granite-1b/chat.jsonl")).unwrap().lines() {

@@ -60,7 +60,7 @@ pub struct State {
     pub resolves: usize,
     /// Resolves that the rate limit refused.
     pub over_limit: usize,
-    /// Body bytes of `.safetensors` files sent so far.
+    /// Body bytes of files of weights sent so far.
     pub weight_bytes: usize,
     pub storage_saw_token: bool,
 }
@@ -246,7 +246,7 @@ fn broken_body(start: Vec<u8>, fault: Fault) -> Body {
 }
 
 fn is_weights(name: &str) -> bool {
-    name.ends_with(".safetensors")
+    name.ends_with(".safetensors") || name.ends_with(".gguf")
 }
 
 fn git_hash(bytes: &[u8]) -> String {

@@ -2,6 +2,7 @@
 
 pub mod checkpoints;
 pub mod fuzz;
+pub mod gguf;
 #[cfg(feature = "hub")]
 pub mod hub;
 

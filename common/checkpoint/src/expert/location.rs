@@ -15,6 +15,8 @@ pub enum ExpertNames {
     Separate { gate: String, up: String, down: String },
     /// Two tensors hold all experts. Gate rows come before up rows, or alternate with them.
     Stacked { gate_up: String, down: String, interleaved: bool },
+    /// Three tensors hold all experts, one for each projection, as in a GGUF.
+    Stacks { gate: String, up: String, down: String },
     /// One tensor of our container holds a record for each expert.
     Records { tensor: String },
 }
@@ -57,6 +59,9 @@ impl ExpertLayer {
     /// One expert's gate, up and down projections in a publisher's tensors, or `None` for records.
     pub fn slices(&self, expert: u32) -> Option<[Slice; 3]> {
         let Self { width, inner, .. } = *self;
+        let stacked = |name: &str, rows, cols| {
+            Slice::new(name, rows, cols).in_stack(expert as usize, self.count as usize)
+        };
         match &self.names {
             ExpertNames::Separate { gate, up, down } => {
                 let slice = |name: &str, rows, cols| {
@@ -69,13 +74,15 @@ impl ExpertLayer {
                 ])
             }
             ExpertNames::Stacked { gate_up, down, interleaved } => {
-                let slice = |name: &str, rows, cols| {
-                    Slice::new(name, rows, cols).in_stack(expert as usize, self.count as usize)
-                };
                 let (up_first, step) = if *interleaved { (1, 2) } else { (inner, 1) };
-                let half = |first| slice(gate_up, 2 * inner, width).select(first, step, inner);
-                Some([half(0), half(up_first), slice(down, width, inner)])
+                let half = |first| stacked(gate_up, 2 * inner, width).select(first, step, inner);
+                Some([half(0), half(up_first), stacked(down, width, inner)])
             }
+            ExpertNames::Stacks { gate, up, down } => Some([
+                stacked(gate, inner, width),
+                stacked(up, inner, width),
+                stacked(down, width, inner),
+            ]),
             ExpertNames::Records { .. } => None,
         }
     }

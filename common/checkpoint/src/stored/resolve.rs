@@ -43,7 +43,9 @@ impl Checkpoint {
         // NVFP4 releases carry these beside each matrix, and nothing reads them.
         let unused = ["input_amax", "original_shape"].into_iter().filter(|_| encoding.has_factor());
         let unused = unused.filter_map(|suffix| self.tensor(&format!("{}.{suffix}", slice.tensor)));
-        let all = tensors.into_array().into_iter().flatten().chain(unused);
+        let of_inputs = encoding.has_factor().then(|| self.beside(&slice.tensor, "input_scale"));
+        let all =
+            tensors.into_array().into_iter().flatten().chain(unused).chain(of_inputs.flatten());
         let whole = Stored {
             encoding,
             rows: slice.shape.0,
@@ -101,7 +103,36 @@ impl Checkpoint {
         [name.to_owned(), Some(format!("{name}_scale_inv")).filter(present).unwrap_or_else(beside)]
     }
 
+    /// The tensor `X.suffix` of the matrix `X.weight`.
+    fn beside(&self, matrix: &str, suffix: &str) -> Option<&Tensor> {
+        self.tensor(&format!("{}.{suffix}", matrix.trim_end_matches(".weight")))
+    }
+
+    /// A GGUF states each tensor's type, and may leave out or add axes of length 1.
+    fn recognise_in_gguf(&self, slice: &Slice) -> Result<Encoded<'_>> {
+        let (name, (rows, cols)) = (&slice.tensor, slice.shape);
+        let (weights, shape) = (self.require(name)?, slice.stacked(rows, cols));
+        if !weights.fits(&shape) {
+            self.shaped(name, &shape)?;
+        }
+        let plain = Evidence::Dtypes { weights: weights.dtype, scales: None };
+        let encoding = weights.blocks.or_else(|| Encoding::recognise(&plain, cols).ok());
+        let encoding = encoding.filter(|encoding| encoding.is_valid(cols));
+        let encoding =
+            encoding.with_context(|| format!("tensor {name} cannot be {}", weights.type_name()))?;
+        let factor = self.beside(name, "scale").filter(|_| encoding.has_factor());
+        let count = slice.stack.map_or(1, |(_, count)| count);
+        ensure!(
+            factor.is_none_or(|factor| factor.dtype == Dtype::F32 && factor.fits(&[count])),
+            "the scale of tensor {name} must be F32 [{count}]"
+        );
+        Ok(Encoded { encoding, tensors: Parts { weights: Some(weights), scales: None, factor } })
+    }
+
     fn recognise(&self, slice: &Slice) -> Result<Encoded<'_>> {
+        if self.is_gguf() {
+            return self.recognise_in_gguf(slice);
+        }
         let (name, (rows, cols)) = (slice.tensor.as_str(), slice.shape);
         let [weight_name, scale_name] = self.tensor_names(name);
         let weights = self.require(&weight_name)?;

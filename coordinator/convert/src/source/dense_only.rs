@@ -11,6 +11,7 @@ use coli_checkpoint::partial::{Index, PartialShard, hash_ranges, ranges_path};
 use coli_checkpoint::{
     Checkpoint, Digest, Extent, Files, MANIFEST_FILE, PREFIX_BYTES, Shard, Stored, record_digest,
 };
+use coli_gguf::KEYS_FILE;
 use coli_host::ensure_space;
 use coli_host::progress::Progress;
 use coli_hub::{cannot_write, incomplete_path};
@@ -18,28 +19,36 @@ use coli_models::Blueprint;
 use rayon::prelude::*;
 
 use super::files::SUPPORT_FILES;
-use super::remote::{Remote, with_connections};
+use super::remote::{Approve, Pending, Remote, with_connections};
 
 const REQUEST_BYTES: u64 = 16 << 20;
 
 /// Downloads into `folder`, going on from wherever an earlier run stopped. Of a finished download,
 /// it keeps the files that match their checksums.
-pub(super) fn fetch(remote: &Remote, folder: &Path) -> Result<()> {
+pub(super) fn fetch(remote: &Remote, folder: &Path, approve: Approve) -> Result<()> {
     let (repo, id) = (&remote.repo, remote.repo.pinned_id());
-    let mut shards = dense_ranges(remote)?;
+    let checkpoint = Arc::new(remote.open()?);
+    let mut shards = dense_ranges(remote, &checkpoint)?;
     let _lock = coli_hub::lock(&folder.join("lock"), id.repo())?;
     keep_sound(&mut shards, folder);
     let mut pending: Vec<_> =
         shards.iter_mut().filter(|(_, shard)| shard.ranges_sha256.is_none()).collect();
 
-    let small = SUPPORT_FILES.into_iter().chain([MANIFEST_FILE]).filter(|name| repo.has(name));
+    let small = SUPPORT_FILES
+        .into_iter()
+        .chain([MANIFEST_FILE])
+        .filter(|name| !checkpoint.is_gguf() && repo.has(name));
     let small_bytes: u64 = small.clone().filter_map(|name| repo.size(name).ok()).sum();
     let range_bytes: u64 = pending.iter().map(|(_, shard)| shard.bytes()).sum();
     let incomplete = |name: &str| incomplete_path(&ranges_path(folder, name));
     let present = pending.iter().filter_map(|(name, _)| incomplete(name).metadata().ok());
     let needed = range_bytes.saturating_sub(present.map(|file| file.len()).sum()) + small_bytes;
     ensure_space(folder, needed, "make room or point HF_HOME at a larger disk")?;
+    approve(&Pending::new(remote, needed))?;
 
+    if checkpoint.is_gguf() {
+        coli_host::write_atomic(&folder.join(KEYS_FILE), &checkpoint.gguf_keys()?)?;
+    }
     let progress = Progress::bytes("downloading dense weights", small_bytes + range_bytes);
     for name in small {
         repo.download_to(name, &folder.join(name), &progress)?;
@@ -84,7 +93,9 @@ fn fetch_ranges(
     path: &Path,
     progress: &Progress,
 ) -> Result<()> {
-    let file = File::options().write(true).create(true).truncate(false).open(path);
+    // A GGUF's name may start with a folder.
+    let file = fs::create_dir_all(path.parent().unwrap_or(path))
+        .and_then(|()| File::options().write(true).create(true).truncate(false).open(path));
     let file = file.with_context(|| cannot_write(path))?;
     // Each request is synced before the next, so only the last can have been torn by a power cut.
     let done = file.metadata()?.len().min(shard.bytes()).saturating_sub(REQUEST_BYTES);
@@ -106,9 +117,11 @@ fn fetch_ranges(
 }
 
 /// Everything but the tensors of routed experts, so that the ranges depend on the commit alone.
-fn dense_ranges(remote: &Remote) -> Result<BTreeMap<String, PartialShard>> {
-    let checkpoint = Arc::new(remote.open()?);
-    let experts = expert_tensors(&checkpoint)?;
+fn dense_ranges(
+    remote: &Remote,
+    checkpoint: &Arc<Checkpoint>,
+) -> Result<BTreeMap<String, PartialShard>> {
+    let experts = expert_tensors(checkpoint)?;
     let dense = checkpoint.tensors().filter(|(_, tensor)| !experts.contains(&tensor.index));
     let files = checkpoint.files();
     let samples = (0..files.len()).flat_map(|file| checkpoint.samples(file));

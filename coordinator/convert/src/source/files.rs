@@ -2,15 +2,19 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use coli_checkpoint::{CONFIG_FILE, INDEX_FILE, MANIFEST_FILE, choose_shards};
+use coli_gguf::{KEYS_FILE, names};
 use coli_hub::Repo;
 
 /// A download runs without this file, so one that lacks it still counts as whole.
 pub(super) const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 
+/// Where the shards of a hub model wait for their turn, in a conversion's folder.
+pub(crate) const STAGING_FOLDER: &str = "coli-shards";
+
 /// What the engine and the text layer read beside the weights, where a model has them.
-pub(crate) const SUPPORT_FILES: [&str; 10] = [
+pub(crate) const SUPPORT_FILES: [&str; 11] = [
     CONFIG_FILE,
     "generation_config.json",
     "tokenizer.json",
@@ -21,6 +25,7 @@ pub(crate) const SUPPORT_FILES: [&str; 10] = [
     TOOL_TEMPLATE,
     "tiktoken.model",
     "encoding/encoding_dsv4.py",
+    KEYS_FILE,
 ];
 
 /// Every file but the shards that a download may hold.
@@ -38,6 +43,30 @@ pub(super) fn shards_in(folder: &Path) -> Vec<String> {
     let entries = folder.read_dir().into_iter().flatten().flatten();
     let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
     names.filter(|name| is_shard(name) && folder.join(name).is_file()).collect()
+}
+
+pub(super) fn has_safetensors(repo: &Repo) -> bool {
+    repo.has(CONFIG_FILE) && repo.files().any(is_shard)
+}
+
+/// The files of the GGUF that the repository's id means, unless it means the safetensors.
+pub(super) fn gguf_parts(repo: &Repo) -> Result<Option<Vec<String>>> {
+    let (id, models) = (repo.pinned_id(), names::models(repo.files()));
+    if id.tag().is_none() && has_safetensors(repo) {
+        return Ok(None);
+    }
+    ensure!(
+        id.tag().is_some() || !models.is_empty(),
+        "{} has neither {CONFIG_FILE} with safetensors weights nor a GGUF; name the publisher's \
+         own repository",
+        id.repo()
+    );
+    let model = names::choose(&models, id.tag());
+    let parts = names::parts(model.with_context(|| format!("cannot use {}", id.repo()))?);
+    for part in &parts {
+        ensure!(repo.has(part), "{} lacks {part}; use another upload", id.repo());
+    }
+    Ok(Some(parts))
 }
 
 /// The shards that a whole copy would open. An index can run to 60 MB, so it is read only if the

@@ -4,10 +4,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use coli_checkpoint::partial::{self, Index, ranges_path};
+use coli_gguf::names;
 use coli_host::progress::Progress;
 use coli_hub::{ModelCache, file_matches};
 use rayon::prelude::*;
 
+use super::cached::REPO_DEPTH;
 use super::files::{shards_in, small_files};
 
 /// What a download's files turned out to be. Links are followed, so each path is the real file's.
@@ -31,8 +33,8 @@ struct Expected {
     is_weights: bool,
 }
 
-/// Reads all of a snapshot in the hub's cache or of a dense-only download. Any other folder gives
-/// `None`.
+/// Reads all of a snapshot or a GGUF in the hub's cache, or of a dense-only download. Any other
+/// path gives `None`.
 pub fn verify_download(folder: &Path) -> Result<Option<Verdict>> {
     let small = small_files().filter(|name| folder.join(name).exists()).map(String::from).collect();
     let (files, repair) = if partial::is_in(folder) {
@@ -46,6 +48,9 @@ pub fn verify_download(folder: &Path) -> Result<Option<Verdict>> {
             is_weights: true,
         }));
         (files, index.repair_command())
+    } else if let Some(InSnapshot { cache, snapshot, name }) = InSnapshot::of_file(folder) {
+        let repair = format!("coli pull {}", cache.id().with_tag(Some(names::stem(&name))));
+        (listed(Some(&cache), snapshot, names::parts(&name), true), repair)
     } else if let Some(cache) = ModelCache::of_snapshot(folder) {
         let mut files = listed(Some(&cache), folder, small, false);
         files.extend(listed(Some(&cache), folder, shards_in(folder), true));
@@ -75,6 +80,23 @@ pub fn verify_download(folder: &Path) -> Result<Option<Verdict>> {
         }
     }
     Ok(Some(verdict))
+}
+
+/// A file of the hub's cache.
+struct InSnapshot<'a> {
+    cache: ModelCache,
+    snapshot: &'a Path,
+    name: String,
+}
+
+impl<'a> InSnapshot<'a> {
+    fn of_file(path: &'a Path) -> Option<Self> {
+        let mut folders = path.is_file().then(|| path.ancestors().skip(1).take(REPO_DEPTH + 1))?;
+        folders.find_map(|snapshot| {
+            let name = path.strip_prefix(snapshot).ok()?.to_str()?.replace('\\', "/");
+            Some(Self { cache: ModelCache::of_snapshot(snapshot)?, snapshot, name })
+        })
+    }
 }
 
 fn listed(

@@ -1,6 +1,6 @@
 //! Checking a checkpoint's tensors against what its family declares.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use coli_checkpoint::expert::ExpertLayer;
 use coli_checkpoint::{CONFIG_FILE, Checkpoint, Stored};
 use rayon::prelude::*;
@@ -25,10 +25,11 @@ impl Blueprint {
         if problems.is_empty() {
             return Ok(());
         }
-        let (folder, missing) = (experts.folder().display(), experts.missing_files());
-        if !missing.is_empty() {
-            bail!("{folder} lacks weight files; download them:\n  {}", missing.join("\n  "));
+        ensure_no_missing_file(experts)?;
+        if experts.is_gguf() {
+            bail!("its tensors do not match its keys; use another upload:{}", list(problems));
         }
+        let folder = experts.folder().display();
         let names = experts.files().iter().map(|file| file.name.as_str());
         let gaps = gaps_in_numbering(names).into_iter().map(|name| format!("there is no {name}"));
         problems.splice(0..0, gaps);
@@ -87,6 +88,16 @@ impl Blueprint {
         problems.sort();
         problems
     }
+}
+
+pub(super) fn ensure_no_missing_file(checkpoint: &Checkpoint) -> Result<()> {
+    let (folder, missing) = (checkpoint.folder().display(), checkpoint.missing_files());
+    ensure!(
+        missing.is_empty(),
+        "{folder} lacks weight files; download them:{}",
+        list(missing.to_vec())
+    );
+    Ok(())
 }
 
 /// colibri's containers have no index, so only their numbers tell which file was left behind.

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use coli_checkpoint::Checkpoint;
+use coli_checkpoint::gguf::decode_blocks;
 use coli_device::Device;
 use coli_host::Buffer;
 use coli_host::progress::Progress;
@@ -10,7 +11,7 @@ use coli_kernels::{Matrix, vector};
 use rayon::prelude::*;
 
 use super::{Blueprint, Stage};
-use crate::inventory::{MatrixPlan, TensorPlan};
+use crate::inventory::{ConstantPlan, MatrixPlan, TensorPlan};
 
 /// A container needs no repacking, so its threads mostly wait, and a drive wants several reads.
 const CONTAINER_READERS: usize = 8;
@@ -50,6 +51,9 @@ impl Blueprint {
         items.sort_by_key(|(range, _)| range.start);
 
         let mut buffer = Buffer::zeroed(stage.arena.bytes())?;
+        for ConstantPlan { bytes, start } in &stage.constants {
+            buffer[*start..][..bytes.len()].copy_from_slice(bytes);
+        }
         let (mut rest, mut end) = (&mut buffer[..], 0);
         let mut tasks = Vec::new();
         for (range, item) in items {
@@ -102,7 +106,15 @@ impl TensorPlan {
                     *wide = i32::from_le_bytes(*narrow).into();
                 }
             }
-            _ => out.copy_from_slice(&bytes),
+            _ => match tensor.blocks {
+                Some(encoding) => decode_blocks(encoding, &bytes, bytemuck::cast_slice_mut(out)),
+                None => out.copy_from_slice(&bytes),
+            },
+        }
+        if self.is_negated_exp {
+            for value in bytemuck::cast_slice_mut::<_, f32>(out) {
+                *value = libm::logf(-*value);
+            }
         }
         Ok(())
     }

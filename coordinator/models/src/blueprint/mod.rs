@@ -6,15 +6,18 @@ mod load;
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use coli_checkpoint::expert::{Catalog, ExpertLayer};
+use coli_checkpoint::gguf::Description;
 use coli_checkpoint::{CONFIG_FILE, Checkpoint};
 use coli_device::{Arena, StateLayout, Workspace};
 use serde_json::Value;
 
 use crate::config::positive;
+use crate::families::gguf::Adapted;
 use crate::families::{self, Model};
-use crate::inventory::{MatrixPlan, TensorPlan};
+use crate::gguf::{Names, reworded};
+use crate::inventory::{ConstantPlan, MatrixPlan, TensorPlan};
 use crate::quant::{Quant, Role};
 use crate::scope::{Claims, Declared, Scope, Sources};
 use crate::transformer::{Dimensions, Transformer};
@@ -34,6 +37,7 @@ pub struct Blueprint {
     pub model: Stage,
     drafter: Option<Stage>,
     drafting: bool,
+    is_gguf: bool,
     workspace: Workspace,
     /// Tensors whose names start with one of these are known and unused.
     skipped: Vec<String>,
@@ -46,11 +50,13 @@ pub struct Stage {
     pub first_layer: usize,
     pub state: Arc<StateLayout>,
     arena: Arena,
+    constants: Vec<ConstantPlan>,
 }
 
 impl Stage {
-    fn new(transformer: Transformer, first_layer: usize, Claims { arena, state }: Claims) -> Self {
-        Self { transformer, first_layer, state: Arc::new(state), arena }
+    fn new(transformer: Transformer, first_layer: usize, claims: Claims) -> Self {
+        let Claims { arena, state, constants } = claims;
+        Self { transformer, first_layer, state: Arc::new(state), arena, constants }
     }
 }
 
@@ -76,10 +82,17 @@ impl Blueprint {
         experts: &Arc<Checkpoint>,
         exact: bool,
     ) -> Result<Self> {
-        let (blueprint, problems) =
-            Self::declare(dense.config(), Some(Sources { dense, experts }), exact)?;
-        blueprint.check(dense, experts, problems)?;
-        Ok(blueprint)
+        let describe = || {
+            let (blueprint, problems) =
+                Self::declare(dense.config(), Some(Sources { dense, experts }), exact)?;
+            blueprint.check(dense, experts, problems).map(|()| blueprint)
+        };
+        if !experts.is_gguf() {
+            return describe();
+        }
+        check::ensure_no_missing_file(experts)?;
+        let shown = experts.location().display();
+        describe().map_err(reworded).with_context(|| format!("cannot run {shown}"))
     }
 
     /// Describes what a config implies, with every matrix taken to be BF16.
@@ -99,10 +112,27 @@ impl Blueprint {
         sources: Option<Sources>,
         exact: bool,
     ) -> Result<(Self, Vec<String>)> {
+        let Some(description) = Description::of(config)? else {
+            return Self::declare_family(config, sources, None, exact);
+        };
+        let Adapted { config, names, skipped } = families::gguf::adapt(description)?;
+        let (mut blueprint, mut problems) =
+            Self::declare_family(&config, sources, Some(&names), exact)?;
+        blueprint.skipped = skipped;
+        problems.extend(names.problems());
+        Ok((blueprint, problems))
+    }
+
+    fn declare_family(
+        config: &Value,
+        sources: Option<Sources>,
+        gguf: Option<&Names>,
+        exact: bool,
+    ) -> Result<(Self, Vec<String>)> {
         let declared = RefCell::new(Declared::default());
         let family = config["model_type"].as_str().unwrap_or_default().to_owned();
         let Model { transformer, drafter, lossy_past } =
-            families::declare(&family, config, &Scope::root(&declared, sources, exact))?;
+            families::declare(&family, config, &Scope::root(&declared, sources, gguf, exact))?;
         let (mut declared, dimensions) = (declared.into_inner(), transformer.dimensions);
         declared.experts.sort_by_key(|layer| layer.layer);
         positive(&[("max_position_embeddings", dimensions.max_context)])?;
@@ -119,6 +149,7 @@ impl Blueprint {
             model,
             drafter: drafter.map(|drafter| Stage::new(drafter, dimensions.layers, declared.draft)),
             drafting: false,
+            is_gguf: gguf.is_some(),
             workspace: declared.workspace,
             skipped: declared.skipped,
         };
@@ -131,7 +162,8 @@ impl Blueprint {
             plan.draft && plan.role == Role::Sensitive && plan.encoding.format().bits() < 8
         };
         self.drafting = drafting && self.drafter.is_some();
-        if self.drafting && self.matrices.iter().any(ruined) {
+        // A GGUF has a scale for every few weights, and no other copy of the layer to turn to.
+        if self.drafting && !self.is_gguf && self.matrices.iter().any(ruined) {
             tracing::warn!(
                 "the draft layer is stored in under 8 bits and would nearly always guess wrong, so it is left out; get its int8 files to use it"
             );

@@ -20,6 +20,8 @@ pub struct Variant {
     pub default_epsilon: f32,
     pub default_theta: f64,
     pub query_key_norm: QueryKeyNorm,
+    /// The rows of queries and keys are so ordered that RoPE pairs neighbours.
+    pub pairs_neighbours: bool,
     /// A bound on queries, keys and values.
     pub clip: Option<f32>,
     pub window: Option<usize>,
@@ -31,6 +33,7 @@ impl Variant {
         default_epsilon: 1e-6,
         default_theta: 10_000.0,
         query_key_norm: QueryKeyNorm::None,
+        pairs_neighbours: false,
         clip: None,
         window: None,
         multipliers: Multipliers {
@@ -92,6 +95,7 @@ pub fn declare<F: Into<FeedForward>>(
         };
         let gqa = GqaVariant {
             rope: rope.clone(),
+            pairs_neighbours: variant.pairs_neighbours,
             q_norm: head_norm("q_norm", shape.heads),
             k_norm: head_norm("k_norm", shape.kv_heads),
             clip: variant.clip.map(f32::abs),

@@ -43,7 +43,8 @@ pub fn declare(json: &Value, root: &Scope) -> Result<Model> {
         down: "output_linear.weight".into(),
         interleaved: false,
     };
-    decoder::declare(json, root, &Variant { multipliers, ..Variant::PLAIN }, |layer, scope| {
+    let variant = Variant { multipliers, pairs_neighbours: root.is_gguf(), ..Variant::PLAIN };
+    decoder::declare(json, root, &variant, |layer, scope| {
         experts.declare(&scope.at("block_sparse_moe"), layer, "router.layer", names.clone())
     })
 }

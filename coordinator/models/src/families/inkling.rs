@@ -123,7 +123,8 @@ impl Config {
         rms_norm(scope, name, width, self.rms_norm_eps.unwrap_or(1e-6))
     }
 
-    /// Gate and up rows alternate in the first tensor. `place` finds a matrix within its tensor.
+    /// Gate and up rows alternate in the first tensor, which a GGUF has as two. `place` finds a
+    /// matrix within its tensor.
     fn mlp(
         &self,
         scope: &Scope,
@@ -132,9 +133,11 @@ impl Config {
         inner: usize,
         place: impl Fn(Slice) -> Slice,
     ) -> Mlp {
-        let half =
-            |first| scope.slice(gate_up, 2 * inner, self.hidden_size).select(first, 2, inner);
-        let slices = [half(0), half(1), scope.slice(down, self.hidden_size, inner)];
+        let half = |first, name| match scope.is_gguf() {
+            true => scope.slice(&format!("{gate_up}.{name}"), inner, self.hidden_size),
+            false => scope.slice(gate_up, 2 * inner, self.hidden_size).select(first, 2, inner),
+        };
+        let slices = [half(0, "gate"), half(1, "up"), scope.slice(down, self.hidden_size, inner)];
         let [gate, up, down] = slices.map(|slice| scope.matrix(place(slice), Role::Bulk));
         Mlp { gate, up, down, activation: Activation::Silu, scale: None }
     }

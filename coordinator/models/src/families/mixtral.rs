@@ -30,7 +30,13 @@ pub fn declare(json: &Value, root: &Scope) -> Result<Model> {
         renormalise: true,
     };
     let window = config.sliding_window;
-    let variant = Variant { default_epsilon: 1e-5, default_theta: 1e6, window, ..Variant::PLAIN };
+    let variant = Variant {
+        default_epsilon: 1e-5,
+        default_theta: 1e6,
+        window,
+        pairs_neighbours: root.is_gguf(),
+        ..Variant::PLAIN
+    };
     decoder::declare(json, root, &variant, |layer, scope| {
         // `transformers` has its own name for this part, which it keeps in some exports.
         let renamed = scope.has("mlp.gate.weight") == Some(true);

@@ -2,6 +2,7 @@
 
 mod decoder;
 mod deepseek_v4;
+pub mod gguf;
 mod glm;
 mod glm5_next;
 mod glm_moe_dsa;

@@ -67,8 +67,9 @@ pub fn declare(json: &Value, root: &Scope) -> Result<Model> {
 
 /// Attention over the groups of tokens whose mean keys rank highest.
 struct IndexedAttention {
-    /// This gives the indexer's queries, and then its one key.
+    /// This gives the indexer's queries, and then its one key unless `index_key_proj` does.
     index_proj: Weight,
+    index_key_proj: Option<Weight>,
     index_q_norm: Norm,
     index_keys: PooledCache,
     rope: Rope,
@@ -89,7 +90,8 @@ impl IndexedAttention {
             heads.is_multiple_of(kv_heads) && qwen.rope.width() <= width,
             "config.json's query heads are no multiple of its key heads, or its indexer_head_dim is too narrow for RoPE"
         );
-        let (rows, hidden) = ((index_heads + 1) * width, qwen.base.hidden_size);
+        let project =
+            |name, heads| scope.linear(name, heads * width, qwen.base.hidden_size, Role::Sensitive);
         let index_q_norm = qwen.norm(&scope, "q_layernorm", width);
         let shape = PoolShape { group, width, overlapping: false };
         let mut index_keys = PooledCache::new(&scope, shape, KvLayout::Keys, None);
@@ -101,8 +103,13 @@ impl IndexedAttention {
         let (key, value) = (0..head_dim, head_dim..2 * head_dim);
         let attention = SparseAttention { heads, kv_heads, key, value, scale, sinks: None };
         scope.workspace(Workspace::of_sparse_attention(&attention));
+        let (index_proj, index_key_proj) = match scope.is_gguf() {
+            true => (project("q_proj", index_heads), Some(project("k_proj", 1))),
+            false => (project("index_qk_proj", index_heads + 1), None),
+        };
         Ok(Self {
-            index_proj: scope.linear("index_qk_proj", rows, hidden, Role::Sensitive),
+            index_proj,
+            index_key_proj,
             index_q_norm,
             rope: qwen.rope.clone(),
             top_k: TopK { keys: index_keys.cache, group, budget, drops_tail: false },
@@ -119,7 +126,10 @@ impl Attend for IndexedAttention {
         let entries = device.concat(&[&qkv.keys, &qkv.values], self.attention.kv_heads);
         device.kv_append(self.cache, ctx.batch, &entries);
 
-        let projected = device.linear(&self.index_proj, x);
+        let mut projected = device.linear(&self.index_proj, x);
+        if let Some(key_proj) = &self.index_key_proj {
+            projected = device.concat(&[&projected, &device.linear(key_proj, x)], 1);
+        }
         let key = projected.width() - head_dim..projected.width();
         self.index_keys.append(ctx, &device.select_columns(&projected, 1, key.clone()), None);
         let selection = self.top_k.trivial(ctx.batch).unwrap_or_else(|| {

@@ -72,6 +72,8 @@ impl Attend for Attention {
 /// What sets one family's GQA apart.
 pub struct GqaVariant {
     pub rope: Rope,
+    /// RoPE pairs each value with its neighbour, and not with one of the other half.
+    pub pairs_neighbours: bool,
     pub q_norm: Option<Norm>,
     pub k_norm: Option<Norm>,
     /// A bound on queries, keys and values.
@@ -131,7 +133,7 @@ impl<A> Gqa<A> {
 impl<A: Attend> Mixer for Gqa<A> {
     fn forward(&self, ctx: &mut Context, x: &Tensor) -> Tensor {
         let (device, AttentionShape { heads, head_dim, .. }) = (ctx.device, self.shape);
-        let GqaVariant { rope, q_norm, k_norm, clip, gated } = &self.variant;
+        let GqaVariant { rope, pairs_neighbours, q_norm, k_norm, clip, gated } = &self.variant;
         let [queries, keys, values] =
             device.linears([&self.q_proj.weight, &self.k_proj.weight, &self.v_proj.weight], x);
         let mut queries = self.q_proj.add_bias(device, queries);
@@ -149,8 +151,12 @@ impl<A: Attend> Mixer for Gqa<A> {
             }
         }
         let angles = ctx.angles(rope);
-        device.rope(Rotation::Halves { head_dim }, &angles, &mut queries);
-        device.rope(Rotation::Halves { head_dim }, &angles, &mut keys);
+        let rotation = match pairs_neighbours {
+            true => Rotation::FirstPairs { head_dim },
+            false => Rotation::Halves { head_dim },
+        };
+        device.rope(rotation, &angles, &mut queries);
+        device.rope(rotation, &angles, &mut keys);
 
         let mut attended = self.core.attend(ctx, x, Qkv { queries, keys, values });
         gates.iter().for_each(|gates| device.gate(Gate::Sigmoid, &mut attended, gates));

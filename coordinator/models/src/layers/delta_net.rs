@@ -69,6 +69,9 @@ pub struct DeltaNet {
     beta_proj: Weight,
     decay_proj: Weight,
     conv: Conv1d,
+    /// How often the key heads are repeated. A GGUF orders the value heads so that they take
+    /// turns at the key heads, where the publisher gives each key head a run of them.
+    key_repeats: usize,
     rule: GatedDeltaRule,
     out_proj: Weight,
 }
@@ -88,13 +91,20 @@ impl DeltaNet {
         let [rates, bias] = ["A_log", "dt_bias"].map(|name| scope.vector(name, &[heads]));
         let decay = Decay { rates, bias, lower_bound: None };
         let norm = rms_norm(scope, "norm", shape.value_dim, epsilon);
+        let key_repeats = if scope.is_gguf() { heads / shape.key_heads.max(1) } else { 1 };
+        let repeated = DeltaShape { key_heads: shape.key_heads * key_repeats, ..shape };
+        ensure!(
+            !scope.is_gguf() || repeated.key_heads == heads,
+            "config.json's value heads are no multiple of its key heads"
+        );
         Ok(Self {
             qkv_proj: scope.linear("in_proj_qkv", channels, hidden, Role::Bulk),
             gate_proj: scope.linear("in_proj_z", shape.value_width(), hidden, Role::Bulk),
             beta_proj: scope.linear("in_proj_b", heads, hidden, Role::Sensitive),
             decay_proj: scope.linear("in_proj_a", heads, hidden, Role::Sensitive),
             conv: conv1d(scope, "conv1d", channels, conv),
-            rule: GatedDeltaRule::new(scope, shape, decay, norm, gate)?,
+            key_repeats,
+            rule: GatedDeltaRule::new(scope, repeated, decay, norm, gate)?,
             out_proj: scope.linear("out_proj", hidden, shape.value_width(), Role::Bulk),
         })
     }
@@ -102,13 +112,17 @@ impl DeltaNet {
 
 impl Mixer for DeltaNet {
     fn forward(&self, ctx: &mut Context, x: &Tensor) -> Tensor {
-        let (device, width) = (ctx.device, self.rule.rule.shape.key_width());
+        let (device, width) = (ctx.device, self.rule.rule.shape.key_width() / self.key_repeats);
         let [mut qkv, gates, beta_logits, decay_logits] =
             device.linears([&self.qkv_proj, &self.gate_proj, &self.beta_proj, &self.decay_proj], x);
         device.conv1d(&self.conv, ctx.batch, &mut qkv);
         let [queries, keys, values] = [0..width, width..2 * width, 2 * width..qkv.width()]
             .map(|columns| device.select_columns(&qkv, 1, columns));
         drop(qkv);
+        let [queries, keys] = [queries, keys].map(|heads| match self.key_repeats {
+            1 => heads,
+            repeats => device.concat(&vec![&heads; repeats], 1),
+        });
         let input = DeltaInput { queries, keys, values, decay_logits, beta_logits };
         device.linear(&self.out_proj, &self.rule.forward(ctx, input, &gates))
     }

@@ -67,6 +67,12 @@ impl Mla {
                 move |head| kv_up.clone().select(head * (key_dim + value_dim) + first, 1, rows);
             (0..heads).map(own)
         };
+        // A GGUF has the two parts apart, with the keys' part transposed already.
+        let is_split = scope.is_gguf() && scope.has("kv_b_proj.weight") == Some(false);
+        let stack = |name, rows, cols| {
+            let own = |head| scope.slice(name, rows, cols).in_stack(head, heads);
+            (0..heads).map(|head| scope.matrix(own(head), Role::Sensitive)).collect()
+        };
         let MlaVariant { epsilon, rope, gated, sparsity } = variant;
         let mla = Self {
             q_down: scope.linear("q_a_proj", q_rank, hidden, Role::Sensitive),
@@ -86,12 +92,18 @@ impl Mla {
                     scale: 1.0 / (q_dim as f32).sqrt(),
                     sinks: None,
                 },
-                key_up: of_heads(0, key_dim)
-                    .map(|keys| scope.transposed(keys, Role::Sensitive))
-                    .collect(),
-                value_up: of_heads(key_dim, value_dim)
-                    .map(|values| scope.matrix(values, Role::Sensitive))
-                    .collect(),
+                key_up: match is_split {
+                    true => stack("k_b_proj.weight", rank, key_dim),
+                    false => of_heads(0, key_dim)
+                        .map(|keys| scope.transposed(keys, Role::Sensitive))
+                        .collect(),
+                },
+                value_up: match is_split {
+                    true => stack("v_b_proj.weight", value_dim, rank),
+                    false => of_heads(key_dim, value_dim)
+                        .map(|values| scope.matrix(values, Role::Sensitive))
+                        .collect(),
+                },
             },
             gate: gated.then(|| scope.linear("g_proj", heads * value_dim, hidden, Role::Bulk)),
             o_proj: scope.linear("o_proj", hidden, heads * value_dim, Role::Bulk),

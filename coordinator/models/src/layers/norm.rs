@@ -9,9 +9,9 @@ pub fn rms_norm(scope: &Scope, name: &str, width: usize, epsilon: f32) -> Norm {
     Norm { weight: Some(scope.at(name).vector("weight", &[width])), ..Norm::rms(width, epsilon) }
 }
 
-/// RMSNorm that stores one less than its weight, as Gemma's and Qwen's do.
+/// RMSNorm that stores one less than its weight, as Gemma's and Qwen's do outside a GGUF.
 pub fn zero_centred_norm(scope: &Scope, name: &str, width: usize, epsilon: f32) -> Norm {
-    Norm { plus_one: true, ..rms_norm(scope, name, width, epsilon) }
+    Norm { plus_one: !scope.is_gguf(), ..rms_norm(scope, name, width, epsilon) }
 }
 
 pub fn layer_norm(scope: &Scope, name: &str, width: usize, epsilon: f32) -> Norm {

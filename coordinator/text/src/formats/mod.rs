@@ -49,12 +49,21 @@ impl Format {
     /// `vocabulary` of the role markers that are not among its tokens.
     pub fn open(folder: &Folder, vocabulary: &mut Vocabulary) -> Result<Self> {
         let path = folder.path.display();
+        let unavailable = |reason: String| {
+            let remedy = match folder.path.is_file() {
+                true => "use an upload that has a template",
+                false => "put a chat_template.jinja in that folder",
+            };
+            Renderer::Unavailable(format!(
+                "{reason}; continue plain text with `coli run --raw` or /v1/completions, or {remedy}"
+            ))
+        };
         let (mut renderer, syntax) = match (folder.model_type(), jinja::Sources::find(folder)?) {
             ("kimi_k3", _) => (Renderer::Kimi, &syntax::kimi::SYNTAX),
             (_, Some(sources)) => {
                 let renderer = match jinja::Template::new(&sources, folder) {
                     Ok(template) => Renderer::Jinja(Box::new(template)),
-                    Err(error) => Renderer::Unavailable(format!(
+                    Err(error) => unavailable(format!(
                         "the chat template in {path} is not valid Jinja ({error})"
                     )),
                 };
@@ -67,7 +76,7 @@ impl Format {
             }
             (_, None) => {
                 let reason = format!("the model in {path} has no chat template");
-                (Renderer::Unavailable(reason), &syntax::PLAIN)
+                (unavailable(reason), &syntax::PLAIN)
             }
         };
         let mut end_of_turn = None;
@@ -97,10 +106,7 @@ impl Format {
             Renderer::Glm => glm::render(conversation, vocabulary),
             Renderer::DeepSeek(encoder) => encoder.render(conversation, vocabulary)?,
             Renderer::Kimi => return kimi::render(conversation, vocabulary, context),
-            Renderer::Unavailable(reason) => bail!(
-                "{reason}; continue plain text with `coli run --raw` or /v1/completions, or put a \
-                 chat_template.jinja in that folder"
-            ),
+            Renderer::Unavailable(reason) => bail!("{reason}"),
         };
         encode(text, conversation, vocabulary, self.syntax, context)
     }

@@ -1,6 +1,7 @@
 //! Small model folders with each family's markers, and the tests that use them.
 
 mod constraints;
+mod gguf;
 mod prompts;
 mod replies;
 mod schemas;

@@ -7,6 +7,8 @@
 
 pub(crate) mod byte_alphabet;
 mod encode;
+mod gguf;
+mod splitting;
 mod tiktoken;
 
 use std::borrow::Cow;
@@ -53,6 +55,13 @@ pub(super) struct Vocabulary {
 
 impl Vocabulary {
     pub fn open(folder: &Folder) -> Result<Self> {
+        if let Some(header) = &folder.gguf {
+            let read = || {
+                let (tokenizer, size) = gguf::read(header)?;
+                anyhow::Ok(Self { size, ..Self::new(tokenizer)? })
+            };
+            return read().with_context(|| format!("cannot use {}", folder.path.display()));
+        }
         let (json, ranks) =
             (folder.path.join("tokenizer.json"), folder.path.join("tiktoken.model"));
         let (path, tokenizer) = if json.exists() {

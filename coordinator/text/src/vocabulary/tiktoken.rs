@@ -8,12 +8,10 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use rayon::prelude::*;
 use serde_json::Value;
 use tokenizers::models::bpe::{BPE, Vocab};
-use tokenizers::pre_tokenizers::byte_level::ByteLevel;
-use tokenizers::pre_tokenizers::sequence::Sequence;
-use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
-use tokenizers::{AddedToken, SplitDelimiterBehavior, Tokenizer};
+use tokenizers::{AddedToken, Tokenizer};
 
 use super::byte_alphabet;
+use super::splitting::Splitting;
 
 /// This many special ids follow the ranks.
 const SPECIAL_IDS: u32 = 256;
@@ -58,33 +56,12 @@ fn build(ranks: &HashMap<Vec<u8>, u32>, settings: &Value) -> tokenizers::Result<
     let model = BPE::builder().vocab_and_merges(vocab, merges.collect()).ignore_merges(true);
 
     let mut tokenizer = Tokenizer::new(model.build()?);
-    let pattern = SplitPattern::Regex(split_pattern());
-    let words = Split::new(pattern, SplitDelimiterBehavior::Isolated, false)?;
-    let bytes = ByteLevel::new(false, false, false);
-    tokenizer.with_pre_tokenizer(Some(Sequence::new(vec![words.into(), bytes.into()])));
+    // The download has its pattern only in Python code.
+    Splitting::kimi().apply_to(&mut tokenizer)?;
     let first = ranks.len() as u32;
     tokenizer.add_special_tokens((first..first + SPECIAL_IDS).map(|id| {
         let name = settings["added_tokens_decoder"][id.to_string()]["content"].as_str();
         AddedToken::from(name.map_or_else(|| format!("<|reserved_token_{id}|>"), Into::into), true)
     }))?;
     Ok(tokenizer)
-}
-
-/// The pattern that cuts text into words. The download has it only in Python code.
-fn split_pattern() -> String {
-    let upper = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]";
-    let lower = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]";
-    let lead = r"[^\r\n\p{L}\p{N}]?";
-    let contraction = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?";
-    [
-        r"[\p{Han}]+",
-        &format!("{lead}{upper}*{lower}+{contraction}"),
-        &format!("{lead}{upper}+{lower}*{contraction}"),
-        r"\p{N}{1,3}",
-        r" ?[^\s\p{L}\p{N}]+[\r\n]*",
-        r"\s*[\r\n]+",
-        r"\s+(?!\S)",
-        r"\s+",
-    ]
-    .join("|")
 }

@@ -1,0 +1,17 @@
+//! The names by which well-known models go, which are also those of `plan`'s shapes.
+
+const SHORT_NAMES: [(&str, &str); 8] = [
+    ("deepseek-v4-flash", "deepseek-ai/DeepSeek-V4-Flash-0731"),
+    ("glm-5.2", "mastouri/GLM-5.2-colibri-int4-g64-with-int8-mtp"),
+    ("glm-5.3-flash", "zai-org/GLM-5.3-Flash"),
+    ("inkling", "thinkingmachines/Inkling-NVFP4"),
+    ("kimi-k3", "moonshotai/Kimi-K3"),
+    ("olmoe", "allenai/OLMoE-1B-7B-0125-Instruct"),
+    ("qwen3.6", "Qwen/Qwen3.6-35B-A3B"),
+    ("qwen3.8-flash-next", "Qwen/Qwen3.8-Flash-Next-FP8"),
+];
+
+/// The hub id that a short name stands for.
+pub(super) fn expand(name: &str) -> Option<&'static str> {
+    SHORT_NAMES.iter().find(|(short, _)| short.eq_ignore_ascii_case(name)).map(|(_, id)| *id)
+}

@@ -1,0 +1,80 @@
+//! A GGUF on this machine, under each of its names and in every command.
+
+use std::fs;
+
+use super::{GRANITE, chatty_granite, load};
+use crate::cluster::harness::Lan;
+use crate::support::{Outcome, Sandbox, fixture};
+
+#[test]
+fn any_part_of_a_split_set_or_its_folder_names_the_model() {
+    let sandbox = Sandbox::new();
+    let parts = load(GRANITE).split("set/Q4/tiny", 9);
+    let paths: Vec<_> = parts.iter().map(|(name, bytes)| sandbox.save(name, bytes)).collect();
+    sandbox.save("set/mmproj-F16.gguf", b"");
+    sandbox.save("set/config.json", b"{}");
+    for model in [&paths[0], &paths[2], &sandbox.path("set/Q4"), &sandbox.path("set")] {
+        sandbox.assert_is_granite(model, &["--cap", "1"]);
+    }
+    sandbox.save("set/Q8/other.gguf", b"");
+    sandbox.coli(["info", "set"]).fails_with(&["holds 2 GGUF models", "Q8/other.gguf"]);
+}
+
+#[test]
+fn it_chats_as_the_publishers_folder_does_and_needs_no_other_file() {
+    let sandbox = Sandbox::new();
+    let expected = sandbox.answer(sandbox.copy(&["granitemoe", "tiny-chat"], "folder"), &[]);
+    sandbox.save("tiny.gguf", &chatty_granite().bytes());
+    assert_eq!(sandbox.answer("tiny.gguf", &[]), expected);
+
+    sandbox.coli("convert --quant int8 --repo tiny.gguf --model out".split(' ')).succeeds();
+    let quantised = sandbox.answer("tiny.gguf", &["--quant", "int8"]);
+    fs::remove_file(sandbox.path("tiny.gguf")).unwrap();
+    assert_eq!(sandbox.answer("out", &[]), quantised);
+}
+
+#[test]
+fn info_plan_and_doctor_describe_it() {
+    let (sandbox, model) = (Sandbox::new(), fixture("gguf/deepseek-v4-flash.gguf"));
+    let info = sandbox.coli(["info", "--json"]).arg(&model).json();
+    assert_eq!(info["family"], "deepseek_v4");
+    // Four layers have six experts of three matrices, in blocks of 17 bytes for 32 weights.
+    assert_eq!(info["expert_bytes"], 4 * 6 * 3 * 64 * 160 / 32 * 17);
+    let plan = sandbox.coli(["plan", "--json"]).arg(&model).json();
+    assert_eq!(plan["disk"]["model"], model.metadata().unwrap().len());
+
+    sandbox.save("tiny.gguf", &chatty_granite().bytes());
+    let report = sandbox.coli(["doctor", "--deep", "--model", "tiny.gguf"]).succeeds().stdout;
+    assert!(report.contains("granitemoe in tiny.gguf") && report.contains("it loads"), "{report}");
+}
+
+#[test]
+fn a_mirror_may_hold_the_file_or_staged_experts() {
+    let (sandbox, model) = (Sandbox::new(), fixture(GRANITE));
+    let mirror = |action, folder| {
+        let mut command = sandbox.coli(["mirror", action, "--json", "--reserve-gib", "0"]);
+        command.args(["--mirror", folder, "--model"]).arg(&model).json()
+    };
+    sandbox.save("whole/granitemoe.gguf", &fs::read(&model).unwrap());
+    mirror("stage", "staged");
+    for folder in ["whole", "staged"] {
+        assert_eq!(mirror("verify", folder)["experts"], 16);
+        sandbox.assert_is_granite(&model, &["--cap", "0", "--mirror", folder]);
+    }
+}
+
+#[test]
+fn workers_get_experts_from_the_coordinator_or_from_some_of_the_parts() {
+    let sandbox = Sandbox::new();
+    let parts = load(GRANITE).split("tiny", 11);
+    let folder = sandbox.copy(&["granitemoe"], "whole");
+    fs::remove_file(folder.join("model.safetensors")).unwrap();
+    parts.iter().for_each(|(name, bytes)| drop(sandbox.save(&format!("whole/{name}"), bytes)));
+    let part = sandbox.save(&format!("some/{}", parts[1].0), &parts[1].1);
+
+    let lan = Lan::new(folder);
+    let coordinator = lan.coordinator(2, &[]);
+    let _bare = lan.start(&mut coordinator.worker("bare"));
+    let _stocked = lan.start(coordinator.worker("stocked").arg("--model").arg(part));
+    assert_eq!(coordinator.gives_the_same_logits()["remote_share"], 1.0);
+}
