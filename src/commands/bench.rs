@@ -1,8 +1,11 @@
 //! `coli bench`
 
 mod disk;
+mod feeder;
 mod machine;
 mod quiz;
+mod report;
+mod scaling;
 mod speed;
 
 use anyhow::Result;
@@ -22,6 +25,10 @@ enum Benchmark {
     Disk(disk::Args),
     /// Time memory, arithmetic and the expert kernels alone
     Machine(machine::Args),
+    /// Describe this machine and its speed as Markdown, for a bug report
+    Report(Box<report::Args>),
+    /// Simulate a step on more cores than this machine has
+    Scaling(Box<scaling::Args>),
     /// Score sentence endings from HellaSwag
     Hellaswag(Box<quiz::Args>),
     /// Score science questions from ARC-Challenge
@@ -36,6 +43,8 @@ pub fn run(args: Args) -> Result<()> {
         Benchmark::Speed(args) => speed::run(*args),
         Benchmark::Disk(args) => disk::run(args),
         Benchmark::Machine(args) => machine::run(args),
+        Benchmark::Report(args) => report::run(*args),
+        Benchmark::Scaling(args) => scaling::run(*args),
         Benchmark::Hellaswag(args) => quiz::run(Task::Hellaswag, *args),
         Benchmark::ArcChallenge(args) => quiz::run(Task::ArcChallenge, *args),
         Benchmark::Mmlu(args) => quiz::run(Task::Mmlu, *args),

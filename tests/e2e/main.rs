@@ -1,6 +1,7 @@
 //! Tests of the `coli` binary, as its users run it.
 
 mod bad_input;
+mod bench;
 mod cluster;
 mod convert;
 mod families;

@@ -96,26 +96,26 @@ impl KvCache {
         self.pages.last().filter(|_| !self.len.is_multiple_of(PAGE))
     }
 
-    /// Appends one entry: each head's values in turn.
-    pub fn push(&mut self, entry: &[f32]) {
-        let (shape, slot) = (self.shape, self.len % PAGE);
-        assert_eq!(entry.len(), shape.heads * shape.width);
-        if slot == 0 {
-            self.pages.push(Arc::new(Page::zeroed(shape.page_bytes())));
-        }
-        let page = Arc::make_mut(&mut self.pages[self.len / PAGE - self.first_page]);
-        let entry_bytes = shape.entry_bytes();
-        for (values, head) in entry.chunks(shape.width).zip(page.chunks_mut(PAGE * entry_bytes)) {
-            match shape.layout {
-                KvLayout::Values => shape.element.encode(values, &mut head[slot * entry_bytes..]),
-                KvLayout::Keys => shape.element.encode_lane(
-                    values,
-                    slot % PANEL,
-                    &mut head[slot / PANEL * PANEL * entry_bytes..],
-                ),
-            }
-        }
-        self.len += 1;
+    /// Appends entries, each of which has every head's values in turn.
+    pub fn push(&mut self, entries: &[f32]) {
+        self.grow(entries).for_each(HeadWrite::run);
+    }
+
+    /// As [`Self::push`], but the caller must run the writes, which it may do on any threads.
+    pub fn grow<'a>(&'a mut self, entries: &'a [f32]) -> impl Iterator<Item = HeadWrite<'a>> {
+        let (shape, start, stride) = (self.shape, self.len, self.shape.heads * self.shape.width);
+        assert!(entries.len().is_multiple_of(stride));
+        self.len += entries.len() / stride;
+        let (end, fresh) = (self.len, || Arc::new(Page::zeroed(shape.page_bytes())));
+        self.pages.resize_with(end.div_ceil(PAGE) - self.first_page, fresh);
+        let pages = (start / PAGE..).zip(&mut self.pages[start / PAGE - self.first_page..]);
+        pages.filter(move |_| end > start).flat_map(move |(index, page)| {
+            let own = start.max(index * PAGE)..end.min((index + 1) * PAGE);
+            let entries = &entries[(own.start - start) * stride..(own.end - start) * stride];
+            let heads = Arc::make_mut(page).chunks_mut(PAGE * shape.entry_bytes()).enumerate();
+            let first_slot = own.start % PAGE;
+            heads.map(move |(head, out)| HeadWrite { shape, head, first_slot, entries, out })
+        })
     }
 
     /// One head's bytes in the page of `entry`, and the distance to the same in the next page.
@@ -217,37 +217,74 @@ impl KvCache {
         self.first_page = first;
     }
 
-    pub(crate) fn write_to(&self, out: &mut impl Write) -> std::io::Result<()> {
+    /// The pages of which a copy at a length of `tokens` lacks something.
+    pub(crate) fn pages_since(&self, tokens: usize) -> Range<usize> {
+        let kept = self.shape.kept_pages(self.len);
+        kept.start.max(tokens / self.shape.tokens_per_entry / PAGE)..kept.end
+    }
+
+    pub(crate) fn write_since(&self, tokens: usize, out: &mut impl Write) -> std::io::Result<()> {
         out.write_all(&(self.len as u64).to_le_bytes())?;
         // A cache that was cut still has the later entries in its last page, and they may be another
         // request's. Zeros take their place.
-        let (mut padded, zeros) = (self.clone(), vec![0.0; self.shape.heads * self.shape.width]);
-        while !padded.len.is_multiple_of(PAGE) {
-            padded.push(&zeros);
-        }
-        let kept = self.shape.kept_pages(self.len);
-        padded.pages[kept.start - self.first_page..].iter().try_for_each(|page| out.write_all(page))
+        let mut padded = self.clone();
+        padded.push_zeros(self.len.next_multiple_of(PAGE) - self.len);
+        let first = self.pages_since(tokens).start - self.first_page;
+        padded.pages[first..].iter().try_for_each(|page| out.write_all(page))
     }
 
-    pub(crate) fn read_from(
-        shape: KvShape,
+    pub(crate) fn push_zeros(&mut self, entries: usize) {
+        let zeros = vec![0.0; self.shape.heads * self.shape.width];
+        (0..entries).for_each(|_| self.push(&zeros));
+    }
+
+    /// Grows from `before` tokens to `tokens`, by what [`Self::write_since`] wrote.
+    pub(crate) fn read_more(
+        &mut self,
+        before: usize,
         tokens: usize,
         input: &mut impl Read,
-    ) -> anyhow::Result<Self> {
-        let len = tokens / shape.tokens_per_entry;
+    ) -> anyhow::Result<()> {
+        self.len = tokens / self.shape.tokens_per_entry;
         let count = read_count(input)?;
-        anyhow::ensure!(count == len as u64, "a KV cache's length contradicts the tokens");
-        let kept = shape.kept_pages(len);
-        let read_page = |_| {
-            let mut page = Page::zeroed(shape.page_bytes());
-            input.read_exact(&mut page).map(|()| Arc::new(page))
-        };
-        Ok(Self {
-            shape,
-            len,
-            first_page: kept.start,
-            pages: kept.map(read_page).collect::<Result<_, _>>()?,
-        })
+        anyhow::ensure!(count == self.len as u64, "a KV cache's length contradicts the tokens");
+        let (first, new) = (self.shape.kept_pages(self.len).start, self.pages_since(before));
+        self.pages.truncate(new.start - self.first_page);
+        self.pages.drain(..self.pages.len().min(first - self.first_page));
+        self.first_page = first;
+        for _ in new {
+            let mut page = Page::zeroed(self.shape.page_bytes());
+            input.read_exact(&mut page)?;
+            self.pages.push(Arc::new(page));
+        }
+        Ok(())
+    }
+}
+
+/// One head's part of some new entries that lie in one page.
+pub(crate) struct HeadWrite<'a> {
+    shape: KvShape,
+    head: usize,
+    first_slot: usize,
+    entries: &'a [f32],
+    out: &'a mut [u8],
+}
+
+impl HeadWrite<'_> {
+    pub fn run(self) {
+        let Self { shape, head, first_slot, entries, out } = self;
+        let entry_bytes = shape.entry_bytes();
+        for (slot, entry) in (first_slot..).zip(entries.chunks(shape.heads * shape.width)) {
+            let values = &entry[head * shape.width..][..shape.width];
+            match shape.layout {
+                KvLayout::Values => shape.element.encode(values, &mut out[slot * entry_bytes..]),
+                KvLayout::Keys => shape.element.encode_lane(
+                    values,
+                    slot % PANEL,
+                    &mut out[slot / PANEL * PANEL * entry_bytes..],
+                ),
+            }
+        }
     }
 }
 

@@ -141,12 +141,28 @@ impl Sequence {
         self.kv_caches.iter_mut().for_each(KvCache::forget_past_window);
     }
 
-    /// The token count and ids, each KV cache's length and pages, then the recurrent states; all
-    /// little-endian. The file around it supplies version and checksum.
-    pub fn write_to(&self, out: &mut impl Write) -> std::io::Result<()> {
+    /// Adds tokens whose KV entries are zeros, so that a benchmark can start at any depth at once.
+    pub fn push_blanks(&mut self, count: usize) {
+        self.tokens.resize(self.tokens.len() + count, 0);
+        for cache in &mut self.kv_caches {
+            cache.push_zeros(self.tokens.len() / cache.shape().tokens_per_entry - cache.len());
+        }
+        self.end_step();
+    }
+
+    /// The bytes of the pages and states that [`Self::write_since`] writes.
+    pub fn bytes_since(&self, tokens: usize) -> u64 {
+        let pages = |cache: &KvCache| cache.pages_since(tokens).len() * cache.shape().page_bytes();
+        self.layout.bytes(0) + self.kv_caches.iter().map(pages).sum::<usize>() as u64
+    }
+
+    /// Writes what a copy of the first `tokens` tokens lacks: the token count and the new ids, each
+    /// KV cache's length and changed pages, then the recurrent states; all little-endian. The file
+    /// around it supplies version and checksum.
+    pub fn write_since(&self, tokens: usize, out: &mut impl Write) -> std::io::Result<()> {
         out.write_all(&(self.tokens.len() as u64).to_le_bytes())?;
-        out.write_all(bytemuck::cast_slice(&self.tokens))?;
-        self.kv_caches.iter().try_for_each(|cache| cache.write_to(out))?;
+        out.write_all(bytemuck::cast_slice(&self.tokens[tokens..]))?;
+        self.kv_caches.iter().try_for_each(|cache| cache.write_since(tokens, out))?;
         self.recurrent.iter().zip(&self.layout.recurrent).try_for_each(
             |(page, values)| match page {
                 Some(page) => out.write_all(page),
@@ -155,26 +171,19 @@ impl Sequence {
         )
     }
 
-    pub fn read_from(
-        layout: Arc<StateLayout>,
-        context: usize,
-        input: &mut impl Read,
-    ) -> Result<Self> {
-        let count = read_count(input)?;
+    /// Grows by what [`Self::write_since`] wrote for a copy of this length.
+    pub fn read_more(mut self, context: usize, input: &mut impl Read) -> Result<Self> {
+        let (before, count) = (self.tokens.len(), read_count(input)?);
         ensure!(count <= context as u64, "its {count} tokens exceed the context of {context}");
-        let mut tokens = vec![0_u32; count as usize];
-        input.read_exact(bytemuck::cast_slice_mut(&mut tokens))?;
-        let kv_caches = layout
-            .kv_caches
-            .iter()
-            .map(|&shape| KvCache::read_from(shape, tokens.len(), input))
-            .collect::<Result<_>>()?;
-        let mut sequence = Self { tokens, kv_caches, ..Self::new(layout) };
-        for index in 0..sequence.recurrent.len() {
-            input.read_exact(bytemuck::cast_slice_mut(
-                sequence.recurrent_state(RecurrentId(index)),
-            ))?;
+        ensure!(count >= before as u64, "its {count} tokens are fewer than the {before} before");
+        self.tokens.resize(count as usize, 0);
+        input.read_exact(bytemuck::cast_slice_mut(&mut self.tokens[before..]))?;
+        for cache in &mut self.kv_caches {
+            cache.read_more(before, self.tokens.len(), input)?;
         }
-        Ok(sequence)
+        for index in 0..self.recurrent.len() {
+            input.read_exact(bytemuck::cast_slice_mut(self.recurrent_state(RecurrentId(index))))?;
+        }
+        Ok(self)
     }
 }

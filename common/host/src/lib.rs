@@ -13,6 +13,8 @@ pub mod json;
 mod memory;
 #[allow(unsafe_code)]
 mod pages;
+#[allow(unsafe_code)]
+mod placement;
 pub mod progress;
 #[cfg_attr(windows, allow(unsafe_code))]
 mod stamp;
@@ -31,15 +33,21 @@ pub use memory::{
     total_memory, tune_allocator,
 };
 pub use pages::Pages;
+pub use placement::{bind_thread, place, thread_time};
 pub use stamp::Stamp;
-pub use topology::{default_threads, name, numa_nodes};
+pub use topology::{
+    CoreGroup, STRIPE_BYTES, Topology, allowed_cpus, default_threads, describe_machine, name,
+    node_of,
+};
 
 /// A temporary folder with these files and texts.
 #[cfg(test)]
 fn tree(files: &[(&str, &str)]) -> tempfile::TempDir {
     let root = tempfile::tempdir().unwrap();
     for (name, text) in files {
-        write_atomic(&root.path().join(name), text.as_bytes()).unwrap();
+        let path = root.path().join(name);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, text).unwrap();
     }
     root
 }

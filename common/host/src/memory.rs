@@ -76,30 +76,23 @@ pub fn peak_rss_bytes() -> u64 {
     counters.PeakWorkingSetSize as u64
 }
 
-/// Asks for huge pages, spread over the memory nodes, for a page-aligned range that has not been
-/// touched yet. Every core reads every weight, so no node is the better home for any of them.
+/// Asks for huge pages for a page-aligned range that has not been touched yet, and that each stay on
+/// the node where it is first written.
 pub fn prepare_resident(bytes: &mut [u8]) {
     #[cfg(target_os = "linux")]
     {
         const HUGE_PAGE: usize = 2 << 20;
-        const MPOL_INTERLEAVE: libc::c_long = 3;
-        const WORD: usize = libc::c_ulong::BITS as usize;
+        const MPOL_LOCAL: libc::c_long = 4;
         let (start, len) = (bytes.as_mut_ptr().cast::<libc::c_void>(), bytes.len());
         if len < HUGE_PAGE {
             return;
         }
         // SAFETY: the range is ours, and this advice leaves its contents alone.
         unsafe { libc::madvise(start, len, libc::MADV_HUGEPAGE) };
-        if let nodes @ [_, .., last] = super::numa_nodes() {
-            let mut mask = vec![0 as libc::c_ulong; last / WORD + 1];
-            nodes.iter().for_each(|node| mask[node / WORD] |= 1 << (node % WORD));
-            // The kernel reads one bit fewer than it is told.
-            let bits = mask.len() * WORD + 1;
-            // SAFETY: the range is ours, and `mask` holds the bits that are read. A refusal (container
-            // profiles deny the call) leaves the default placement.
-            unsafe {
-                libc::syscall(libc::SYS_mbind, start, len, MPOL_INTERLEAVE, mask.as_ptr(), bits, 0)
-            };
+        if crate::Topology::current().nodes() > 1 {
+            // NUMA balancing passes over a range that has a policy, and would else keep faulting it.
+            // SAFETY: the range is ours, and no mask is read. A refusal changes nothing.
+            unsafe { libc::syscall(libc::SYS_mbind, start, len, MPOL_LOCAL, 0_usize, 0_usize, 0) };
         }
     }
     #[cfg(not(target_os = "linux"))]

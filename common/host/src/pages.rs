@@ -4,13 +4,27 @@ use std::io;
 use std::ops::{Deref, DerefMut};
 
 /// Zeroed, page-aligned bytes that go back to the system when dropped.
-pub struct Pages(os::Piece);
+pub struct Pages {
+    piece: os::Piece,
+    is_placed: bool,
+}
 
 impl Pages {
     /// `count` pieces of `len` bytes that lie side by side, so that even pieces smaller than a
     /// huge page get them. They take no memory until they are touched.
     pub fn adjacent(count: usize, len: usize) -> io::Result<Vec<Self>> {
-        Ok(os::pieces(count, len)?.into_iter().map(Self).collect())
+        Ok(os::pieces(count, len)?
+            .into_iter()
+            .map(|piece| Self { piece, is_placed: false })
+            .collect())
+    }
+
+    /// Spreads the piece over the memory nodes; see [`crate::place`]. Call it before each filling:
+    /// only the first call does anything.
+    pub fn place(&mut self) {
+        if !std::mem::replace(&mut self.is_placed, true) {
+            crate::place(&mut self.piece);
+        }
     }
 
     /// The memory that a piece of `len` bytes takes.
@@ -23,13 +37,13 @@ impl Deref for Pages {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &self.0
+        &self.piece
     }
 }
 
 impl DerefMut for Pages {
     fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.0
+        &mut self.piece
     }
 }
 

@@ -4,9 +4,9 @@ use anyhow::{Result, ensure};
 
 use crate::cpu::vectorised;
 use crate::format::{BLOCK_HEADER, Element, Form, Precision, UNIT, UNIT_ORDER, rotate};
-use crate::rows::for_each_row;
+use crate::rows::build_rows;
 use crate::vector::{flush_all, narrow_bf16, widen_bf16};
-use crate::{Rows, ThreadPool};
+use crate::{AlignedScratch, Rows, ThreadPool};
 
 /// A batch of vectors in one [`Form`].
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,19 +24,33 @@ impl Activations {
         Self { form, rows, cols, row_words, words: vec![0; rows * row_words] }
     }
 
+    #[track_caller]
     pub fn new(thread_pool: &ThreadPool, input: &Rows, form: Form) -> Self {
-        let mut rounded = Self::zeros(form, input.len(), input.width());
-        for_each_row(thread_pool, &mut rounded.words, rounded.row_words, |index, words| {
+        Self::of_rows(thread_pool, input.len(), input.width(), form, |index| &input[index])
+    }
+
+    /// Rounds `rows` vectors of `cols` values, wherever they lie.
+    #[track_caller]
+    pub fn of_rows<'a>(
+        thread_pool: &ThreadPool,
+        rows: usize,
+        cols: usize,
+        form: Form,
+        input: impl Fn(usize) -> &'a [f32] + Sync,
+    ) -> Self {
+        let row_words = form.row_words(cols);
+        let words = build_rows(thread_pool, rows, row_words, cols, |index, words| {
             if form.rotated {
-                let mut row = input[index].to_vec();
+                let mut row = AlignedScratch::new(cols);
+                row.copy_from_slice(input(index));
                 rotate(&mut row);
                 flush_all(&mut row);
                 round_row(form.precision, &row, words);
             } else {
-                round_row(form.precision, &input[index], words);
+                round_row(form.precision, input(index), words);
             }
         });
-        rounded
+        Self { form, rows, cols, row_words, words }
     }
 
     pub fn form(&self) -> Form {

@@ -17,10 +17,10 @@ pub mod vector;
 pub use activations::Activations;
 pub use format::{Form, Precision};
 pub use glu::Activation;
-pub use matrix::{Matrix, TaskShape};
+pub use matrix::{Matrix, Product};
 pub use rows::Rows;
-pub use scratch::Scratch;
-pub use thread_pool::ThreadPool;
+pub use scratch::{AlignedScratch, Scratch};
+pub use thread_pool::{Load, Region, SiteTime, ThreadPool, Trace, TunedThreads};
 
 /// Rises whenever the bits of any result change, so that machines and saved state of different
 /// releases are never mixed.

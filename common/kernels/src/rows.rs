@@ -1,12 +1,14 @@
 //! A batch of f32 vectors, one per token.
 
-use std::ops::{Index, IndexMut, Range};
+use std::ops::{Index, IndexMut};
 
+use bytemuck::Zeroable;
+
+use crate::ThreadPool;
 use crate::simd::Tile;
-use crate::{ThreadPool, vector};
 
 /// Row-wise work on fewer values than this is done sooner than it is handed to another thread.
-const VALUES_PER_TASK: usize = 16 * 1024;
+const VALUES_PER_TASK: usize = 8 * 1024;
 
 /// Row-major vectors of one width; `rows[i]` is the `i`th.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -19,6 +21,24 @@ pub struct Rows {
 impl Rows {
     pub fn zeros(count: usize, width: usize) -> Self {
         Self { count, width, values: vec![0.0; count * width] }
+    }
+
+    /// Zeros that all threads write together, if they are many.
+    #[track_caller]
+    pub fn zeros_on(thread_pool: &ThreadPool, count: usize, width: usize) -> Self {
+        Self { count, width, values: thread_pool.zeros(count * width) }
+    }
+
+    /// Calls `fill(index, row)` on every zeroed row, on several threads when there are many.
+    #[track_caller]
+    pub fn build(
+        thread_pool: &ThreadPool,
+        count: usize,
+        width: usize,
+        fill: impl Fn(usize, &mut [f32]) + Sync,
+    ) -> Self {
+        let values = build_rows(thread_pool, count, width, width, fill);
+        Self { count, width, values }
     }
 
     pub fn from_values(width: usize, values: Vec<f32>) -> Self {
@@ -68,12 +88,6 @@ impl Rows {
         Self { count: rows.len(), width: self.width, values: rows.concat() }
     }
 
-    /// A copy of some columns of every row.
-    pub fn columns(&self, columns: Range<usize>) -> Self {
-        let rows: Vec<_> = self.iter().map(|row| &row[columns.clone()]).collect();
-        Self { count: self.count, width: columns.len(), values: rows.concat() }
-    }
-
     /// Moves the other's rows to the end. If there were none before, its width is taken over too.
     pub fn append(&mut self, mut other: Self) {
         if self.is_empty() {
@@ -96,34 +110,33 @@ impl Rows {
     }
 
     /// Calls `task(index, row)` on every row, on several threads when there are many.
+    #[track_caller]
     pub fn update(&mut self, thread_pool: &ThreadPool, task: impl Fn(usize, &mut [f32]) + Sync) {
-        for_each_row(thread_pool, &mut self.values, self.width, task);
-    }
-
-    /// Adds `scale * other`.
-    pub fn add_scaled(&mut self, thread_pool: &ThreadPool, scale: f32, other: &Self) {
-        assert_eq!((self.count, self.width), (other.count, other.width));
-        self.update(thread_pool, |index, row| vector::add_scaled(row, scale, &other[index]));
-    }
-
-    pub fn add(&mut self, thread_pool: &ThreadPool, other: &Self) {
-        self.add_scaled(thread_pool, 1.0, other);
+        let (width, rows) = (self.width.max(1), rows_per_task(thread_pool, self.count, self.width));
+        thread_pool.for_each(self.values.chunks_mut(rows * width).enumerate(), |(chunk, own)| {
+            (chunk * rows..).zip(own.chunks_exact_mut(width)).for_each(|(at, row)| task(at, row));
+        });
     }
 }
 
-pub(crate) fn for_each_row<T: Send>(
+fn rows_per_task(thread_pool: &ThreadPool, count: usize, width: usize) -> usize {
+    VALUES_PER_TASK.div_ceil(width.max(1)).max(count / (4 * thread_pool.threads()))
+}
+
+/// Makes `count` rows of `width` values, each of which is worth the work on `cost` f32 values.
+#[track_caller]
+pub(crate) fn build_rows<T: Zeroable + Send>(
     thread_pool: &ThreadPool,
-    values: &mut [T],
+    count: usize,
     width: usize,
-    task: impl Fn(usize, &mut [T]) + Sync,
-) {
-    let width = width.max(1);
-    let rows_per_task = VALUES_PER_TASK.div_ceil(width);
-    thread_pool.for_each(values.chunks_mut(rows_per_task * width).enumerate(), |(chunk, rows)| {
-        for (offset, row) in rows.chunks_exact_mut(width).enumerate() {
-            task(chunk * rows_per_task + offset, row);
-        }
-    });
+    cost: usize,
+    fill: impl Fn(usize, &mut [T]) + Sync,
+) -> Vec<T> {
+    // A task fills its rows while they are still in the cache from being zeroed.
+    let rows = rows_per_task(thread_pool, count, cost).min(8 * VALUES_PER_TASK / cost.max(1) + 1);
+    thread_pool.build(count * width, rows * width, |chunk, own| {
+        (chunk * rows..).zip(own.chunks_exact_mut(width)).for_each(|(at, row)| fill(at, row));
+    })
 }
 
 impl Index<usize> for Rows {
@@ -145,20 +158,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn rows_added_in_several_tasks_follow_f64() {
+    fn rows_built_and_updated_in_several_tasks_each_know_their_index() {
         let (count, width) = (50, 1001);
         assert!(count * width > 3 * VALUES_PER_TASK);
-        let wave = |pace: f32| {
-            Rows::from_values(width, (0..count * width).map(|i| (i as f32 * pace).sin()).collect())
-        };
-        let (a, b) = (wave(0.7), wave(1.9));
-        let exact =
-            a.values.iter().zip(&b.values).map(|(&a, &b)| f64::from(a) + 0.375 * f64::from(b));
-        let expected: Vec<f32> = exact.map(|sum| sum as f32).collect();
-        for threads in [1, 3, 128] {
-            let mut ours = a.clone();
-            ours.add_scaled(&ThreadPool::new(threads), 0.375, &b);
-            assert_eq!(ours.values, expected);
+        let expected: Vec<_> = (0..count * width).map(|at| (at / width * 3) as f32).collect();
+        for pool in [1, 3, 128].map(ThreadPool::new) {
+            let add =
+                |index, row: &mut [f32]| row.iter_mut().for_each(|value| *value += index as f32);
+            let mut rows = Rows::build(&pool, count, width, add);
+            rows.update(&pool, |index, row| add(2 * index, row));
+            assert_eq!(rows.values, expected);
         }
     }
 }

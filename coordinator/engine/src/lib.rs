@@ -15,7 +15,6 @@ mod stats;
 mod step;
 mod union;
 
-use std::io::Read;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
@@ -122,6 +121,10 @@ impl Engine {
         &*self.experts
     }
 
+    pub fn thread_pool(&self) -> &Arc<ThreadPool> {
+        &self.thread_pool
+    }
+
     pub fn layers(&self) -> usize {
         self.blueprint.dimensions.layers
     }
@@ -169,11 +172,6 @@ impl Engine {
 
     pub fn new_sequence(&self) -> Sequence {
         Sequence::new(Arc::clone(&self.blueprint.state))
-    }
-
-    /// Reads what [`Sequence::write_to`] wrote under the same [`Self::state_key`].
-    pub fn read_sequence(&self, input: &mut impl Read) -> Result<Sequence> {
-        Sequence::read_from(Arc::clone(&self.blueprint.state), self.context(), input)
     }
 
     pub fn start(&self, entries: Vec<Entry>) -> Result<Step<'_>> {

@@ -16,7 +16,7 @@ use super::shortcuts::LayerShortcuts;
 use super::stats::Phase;
 use super::union::{self, Combine};
 
-const ROUTES_PER_TASK: usize = 64;
+const ROUTES_PER_TASK: usize = 4;
 /// Splitting fewer rows would read the dense weights twice for no gain.
 const LEAST_ROWS_TO_SPLIT: usize = 8;
 /// Layers get spans once in this many tokens of a sequence.

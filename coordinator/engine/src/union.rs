@@ -38,11 +38,9 @@ pub(super) fn dispatch(routes: &[Route], experts: u32) -> (Vec<Group>, Combine) 
 impl Combine {
     /// The order of addition is the experts', wherever and whenever each of them ran.
     pub fn weighted_sums(&self, thread_pool: &ThreadPool, outputs: &ExpertOutputs) -> Rows {
-        let mut sums = Rows::zeros(self.0.len(), outputs.width());
-        sums.update(thread_pool, |row, sum| {
+        Rows::build(thread_pool, self.0.len(), outputs.width(), |row, sum| {
             self.0[row].iter().for_each(|term| outputs.add_into(term.output_row, term.weight, sum));
-        });
-        sums
+        })
     }
 }
 

@@ -46,8 +46,9 @@ fn memory(args: &Args, findings: &mut Findings) -> u64 {
         DecimalBytes(total),
         DecimalBytes(ceiling)
     );
-    if let nodes @ 2.. = coli_host::numa_nodes().len() {
-        summary += &format!(", interleaved over {nodes} nodes");
+    let topology = coli_host::Topology::current();
+    if topology.nodes() > 1 {
+        summary += &format!(", spread over {} NUMA nodes", topology.nodes());
     }
     if ceiling > available {
         let advice = "the system may swap or kill coli; lower --ram or close other programs";

@@ -24,7 +24,7 @@ pub fn neighbours_and_detours_change_no_bit(name: &str) {
 
     let sequence = engine.extend(engine.new_sequence(), head, Logits::None).unwrap().sequence;
     let (snapshot, mut saved) = (sequence.clone(), Vec::new());
-    snapshot.write_to(&mut saved).unwrap();
+    snapshot.write_since(0, &mut saved).unwrap();
     // The RAM ceiling must allow for the pages that a step copies because a snapshot shares them.
     let shared = sequence.copy_on_write_bytes();
     assert!((1..=sequence.bytes()).contains(&shared));
@@ -39,12 +39,12 @@ pub fn neighbours_and_detours_change_no_bit(name: &str) {
         entry(engine.new_sequence(), &tail[..5]),
     ];
     assert!(bits(engine.forward(batch).unwrap()[1].logits.values()) == expected, "in a batch");
-    let restored = engine.read_sequence(&mut &saved[..]).unwrap();
+    let restored = engine.new_sequence().read_more(engine.context(), &mut &saved[..]).unwrap();
     assert!(logits(&engine, restored, tail) == expected, "after saving");
     if detour.can_truncate() {
         detour.truncate(head.len());
         let mut cut = Vec::new();
-        detour.write_to(&mut cut).unwrap();
+        detour.write_since(0, &mut cut).unwrap();
         assert!(cut == saved, "a saved sequence holds something of the tokens that were cut off");
         assert!(logits(&engine, detour, tail) == expected, "after cutting");
     }

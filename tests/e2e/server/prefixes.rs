@@ -96,22 +96,21 @@ fn next_turn() -> Value {
 }
 
 #[test]
-fn a_prefix_of_other_numerics_is_computed_again() {
+fn prefixes_of_earlier_numerics_are_deleted_and_computed_again() {
     let sandbox = with_version_1_prefixes();
     sandbox.copy(&["container-v1", "tiny-chat"], "tiny");
+    let before = saved_files(&sandbox);
     let (cold, whole) = ask(&Server::start(&sandbox, &["--prefix-disk", "0"]), &next_turn());
     let (warm, computed) = ask(&Server::start(&sandbox, &[]), &next_turn());
     assert_eq!((warm, computed), (cold, whole));
+    assert!(before.len() == 2 && !before.iter().any(|file| file.exists()));
 }
 
 #[test]
-fn a_version_1_prefix_that_may_be_a_fine_tunes_is_deleted() {
+fn deleting_a_chat_deletes_the_prefixes_that_name_no_chat() {
     let sandbox = with_version_1_prefixes();
-    let before = saved_files(&sandbox);
-    let reply = Server::start(&sandbox, &[]).ask(CHAT, &next_turn());
-    assert_eq!(reply["usage"]["prompt_tokens_details"]["cached_tokens"], 0);
-    // The one that stays is the container's.
-    assert_eq!((before.len(), before.iter().filter(|file| file.exists()).count()), (2, 1));
+    coli_engine::scheduler::forget(&sandbox.path("state"), "0123456789").unwrap();
+    assert!(saved_files(&sandbox).is_empty());
 }
 
 #[cfg(unix)]

@@ -116,10 +116,9 @@ impl Server<'_> {
             return store.submit(call).map(drop);
         }
         let record_bytes = self.model.keys.record_bytes(self.model.keys.range(layer)?.start);
-        let submit = |slice: ExpertCall| {
-            let rows: usize = slice.groups.iter().map(|group| group.rows.len()).sum();
-            (rows, store.clone().submit(slice))
-        };
+        let whole_rows = call.output_rows();
+        let submit =
+            |slice: ExpertCall| (slice.output_rows(), store.clone().submit_part(slice, whole_rows));
         let mut pending = slices(call, record_bytes).into_iter().map(submit).peekable();
         let mut sending = Duration::ZERO;
         while let Some((rows, slice)) = pending.next() {

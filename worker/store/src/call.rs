@@ -26,7 +26,7 @@ struct Part {
     first_output: usize,
 }
 
-pub fn submit(store: Arc<Store>, call: ExpertCall) -> Result<Box<dyn Pending>> {
+pub fn submit(store: Arc<Store>, call: ExpertCall, whole_rows: usize) -> Result<Box<dyn Pending>> {
     let loader = &store.loader;
     let parts = call.groups.iter().zip(call.first_outputs()).enumerate();
     let parts = parts.map(|(index, (group, first_output))| {
@@ -37,7 +37,7 @@ pub fn submit(store: Arc<Store>, call: ExpertCall) -> Result<Box<dyn Pending>> {
     let uses: Vec<_> =
         waiting.iter().map(|part| (part.key, call.groups[part.group].rows.len())).collect();
     let (mut state, now) = (loader.state.lock(), Instant::now());
-    state.acquire(&uses, now);
+    state.acquire(&uses, whole_rows, now);
     if store.lookahead {
         let hints: Vec<_> = call.hints.iter().filter_map(|&id| loader.keys.key(id).ok()).collect();
         state.hint(&hints, now);
@@ -49,7 +49,9 @@ pub fn submit(store: Arc<Store>, call: ExpertCall) -> Result<Box<dyn Pending>> {
 
 impl Pending for Call {
     fn collect(mut self: Box<Self>) -> Result<ExpertOutputs> {
-        let mut outputs = self.call.empty_outputs();
+        let (input, rows) = (&self.call.input, self.call.output_rows());
+        let mut outputs =
+            ExpertOutputs::zeros_on(&self.store.thread_pool, input.form(), rows, input.cols());
         while !self.waiting.is_empty() {
             self.take_arrivals()?;
             let jobs = self.running.iter().map(|(part, record)| Job {

@@ -2,7 +2,9 @@
 
 use coli_checkpoint::expert::Expert;
 use coli_kernels::simd::{Kernel, Tile, TilePart};
-use coli_kernels::{Activations, Precision, Rows, Scratch, TaskShape, ThreadPool, vector};
+use coli_kernels::{
+    Activations, Load, Matrix, Precision, Product, Rows, Scratch, ThreadPool, vector,
+};
 
 use crate::interface::{ExpertOutputs, Values};
 
@@ -49,24 +51,47 @@ pub fn compute(
 /// `activation(gate x, up x)` for each job's rows, one job after another.
 fn activate(thread_pool: &ThreadPool, input: &Activations, jobs: &[Job]) -> Rows {
     let pairs = jobs.iter().map(|job| job.rows.len()).sum();
-    let mut inner = Rows::zeros(pairs, jobs[0].expert.gate.rows());
-    let TaskShape { tokens, rows } = jobs[0].expert.gate.task_shape(thread_pool, jobs.len(), input);
-    let mut rest = inner.tile();
-    let tasks = jobs.iter().flat_map(|job| {
-        rest.take_rows(job.rows.len()).split(tokens, rows).into_iter().map(move |part| (job, part))
-    });
-    thread_pool.for_each(tasks, |(job, part)| {
+    let (kernel, Expert { gate, activation, .. }) = (Kernel::selected(), jobs[0].expert);
+    let multiply = |job: &Job, matrix: Matrix, token: usize, out: &mut Tile<f32>| {
+        let tokens = job.rows[token..][..out.rows()].iter().map(|&row| row as usize);
+        matrix.matmul(kernel, input, tokens, out);
+    };
+    let mut inner = Rows::zeros_on(thread_pool, pairs, gate.rows());
+    let gates = products(jobs, inner.tile(), |expert| expert.gate);
+    let load = Load::of(jobs.iter().map(|job| (gate.bytes().len(), job.rows.len())));
+    if thread_pool.nodes() > 1 && load.is_decode() {
+        // Memory is the limit, and the same rows of the two matrices may lie on different nodes.
+        let mut ups = Rows::zeros_on(thread_pool, pairs, gate.rows());
+        let both = gates.chain(products(jobs, ups.tile(), |expert| expert.up));
+        Matrix::for_each_part(thread_pool, both, |job, matrix, mut part| {
+            multiply(job, matrix, part.first_row, &mut part.tile);
+        });
+        inner.update(thread_pool, |row, gate| activation.apply(gate, &ups[row]));
+        return inner;
+    }
+    Matrix::for_each_part(thread_pool, gates, |job, matrix, part| {
         let TilePart { first_row: token, first_col: row, tile: mut gate } = part;
-        let (kernel, expert, count) = (Kernel::selected(), job.expert, gate.cols());
-        let tokens = job.rows[token..][..gate.rows()].iter().map(|&row| row as usize);
-        let mut up = Scratch::zeros(gate.rows(), count);
-        expert.gate.slice(row, count).matmul(kernel, input, tokens.clone(), &mut gate);
-        expert.up.slice(row, count).matmul(kernel, input, tokens, &mut up.tile());
+        let mut up = Scratch::zeros(gate.rows(), gate.cols());
+        multiply(job, matrix, token, &mut gate);
+        multiply(job, job.expert.up.slice(row, gate.cols()), token, &mut up.tile());
         for (token, up) in up.iter().enumerate() {
-            expert.activation.apply(gate.row(token), up);
+            activation.apply(gate.row(token), up);
         }
     });
     inner
+}
+
+/// One of each job's matrices, with the job's rows of `out`.
+fn products<'a>(
+    jobs: &'a [Job<'a>],
+    mut out: Tile<'a, f32>,
+    matrix: fn(Expert<'a>) -> Matrix<'a>,
+) -> impl Iterator<Item = Product<'a, &'a Job<'a>, f32>> {
+    jobs.iter().map(move |job| Product {
+        key: job,
+        matrix: matrix(job.expert),
+        out: out.take_rows(job.rows.len()),
+    })
 }
 
 /// The down projection; `store` rounds each piece into the output.
@@ -77,25 +102,18 @@ fn project<T: Send>(
     mut rest: Tile<T>,
     store: impl Fn(&[f32], &mut [T]) + Sync,
 ) {
-    let TaskShape { tokens, rows } = jobs[0].expert.down.task_shape(thread_pool, jobs.len(), inner);
     let (mut next_output, mut next_inner) = (0, 0);
-    let tasks = jobs.iter().flat_map(|job| {
+    let products = jobs.iter().map(|job| {
         rest.take_rows(job.first_output - next_output);
-        let (own, first_inner) = (rest.take_rows(job.rows.len()), next_inner);
+        let (out, first_inner) = (rest.take_rows(job.rows.len()), next_inner);
         next_output = job.first_output + job.rows.len();
         next_inner += job.rows.len();
-        own.split(tokens, rows).into_iter().map(move |part| (job, first_inner, part))
+        Product { key: first_inner, matrix: job.expert.down, out }
     });
-    thread_pool.for_each(tasks, |(job, first_inner, part)| {
-        let (token, row, mut out) = (first_inner + part.first_row, part.first_col, part.tile);
+    Matrix::for_each_part(thread_pool, products, |first_inner, down, part| {
+        let (token, mut out) = (first_inner + part.first_row, part.tile);
         let mut sums = Scratch::zeros(out.rows(), out.cols());
-        let tokens = token..token + out.rows();
-        job.expert.down.slice(row, out.cols()).matmul(
-            Kernel::selected(),
-            inner,
-            tokens,
-            &mut sums.tile(),
-        );
+        down.matmul(Kernel::selected(), inner, token..token + out.rows(), &mut sums.tile());
         for (token, sums) in sums.iter().enumerate() {
             store(sums, out.row(token));
         }

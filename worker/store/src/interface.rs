@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use coli_checkpoint::expert::ExpertId;
-use coli_kernels::{Activations, Form, Precision, vector};
+use coli_kernels::{Activations, Form, Precision, ThreadPool, vector};
 use half::bf16;
 use serde::{Deserialize, Serialize};
 
@@ -92,10 +92,14 @@ impl ExpertCall {
             .scan(0, |next, group| Some(std::mem::replace(next, *next + group.rows.len())))
     }
 
+    /// The rows of all groups together.
+    pub fn output_rows(&self) -> usize {
+        self.groups.iter().map(|group| group.rows.len()).sum()
+    }
+
     /// Zeroed room for the call's result.
     pub fn empty_outputs(&self) -> ExpertOutputs {
-        let rows = self.groups.iter().map(|group| group.rows.len()).sum();
-        ExpertOutputs::zeros(self.input.form(), rows, self.input.cols())
+        ExpertOutputs::zeros(self.input.form(), self.output_rows(), self.input.cols())
     }
 }
 
@@ -119,6 +123,15 @@ impl ExpertOutputs {
         let values = match input.precision {
             Precision::F32 => Values::F32(vec![0.0; rows * width]),
             _ => Values::Bf16(bytemuck::zeroed_vec(rows * width)),
+        };
+        Self { width, values }
+    }
+
+    /// As [`Self::zeros`], with every thread doing a part.
+    pub(crate) fn zeros_on(threads: &ThreadPool, input: Form, rows: usize, width: usize) -> Self {
+        let values = match input.precision {
+            Precision::F32 => Values::F32(threads.zeros(rows * width)),
+            _ => Values::Bf16(threads.zeros(rows * width)),
         };
         Self { width, values }
     }

@@ -203,6 +203,16 @@ impl Store {
         Ok(store)
     }
 
+    /// Submits some of the groups of a call that has `whole_rows` output rows. The cache weighs the
+    /// parts as it would the whole, so that a long prefill does not count for more by being cut.
+    pub fn submit_part(
+        self: Arc<Self>,
+        part: ExpertCall,
+        whole_rows: usize,
+    ) -> Result<Box<dyn Pending>> {
+        call::submit(self, part, whole_rows)
+    }
+
     /// Caches only these experts from now on, and warms them in the order given as far as free
     /// room goes. Others still run, from disk.
     pub fn cache_only(&self, ids: &[ExpertId]) {
@@ -250,7 +260,8 @@ impl Store {
 
 impl Experts for Store {
     fn submit(self: Arc<Self>, call: ExpertCall) -> Result<Box<dyn Pending>> {
-        call::submit(self, call)
+        let rows = call.output_rows();
+        self.submit_part(call, rows)
     }
 
     fn check_available(&self) -> Result<(), Unavailable> {

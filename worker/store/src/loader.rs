@@ -90,6 +90,7 @@ impl Loader {
             reader.interest = read.interest.clone();
             let outcome = MutexGuard::unlocked(&mut state, || {
                 let Ok(record) = &mut read.record else { return Outcome::GaveUp };
+                record.place();
                 match self.fetch(read.key, record, &mut reader) {
                     Ok(()) => {
                         self.keys.layer(read.key).flush_tiny(record);

@@ -8,7 +8,7 @@ use coli_checkpoint::expert::{ExpertLayer, ExpertNames};
 use coli_host::Buffer;
 use coli_kernels::format::{BlockScale, Element, Encoding, Format, PANEL};
 use coli_kernels::simd::{Kernel, Lanes, Tile};
-use coli_kernels::{Activation, Activations, Rows, ThreadPool};
+use coli_kernels::{Activation, Activations, Load, Rows, ThreadPool};
 use serde::Serialize;
 
 use crate::{ExpertOutputs, Job, compute};
@@ -20,11 +20,14 @@ const ORDINARY_EXPONENT: u8 = 0x78;
 
 /// Far more than any CPU's cache, where the machine can spare it.
 fn working_set() -> usize {
-    (coli_host::available_memory() / 4).clamp(64 << 20, 512 << 20) as usize
+    // A server has up to 12 MB of cache for each core.
+    let most = (coli_host::default_threads() as u64 * (48 << 20)).max(512 << 20);
+    (coli_host::available_memory() / 4).clamp(64 << 20, most) as usize
 }
 
 fn filled(bytes: usize, byte: u8) -> Result<Buffer> {
     let mut buffer = Buffer::zeroed(bytes)?;
+    coli_host::place(&mut buffer);
     buffer.fill(byte);
     Ok(buffer)
 }
@@ -65,13 +68,26 @@ fn read_speed(thread_pool: &ThreadPool, bytes: &[u8]) -> f64 {
             &mut Tile::new(black_box(&mut [0.0; 4 * PANEL]), 4 * PANEL),
         );
     };
-    let tasks = bytes.chunks_exact(4 * STREAM_BYTES);
-    (tasks.len() * 4 * STREAM_BYTES) as f64 / seconds(|| thread_pool.for_each(tasks, read))
+    let node = |bytes: &[u8]| {
+        coli_host::node_of(bytes[bytes.len() / 2..].as_ptr().addr(), thread_pool.nodes())
+    };
+    let (mut tasks, mut counts) =
+        (Vec::from_iter(bytes.chunks_exact(4 * STREAM_BYTES)), vec![0; thread_pool.nodes()]);
+    tasks.sort_by_key(|bytes| node(bytes));
+    tasks.iter().for_each(|bytes| counts[node(bytes)] += 1);
+    let total = tasks.len() * 4 * STREAM_BYTES;
+    let load = Load::of([(total, 1)]);
+    total as f64 / seconds(|| thread_pool.run_matmul(load, &counts, |task| read(tasks[task])))
 }
 
 /// Bytes a second that the thread pool reads from RAM.
 pub fn memory_bandwidth(thread_pool: &ThreadPool) -> Result<f64> {
-    let buffer = filled(working_set(), ORDINARY)?;
+    memory_bandwidth_within(thread_pool, u64::MAX)
+}
+
+/// As [`memory_bandwidth`], with about half of a RAM ceiling at most.
+pub fn memory_bandwidth_within(thread_pool: &ThreadPool, ceiling: u64) -> Result<f64> {
+    let buffer = filled((working_set() as u64).min(ceiling / 2).max(1 << 20) as usize, ORDINARY)?;
     Ok(medians(|| [read_speed(thread_pool, &buffer)])[0])
 }
 

@@ -200,13 +200,13 @@ impl State {
         self.warming.len() + self.in_flight[Reason::Warm as usize]
     }
 
-    /// Takes a call's experts into use, each with its number of tokens, and queues the absent.
-    pub fn acquire(&mut self, call: &[(usize, usize)], now: Instant) {
+    /// Takes a call's experts into use, each with its number of tokens, and queues the absent. They
+    /// may be part of a larger call, whose experts have `whole_tokens` tokens together.
+    pub fn acquire(&mut self, call: &[(usize, usize)], whole_tokens: usize, now: Instant) {
         let Some(&(first, _)) = call.first() else { return };
         let layer = self.keys.layer(first);
         let (layer, experts) = (layer.layer, f64::from(layer.count));
-        let tokens: usize = call.iter().map(|(_, tokens)| tokens).sum();
-        let scale = (HEAVIEST_CALL * experts / tokens.max(1) as f64).min(1.0);
+        let scale = (HEAVIEST_CALL * experts / whole_tokens.max(1) as f64).min(1.0);
         let hits_before = self.stats.hits;
         let mut weighted = Vec::with_capacity(call.len());
         for &(key, tokens) in call {

@@ -11,6 +11,8 @@ use crate::{Checkpoint, Extent, checksum};
 
 /// Reads of this size reach a drive's full speed, and are repacked while still in the CPU's cache.
 const READ_BYTES: usize = 1 << 20;
+/// A core repacks this much in about the time that it takes to wake another.
+const PACK_BYTES: usize = 256 << 10;
 /// Panels go straight to their place, so their reads cost no scratch.
 const PANEL_READ_BYTES: usize = 32 << 20;
 
@@ -88,10 +90,18 @@ impl Stored {
         Self { step, scale_phase: phased % shared, extents, ..part }
     }
 
-    /// Writes the panels of [`Encoding::format`]; `bytes` supplies each of [`Self::extents`].
-    pub(crate) fn pack<'a>(&self, bytes: impl Fn(Extent) -> &'a [u8], out: &mut [u8]) {
-        let parts = self.extents.map(|extent| if extent.len > 0 { bytes(extent) } else { &[] });
-        self.pack_parts(parts, out);
+    /// Writes the panels of [`Encoding::format`] on every core, since a step may be waiting for this
+    /// one matrix. `bytes` supplies any part of [`Self::extents`].
+    pub(crate) fn pack<'a>(&self, bytes: impl Fn(Extent) -> &'a [u8] + Sync, out: &mut [u8]) {
+        let panel_bytes = self.encoding.format().panel_bytes(self.cols);
+        let panels = PACK_BYTES.div_ceil(panel_bytes);
+        out.par_chunks_mut(panels * panel_bytes).enumerate().for_each(|(index, out)| {
+            let first = index * panels * PANEL;
+            let piece = self.select(first, 1, (panels * PANEL).min(self.rows - first));
+            let parts =
+                piece.extents.map(|extent| if extent.len > 0 { bytes(extent) } else { &[] });
+            piece.pack_parts(parts, out);
+        });
     }
 
     fn pack_parts(&self, Parts { weights, scales, factor }: Parts<&[u8]>, out: &mut [u8]) {

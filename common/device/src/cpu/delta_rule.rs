@@ -1,9 +1,9 @@
-//! The gated delta rule, with one task for each head of each sequence.
+//! The gated delta rule, cut by sequence, by head and by strips of value columns.
 
-use coli_kernels::Rows;
 use coli_kernels::cpu::vectorised;
 use coli_kernels::simd::Tile;
 use coli_kernels::vector::{self, flush};
+use coli_kernels::{AlignedScratch, Rows};
 
 use super::Cpu;
 use crate::batch::Batch;
@@ -18,30 +18,51 @@ type Strip = [f32; STRIP];
 struct Task<'a> {
     first_row: usize,
     head: usize,
+    first_col: usize,
     state: &'a mut [Strip],
     out: Tile<'a, f32>,
 }
 
 pub(super) fn run(cpu: &Cpu, op: &DeltaRule, batch: &mut Batch, input: &DeltaInput) -> Rows {
-    let mut output = Rows::zeros(batch.tokens.len(), op.shape.value_width());
+    let DeltaShape { value_heads, key_dim, value_dim, .. } = op.shape;
+    let (strips, heads) = (value_dim.div_ceil(STRIP), value_heads * batch.segments.len());
+    // Each task prepares its head's query, key and decays, which costs about half a strip.
+    let time = |&own: &usize| {
+        (heads * strips.div_ceil(own)).div_ceil(cpu.threads.threads()) * (2 * own + 1)
+    };
+    let strips_per_task = (1..=strips).min_by_key(time).unwrap_or(1);
+
+    let mut output = Rows::zeros_on(&cpu.threads, batch.tokens.len(), op.shape.value_width());
     let (mut rest, mut tasks) = (output.tile(), Vec::new());
     for segment in &mut batch.segments {
         let (first_row, mut own) = (segment.rows.start, rest.take_rows(segment.rows.len()));
         let state = segment.sequence.recurrent_state(op.state).as_chunks_mut().0;
-        for (head, state) in state.chunks_mut(state.len() / op.shape.value_heads).enumerate() {
-            tasks.push(Task { first_row, head, state, out: own.take_cols(op.shape.value_dim) });
+        for (head, state) in state.chunks_mut(strips * key_dim).enumerate() {
+            let (mut out, cols) = (own.take_cols(value_dim), strips_per_task * STRIP);
+            for (part, state) in state.chunks_mut(strips_per_task * key_dim).enumerate() {
+                tasks.push(Task {
+                    first_row,
+                    head,
+                    first_col: part * cols,
+                    state,
+                    out: out.take_cols(cols),
+                });
+            }
         }
     }
-    cpu.threads.for_each(tasks, |task| run_head(op, input, task));
+    cpu.threads.for_each(tasks, |task| run_strips(op, input, task));
     output
 }
 
-fn run_head(op: &DeltaRule, input: &DeltaInput, Task { first_row, head, state, mut out }: Task) {
+fn run_strips(op: &DeltaRule, input: &DeltaInput, task: Task) {
+    let Task { first_row, head, first_col, state, mut out } = task;
     let DeltaShape { key_heads, value_heads, key_dim, value_dim } = op.shape;
     let key_head = head / (value_heads / key_heads);
     let keys = key_head * key_dim..(key_head + 1) * key_dim;
-    let [mut query, mut key, mut decayed_key, mut decays] = [(); 4].map(|()| vec![0.0; key_dim]);
-    let mut strips = vec![[0.0; STRIP]; value_dim.div_ceil(STRIP)];
+    let [mut query, mut key, mut decayed_key, mut decays] = [key_dim; 4].map(AlignedScratch::new);
+    let (cols, mut strips) = (out.cols(), AlignedScratch::new(out.cols().next_multiple_of(STRIP)));
+    strips.fill(0.0);
+    let strips: &mut [Strip] = strips.as_chunks_mut().0;
     for (index, row) in (first_row..first_row + out.rows()).enumerate() {
         set_length(
             &mut query,
@@ -63,15 +84,15 @@ fn run_head(op: &DeltaRule, input: &DeltaInput, Task { first_row, head, state, m
             key: &key,
             decays: &decays,
         };
-        strips.as_flattened_mut()[..value_dim]
-            .copy_from_slice(&input.values.rows[row][head * value_dim..][..value_dim]);
-        for (state, strip) in state.chunks_mut(key_dim).zip(&mut strips) {
+        strips.as_flattened_mut()[..cols]
+            .copy_from_slice(&input.values.rows[row][head * value_dim + first_col..][..cols]);
+        for (state, strip) in state.chunks_mut(key_dim).zip(&mut *strips) {
             *strip = vectorised(
                 #[inline(always)]
                 || token.advance(state, strip),
             );
         }
-        out.row(index).copy_from_slice(&strips.as_flattened()[..value_dim]);
+        out.row(index).copy_from_slice(&strips.as_flattened()[..cols]);
     }
 }
 

@@ -3,11 +3,15 @@
 mod attention;
 mod conv1d;
 mod delta_rule;
+mod heads;
+#[cfg(test)]
+mod many_cores;
 mod matmul;
 mod norm;
 mod online_softmax;
 mod pool;
 mod rope;
+mod runs;
 mod sparse_attention;
 mod streams;
 #[cfg(test)]
@@ -22,12 +26,16 @@ use anyhow::Result;
 use coli_host::Buffer;
 use coli_kernels::{Activation, Activations, Form, Rows, ThreadPool, vector};
 
+use crate::kv_cache::HeadWrite;
 use crate::ops::{
     Attention, Conv1d, DeltaInput, DeltaRule, HyperGains, KvView, LatentAttention, Norm, Pooling,
     RelativeBias, ResidualAttention, Rope, Rotation, Selection, SparseAttention, TopK, Unary,
 };
 use crate::{Arena, Batch, Device, Gate, KvId, Tensor, Vector, Weight};
 pub use workspace::Workspace;
+
+/// Fewer values than this are appended to a KV cache sooner than they are handed to other threads.
+const LEAST_SHARED_KV_VALUES: usize = 4096;
 
 pub struct Cpu {
     threads: Arc<ThreadPool>,
@@ -41,6 +49,7 @@ impl Cpu {
     }
 
     /// Like every operation, this leaves no tiny value in the tensor; see [`vector::flush`].
+    #[track_caller]
     fn update(&self, x: &mut Tensor, task: impl Fn(usize, &mut [f32]) + Sync) {
         x.rows.update(&self.threads, |row, values| {
             task(row, values);
@@ -49,20 +58,18 @@ impl Cpu {
     }
 
     /// A new tensor, whose zeroed rows `task` fills.
+    #[track_caller]
     fn fill(&self, rows: usize, width: usize, task: impl Fn(usize, &mut [f32]) + Sync) -> Tensor {
-        let mut output = Tensor::from(Rows::zeros(rows, width));
-        self.update(&mut output, task);
-        output
+        self.gather(rows, width, |row, values| {
+            task(row, values);
+            vector::flush_all(values);
+        })
     }
 
-    /// Shares out the items if there are enough for every thread. Otherwise they run in turn, so
-    /// that each can use the whole pool.
-    fn across_or_within<T: Send>(&self, items: Vec<T>, task: impl Fn(T) + Sync) {
-        if items.len() >= 2 * self.threads.threads() {
-            self.threads.for_each(items, task);
-        } else {
-            items.into_iter().for_each(task);
-        }
+    /// As [`Self::fill`], for a task that only copies.
+    #[track_caller]
+    fn gather(&self, rows: usize, width: usize, task: impl Fn(usize, &mut [f32]) + Sync) -> Tensor {
+        Tensor::from(Rows::build(&self.threads, rows, width, task))
     }
 }
 
@@ -87,28 +94,36 @@ impl Device for Cpu {
     }
 
     fn copy(&self, x: &Tensor) -> Tensor {
-        Tensor::from(x.rows.clone())
+        self.gather(x.rows.len(), x.width(), |row, out| out.copy_from_slice(&x.rows[row]))
     }
 
     fn select_rows(&self, x: &Tensor, rows: &[usize]) -> Tensor {
-        Tensor::from(x.rows.select(rows.iter().copied()))
+        self.gather(rows.len(), x.width(), |row, out| out.copy_from_slice(&x.rows[rows[row]]))
     }
 
     fn select_columns(&self, x: &Tensor, heads: usize, columns: Range<usize>) -> Tensor {
-        let kept = x.rows.values().chunks(x.width() / heads).map(|head| &head[columns.clone()]);
-        Tensor::from(Rows::from_values(heads * columns.len(), kept.collect::<Vec<_>>().concat()))
+        self.gather(x.rows.len(), heads * columns.len(), |row, out| {
+            for (out, head) in
+                out.chunks_mut(columns.len()).zip(x.rows[row].chunks(x.width() / heads))
+            {
+                out.copy_from_slice(&head[columns.clone()]);
+            }
+        })
     }
 
     fn concat(&self, parts: &[&Tensor], heads: usize) -> Tensor {
         let (rows, width) = (parts[0].rows.len(), parts.iter().map(|part| part.width()).sum());
-        let mut values = Vec::with_capacity(rows * width);
-        for head in 0..rows * heads {
-            for part in parts {
-                let head_dim = part.width() / heads;
-                values.extend_from_slice(&part.rows.values()[head * head_dim..][..head_dim]);
+        self.gather(rows, width, |row, out| {
+            let mut at = 0;
+            for head in 0..heads {
+                for part in parts {
+                    let head_dim = part.width() / heads;
+                    out[at..][..head_dim]
+                        .copy_from_slice(&part.rows[row][head * head_dim..][..head_dim]);
+                    at += head_dim;
+                }
             }
-        }
-        Tensor::from(Rows::from_values(width, values))
+        })
     }
 
     fn embed(&self, table: &Weight, tokens: &[u32]) -> Tensor {
@@ -121,7 +136,7 @@ impl Device for Cpu {
     }
 
     fn matmul_heads(&self, weights: &[Weight], x: &Tensor) -> Tensor {
-        matmul::by_head(self, weights, x)
+        Tensor::from(heads::matmul(self, weights, x.rows.values(), x.width()))
     }
 
     fn map(&self, op: Unary, x: &mut Tensor) {
@@ -166,12 +181,18 @@ impl Device for Cpu {
     }
 
     fn kv_append(&self, cache: KvId, batch: &mut Batch, entries: &Tensor) {
-        let mut entries = entries.rows.iter();
+        let (mut rest, mut writes) = (entries.rows.values(), Vec::new());
         for segment in &mut batch.segments {
             let cache = segment.sequence.kv_mut(cache);
             let tokens = batch.positions[segment.rows.end - 1] + 1;
             let completed = tokens / cache.shape().tokens_per_entry - cache.len();
-            entries.by_ref().take(completed).for_each(|entry| cache.push(entry));
+            let own;
+            (own, rest) = rest.split_at(completed * entries.width());
+            writes.extend(cache.grow(own));
+        }
+        match entries.rows.values().len() < LEAST_SHARED_KV_VALUES {
+            true => writes.into_iter().for_each(HeadWrite::run),
+            false => self.threads.for_each(writes, HeadWrite::run),
         }
     }
 

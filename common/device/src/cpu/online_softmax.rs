@@ -13,6 +13,16 @@ pub(super) struct OnlineSoftmax {
 }
 
 impl OnlineSoftmax {
+    pub const VALUES: usize = 2;
+
+    pub fn to_values(self) -> [f32; Self::VALUES] {
+        [self.peak, self.total]
+    }
+
+    pub fn from_values([peak, total]: [f32; Self::VALUES]) -> Self {
+        Self { peak, total }
+    }
+
     /// The state before any entry. A sink is a score that has no value.
     pub fn new(sink: Option<f32>) -> Self {
         Self { peak: sink.unwrap_or(f32::MIN), total: f32::from(sink.is_some()) }

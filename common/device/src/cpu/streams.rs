@@ -1,7 +1,9 @@
 //! Reading and writing the residual streams of one row, which lie side by side.
 
+use coli_kernels::AlignedScratch;
 use coli_kernels::vector::{self, sigmoid};
 
+use super::runs::Few;
 use crate::ops::{HyperGains, HyperShape};
 
 /// What an unweighted RMSNorm would multiply `values` by.
@@ -56,7 +58,9 @@ pub(super) fn sum(streams: &[f32], gains: Option<&[f32]>, sum: &mut [f32]) {
 
 pub(super) fn mix(streams: &mut [f32], gains: &[f32], output: &[f32]) {
     let count = streams.len() / output.len();
-    let (before, (write_gains, mixing)) = (streams.to_vec(), gains[count..].split_at(count));
+    let (write_gains, mixing) = gains[count..].split_at(count);
+    let mut before = AlignedScratch::new(streams.len());
+    before.copy_from_slice(streams);
     for (to, stream) in streams.chunks_mut(output.len()).enumerate() {
         let gain = write_gains[to];
         vector::combine(stream, output, |_, output| gain * output);
@@ -82,7 +86,7 @@ pub(super) fn attend<'a>(
     out: &mut [f32],
 ) {
     let score = |residual| vector::dot(residual, query) * inverse_rms(residual, epsilon);
-    let mut weights: Vec<f32> = residuals.clone().map(score).collect();
+    let mut weights: Few<f32> = residuals.clone().map(score).collect();
     vector::softmax(&mut weights);
     vector::flush_all(&mut weights);
     residuals.zip(weights).for_each(|(residual, weight)| vector::add_scaled(out, weight, residual));

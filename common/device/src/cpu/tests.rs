@@ -16,7 +16,7 @@ use crate::*;
 
 type Table = Vec<Vec<f64>>;
 
-fn random(seed: u64, rows: usize, width: usize) -> Rows {
+pub(super) fn random(seed: u64, rows: usize, width: usize) -> Rows {
     let mut rng = ChaCha8Rng::seed_from_u64(seed);
     Rows::from_values(width, (0..rows * width).map(|_| rng.random_range(-1.0..1.0)).collect())
 }
@@ -34,11 +34,11 @@ fn upload(bytes: &[u8]) -> Region {
     region
 }
 
-fn vector(rows: &Rows) -> Vector {
+pub(super) fn vector(rows: &Rows) -> Vector {
     Vector(upload(bytemuck::cast_slice(rows.values())))
 }
 
-fn weight(values: &Rows) -> Weight {
+pub(super) fn weight(values: &Rows) -> Weight {
     let (rows, cols, format) = (values.len(), values.width(), Format::F32);
     let mut panels = vec![0; format.matrix_bytes(rows, cols)];
     for (row, values) in values.iter().enumerate() {
@@ -51,7 +51,7 @@ fn weight(values: &Rows) -> Weight {
     Weight { region: upload(&panels), format, rows, cols }
 }
 
-fn cache(state: &mut StateLayout, layout: KvLayout, heads: usize, width: usize) -> KvId {
+pub(super) fn cache(state: &mut StateLayout, layout: KvLayout, heads: usize, width: usize) -> KvId {
     state.add_kv_cache(KvShape { element: Element::F32, ..KvShape::new(layout, heads, width) })
 }
 

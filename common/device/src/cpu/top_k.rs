@@ -1,15 +1,18 @@
 //! An indexer's scores, and the choice of the best keys.
 
 use coli_kernels::format::PANEL;
-use coli_kernels::{Rows, vector};
+use coli_kernels::{AlignedScratch, Rows, Scratch, vector};
 
 use super::Cpu;
+use super::runs::Few;
 use crate::batch::Batch;
 use crate::kv_cache::KvCache;
 use crate::ops::{Selection, TopK};
 
 /// The scores of this many keys, for all heads, stay in the L2 cache.
-const KEYS_PER_TASK: usize = 512;
+const MOST_KEYS_PER_TASK: usize = 512;
+/// The scores of so many rows for each thread exist at a time.
+pub(super) const ROWS_PER_THREAD: usize = 4;
 
 pub(super) fn run(
     cpu: &Cpu,
@@ -19,37 +22,86 @@ pub(super) fn run(
     head_weights: Option<&Rows>,
 ) -> Selection {
     let visible = |row: usize| (batch.positions[row] + 1) / op.group;
-    let (sequences, mut rows) = (batch.sequences(), vec![None; batch.tokens.len()]);
-    let crowded = rows.iter_mut().enumerate().filter(|&(row, _)| visible(row) > op.budget);
-    cpu.across_or_within(crowded.collect(), |(row, chosen)| {
-        let (keys, weights) = (sequences[row].kv(op.keys), head_weights.map(|all| &all[row]));
-        let best = vector::top_indices(
-            &scores(cpu, keys, visible(row), &queries[row], weights),
-            op.budget,
-        );
-        *chosen = Some(best.iter().map(|&key| key as u32).collect());
-    });
+    let (sequences, threads) = (batch.sequences(), cpu.threads.threads());
+    let room = |row| (visible(row) > op.budget).then(|| Vec::with_capacity(op.budget + 1));
+    let mut rows: Vec<_> = (0..batch.tokens.len()).map(room).collect();
+    let crowded = rows.iter_mut().enumerate().filter_map(|(row, list)| Some((row, list.as_mut()?)));
+    for band in crowded.collect::<Vec<_>>().chunks_mut(ROWS_PER_THREAD * threads) {
+        let counts: Vec<_> = band.iter().map(|&(row, _)| (row, visible(row))).collect();
+        let longest = counts.iter().map(|&(_, count)| count).max().unwrap_or(0);
+        let mut scores = Rows::zeros_on(&cpu.threads, band.len(), longest);
+        let share = (band.len() * longest).div_ceil(4 * threads).next_multiple_of(PANEL);
+        let step = share.clamp(PANEL, MOST_KEYS_PER_TASK);
+        let tasks = counts.iter().zip(scores.iter_mut()).flat_map(|(&(row, count), scores)| {
+            scores[..count].chunks_mut(step).enumerate().map(move |(at, own)| (row, at * step, own))
+        });
+        cpu.threads.for_each(tasks, |(row, first, scores)| {
+            let weights = head_weights.map(|all| &all[row]);
+            score(sequences[row].kv(op.keys), first, &queries[row], weights, scores);
+        });
+        cpu.threads.for_each(band.iter_mut().zip(scores.iter()), |((row, chosen), scores)| {
+            choose(&scores[..visible(*row)], op.budget, chosen);
+        });
+    }
     Selection { rows, group: op.group, drops_tail: op.drops_tail }
 }
 
-fn scores(
-    cpu: &Cpu,
+/// Adds the scores of the keys from `first` on.
+fn score(
     keys: &KvCache,
-    count: usize,
+    first: usize,
     query: &[f32],
     head_weights: Option<&[f32]>,
-) -> Vec<f32> {
-    let heads: Vec<_> = query.chunks(keys.shape().width).collect();
-    let mut scores = vec![0.0; count];
-    cpu.threads.for_each(scores.chunks_mut(KEYS_PER_TASK).enumerate(), |(task, scores)| {
-        let (first, count) = (task * KEYS_PER_TASK, scores.len());
-        let mut dots = Rows::zeros(heads.len(), count.next_multiple_of(PANEL));
-        keys.scores(0, first..first + count, &heads, &mut dots.tile());
-        for (head, dots) in dots.iter().enumerate() {
-            let weight = head_weights.map_or(1.0, |weights| weights[head]);
-            vector::combine(scores, &dots[..count], |score, dot| score + weight * dot.max(0.0));
+    scores: &mut [f32],
+) {
+    let (heads, count) = (Few::from_iter(query.chunks(keys.shape().width)), scores.len());
+    let mut dots = Scratch::zeros(heads.len(), count.next_multiple_of(PANEL));
+    keys.scores(0, first..first + count, &heads, &mut dots.tile());
+    for (head, dots) in dots.iter().enumerate() {
+        let weight = head_weights.map_or(1.0, |weights| weights[head]);
+        vector::combine(scores, &dots[..count], |score, dot| score + weight * dot.max(0.0));
+    }
+    vector::flush_all(scores);
+}
+
+/// Lists the `budget` best of a greater number of scores, as [`vector::top_indices`] does. Finding
+/// the best loser and then passing over all is several times faster than sorting indices.
+fn choose(scores: &[f32], budget: usize, chosen: &mut Vec<u32>) {
+    // These integers have the order of `f32::total_cmp`.
+    let rank = |score: &f32| {
+        let bits = score.to_bits() as i32;
+        bits ^ ((bits >> 31) & i32::MAX)
+    };
+    let mut ranks = AlignedScratch::new(scores.len());
+    let ranks: &mut [i32] = bytemuck::cast_slice_mut(&mut ranks);
+    ranks.iter_mut().zip(scores).for_each(|(out, score)| *out = rank(score));
+    let (_, &mut loser, winners) = ranks.select_nth_unstable(scores.len() - budget - 1);
+    let (mut ties, mut count) = (winners.iter().filter(|&&rank| rank == loser).count(), 0);
+    chosen.resize(budget + 1, 0);
+    for (key, rank) in (0..).zip(scores.iter().map(rank)) {
+        let takes_tie = (rank == loser) & (ties > 0);
+        chosen[count] = key;
+        count += usize::from((rank > loser) | takes_tie);
+        ties -= usize::from(takes_tie);
+    }
+    chosen.truncate(budget);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_choice_is_that_of_a_stable_sort() {
+        let scores: Vec<f32> = (0..500).map(|key| (key * key % 13) as f32 - 4.0).collect();
+        for budget in [0, 1, 77, 400, 499] {
+            let mut best: Vec<u32> = (0..500).collect();
+            best.sort_by(|&a, &b| scores[b as usize].total_cmp(&scores[a as usize]));
+            best.truncate(budget);
+            best.sort_unstable();
+            let mut chosen = Vec::new();
+            choose(&scores, budget, &mut chosen);
+            assert_eq!(chosen, best);
         }
-        vector::flush_all(scores);
-    });
-    scores
+    }
 }

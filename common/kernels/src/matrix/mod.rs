@@ -1,12 +1,14 @@
 //! A weight matrix in panels.
 
 mod matmul;
+mod tasks;
 #[cfg(test)]
 pub(crate) mod tests;
 
+use crate::AlignedScratch;
 use crate::format::{Column, Format, PANEL};
 
-pub use matmul::TaskShape;
+pub use tasks::Product;
 
 /// Borrowed weights in a [`Format`]; `rows` are outputs and `cols` inputs.
 #[derive(Clone, Copy)]
@@ -62,11 +64,10 @@ impl<'a> Matrix<'a> {
 
     /// Dequantises one row, as an embedding lookup does.
     pub fn read_row(&self, row: usize, out: &mut [f32]) {
-        self.slice(row / PANEL * PANEL, 1).decode_panels(|_, columns| {
-            for (out, column) in out.iter_mut().zip(columns) {
-                *out = column[row % PANEL];
-            }
-        });
+        let mut columns = AlignedScratch::new(self.cols * PANEL);
+        let columns: &mut [Column] = columns.as_chunks_mut().0;
+        self.format.decode_panel(self.slice(row / PANEL * PANEL, 1).bytes, columns);
+        out.iter_mut().zip(columns).for_each(|(out, column)| *out = column[row % PANEL]);
     }
 
     /// Writes the same weights, rounded to `format`.

@@ -47,7 +47,7 @@ fn a_matmul_cut_into_tasks_follows_f64_and_has_the_same_bits_on_any_number_of_th
     let mut rng = ChaCha8Rng::seed_from_u64(2);
     let pools = [1, 5, 128].map(ThreadPool::new);
     // Unlike the last of those, this one has all of its threads on a small machine too.
-    let crowd = ThreadPool::start(128, 128);
+    let crowd = ThreadPool::on(&coli_host::Topology::uniform(128), 128);
     for encoding in encodings() {
         // Narrow codes need more rows to be worth several tasks.
         let rows = if encoding.format().bits() < 2 { 200 } else { 70 };
@@ -58,8 +58,8 @@ fn a_matmul_cut_into_tasks_follows_f64_and_has_the_same_bits_on_any_number_of_th
         for tokens in [1, 63] {
             let input = Rows::from_values(stored.cols, floats(&mut rng, tokens * stored.cols));
             let rounded = Activations::new(&pools[0], &input, form);
-            let task = matrix.task_shape(&crowd, 2, &rounded);
-            assert!(task.rows < matrix.rows() && (tokens == 1 || task.tokens < tokens));
+            let (_, trace) = crowd.record(|| Matrix::matmul_all(&crowd, &[(matrix, &rounded)]));
+            assert!(trace.regions[0].tasks.len() > if tokens == 1 { 1 } else { 5 });
 
             let whole = matmul(Kernel::selected(), matrix, &rounded, 0..tokens);
             let mut seen = input.clone();
@@ -69,7 +69,7 @@ fn a_matmul_cut_into_tasks_follows_f64_and_has_the_same_bits_on_any_number_of_th
                 let rounded = Activations::new(pool, &input, form);
                 let head = matrix.slice(0, 20);
                 let results = Matrix::matmul_all(pool, &[(head, &rounded), (matrix, &rounded)]);
-                assert_eq!(bits(results[0].values()), bits(whole.columns(0..20).values()));
+                assert!(results[0].iter().map(bits).eq(whole.iter().map(|row| bits(&row[..20]))));
                 assert_eq!(bits(results[1].values()), bits(whole.values()), "{encoding}, {pool}");
             }
         }

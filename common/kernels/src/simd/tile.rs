@@ -86,6 +86,27 @@ impl<'a, T> Tile<'a, T> {
         head
     }
 
+    /// The part of at most `rows` × `cols` that starts at a cell of the tile.
+    ///
+    /// # Safety
+    /// While the part lives, nothing else may use its cells.
+    pub(crate) unsafe fn part(
+        &self,
+        first: [usize; 2],
+        rows: usize,
+        cols: usize,
+    ) -> TilePart<'a, T> {
+        let [first_row, first_col] = first;
+        assert!(first_row < self.rows && first_col < self.cols);
+        let tile = Tile {
+            start: self.start.wrapping_add(first_row * self.stride + first_col),
+            rows: rows.min(self.rows - first_row),
+            cols: cols.min(self.cols - first_col),
+            ..*self
+        };
+        TilePart { first_row, first_col, tile }
+    }
+
     /// Cuts the tile into parts of at most `rows` × `cols`.
     pub fn split(mut self, rows: usize, cols: usize) -> Vec<TilePart<'a, T>> {
         let mut parts = Vec::with_capacity(self.rows.div_ceil(rows) * self.cols.div_ceil(cols));

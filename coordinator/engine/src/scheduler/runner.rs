@@ -31,8 +31,8 @@ type Tasks = BTreeMap<JobId, Task>;
 
 impl<'e> Runner<'e> {
     pub fn new(context: &'e LoopContext) -> Self {
-        let LoopContext { engine, text, config, .. } = context;
-        let cache = PrefixCache::open(engine, text.stop_ids(), config.spill.as_ref());
+        let LoopContext { engine, config, .. } = context;
+        let cache = PrefixCache::open(engine, config.spill.as_ref());
         // A copy of a state shares all but a page and the recurrent part. A job has one copy as its
         // snapshot, and another to go back to if a rejected draft cannot be cut off.
         let copies = 1 + u64::from(cache.reuse != Reuse::Cut && engine.draft() != Draft::OFF);

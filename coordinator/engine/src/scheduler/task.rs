@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use coli_text::sampling::Sampler;
+use coli_text::sampling::{Sampler, Spread};
 use coli_text::{Constraint, TextModel};
 
 use super::cache::{self, PrefixCache, Query, Tags};
@@ -53,8 +53,10 @@ impl Task {
             system_prompt_end(&message_ends, turn_start).into_iter().chain([turn_start]).collect()
         };
         let boundaries = message_ends.into_iter().chain([turn_start, prompt.len()]);
+        let threads = engine.thread_pool().clone();
+        let spread: Spread = Box::new(move |count, task| threads.run(count, task));
         Self {
-            sampler: Sampler::new(params, &prompt),
+            sampler: Sampler::new(params, &prompt).spread_by(spread),
             limit: prompt.len().saturating_add(max_tokens).min(engine.context()),
             tags: (!caching.disabled).then(|| Tags::new(&caching, boundaries)),
             tokens: prompt,

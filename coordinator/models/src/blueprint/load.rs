@@ -63,6 +63,7 @@ impl Blueprint {
         }
         let progress = Progress::bytes("loading dense weights", stage.arena.bytes() as u64);
         tasks.into_par_iter().try_for_each(|(item, out)| {
+            coli_host::place(out);
             match item {
                 Item::Matrix(plan) => plan.load(checkpoint, self.exact, out),
                 Item::Tensor(plan) => plan.load(checkpoint, out),

@@ -13,12 +13,16 @@ const SAMPLE_LAYERS: usize = 4;
 /// This is more than any family routes a token to, and far more than a processor's caches hold.
 const SAMPLE_EXPERTS: usize = 32;
 
+/// Enough different tokens to vary the routes.
+const HEADLESS_VOCAB: usize = 1024;
+
 /// A well-known model, whole or cut down to a few layers.
 #[derive(Clone, Copy)]
 pub struct Shape {
     known: &'static Known,
     /// A shape without a size is the whole model.
     size: Option<Size>,
+    is_headless: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -154,7 +158,7 @@ impl FromStr for Shape {
 impl Shape {
     /// Every known shape, at its full size.
     pub fn all() -> impl Iterator<Item = Self> {
-        KNOWN.iter().map(|known| Self { known, size: None })
+        KNOWN.iter().map(|known| Self { known, size: None, is_headless: false })
     }
 
     fn description(&self) -> Description {
@@ -188,12 +192,18 @@ impl Shape {
         Ok(Self { size: Some(Size { layers, experts }), ..self })
     }
 
+    /// The same with a small vocabulary, for a benchmark that runs no head. That spares gigabytes.
+    pub fn headless(self) -> Self {
+        Self { is_headless: true, ..self }
+    }
+
     /// The name, with the size if it is not the model's own.
     pub fn label(&self) -> String {
-        match self.size.filter(|&size| size != self.description().size()) {
+        let label = match self.size.filter(|&size| size != self.description().size()) {
             None => self.name().to_owned(),
             Some(Size { layers, experts }) => format!("{}-{layers}x{experts}", self.name()),
-        }
+        };
+        label + if self.is_headless { "-headless" } else { "" }
     }
 
     pub fn config(&self) -> Value {
@@ -205,6 +215,9 @@ impl Shape {
         }
         config["num_hidden_layers"] = size.layers.into();
         config[experts_key] = size.experts.into();
+        if self.is_headless {
+            config["vocab_size"] = HEADLESS_VOCAB.into();
+        }
         config.into()
     }
 

@@ -16,8 +16,9 @@ impl TokenMask {
         self.words.get(token as usize / 32).is_some_and(|word| word >> (token % 32) & 1 == 1)
     }
 
-    pub(super) fn apply(&self, scores: &mut [f32]) {
-        let words = self.words.iter().copied().chain(std::iter::repeat(0));
+    /// `scores` start at `first_token`, which is a multiple of 32.
+    pub(super) fn apply(&self, first_token: usize, scores: &mut [f32]) {
+        let words = self.words.iter().skip(first_token / 32).copied().chain(std::iter::repeat(0));
         for (block, word) in scores.chunks_mut(32).zip(words).filter(|&(_, word)| word != !0) {
             for (bit, score) in block.iter_mut().enumerate() {
                 if word >> bit & 1 == 0 {

@@ -3,6 +3,7 @@
 //! The random number for a position depends on the seed and the position alone. A reply is
 //! therefore the same whatever was batched with it, cached before it or drafted ahead of it.
 
+mod blocks;
 mod mask;
 mod params;
 #[cfg(test)]
@@ -15,6 +16,9 @@ use anyhow::{Result, ensure};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
+use blocks::Blocks;
+
+pub use blocks::Spread;
 pub use mask::TokenMask;
 pub use params::Params;
 
@@ -54,7 +58,7 @@ pub struct Sampler {
     seen: HashSet<u32>,
     reply_counts: HashMap<u32, u32>,
     /// This and `candidates` are scratch space, kept so that a token allocates nothing.
-    scores: Vec<f32>,
+    blocks: Blocks,
     candidates: Vec<Scored>,
 }
 
@@ -67,23 +71,40 @@ impl Sampler {
             position: prompt.len() as u64,
             seen: penalised.iter().copied().collect(),
             reply_counts: HashMap::new(),
-            scores: Vec::new(),
+            blocks: Blocks::default(),
             candidates: Vec::new(),
         }
     }
 
+    /// Shares the passes over the vocabulary between threads, which changes no choice.
+    pub fn spread_by(mut self, spread: Spread) -> Self {
+        self.blocks.spread = spread;
+        self
+    }
+
     /// Chooses the token at the next position, among those that `mask` allows, and records it.
     pub fn sample(&mut self, logits: &[f32], mask: Option<&TokenMask>) -> Result<Choice> {
+        self.blocks.cover(logits.len());
+        self.blocks.update(|block| {
+            let own = block.part(logits);
+            block.is_damaged =
+                own.iter().fold(false, |bad, &logit| bad | logit.is_nan() | (logit > f32::MAX));
+            own.clone_into(&mut block.scores);
+            mask.inspect(|mask| mask.apply(block.first_token, &mut block.scores));
+            block.best = maximum(&block.scores);
+        });
         ensure!(
-            !logits.iter().fold(false, |bad, &logit| bad | logit.is_nan() | (logit > f32::MAX)),
+            !self.blocks.iter().any(|block| block.is_damaged),
             "the model produced logits that are not numbers; its weights are probably damaged, \
              so check them with `coli doctor`"
         );
-        self.adjust(logits, mask);
-        let best = maximum(&self.scores);
+        self.adjust();
+        let best = self.blocks.best();
         ensure!(best.is_finite(), "no token is allowed here; loosen the bias or the format");
         let token = if self.params.temperature == 0.0 {
-            self.scores.iter().position(|&score| score == best).unwrap_or_default() as u32
+            let holders = self.blocks.iter().filter(|block| block.best == best);
+            let mut all = holders.flat_map(|block| scored(block.first_token, &block.scores));
+            all.find(|one| one.score == best).map_or(0, |one| one.token)
         } else {
             self.draw(best)
         };
@@ -98,12 +119,14 @@ impl Sampler {
         Ok(Choice { token, logprobs })
     }
 
-    /// Fills `scores` with the logits after penalties, biases and the mask.
-    fn adjust(&mut self, logits: &[f32], mask: Option<&TokenMask>) {
-        let Self { params, scores, .. } = self;
-        logits.clone_into(scores);
+    /// Applies penalties and biases. They are finite, so a masked token stays masked.
+    fn adjust(&mut self) {
+        let Self { params, blocks, .. } = self;
+        if self.seen.is_empty() && self.reply_counts.is_empty() && params.logit_bias.is_empty() {
+            return;
+        }
         for &token in &self.seen {
-            if let Some(score) = scores.get_mut(token as usize) {
+            if let Some(score) = blocks.score(token) {
                 let penalty = params.repetition_penalty;
                 *score = if *score > 0.0 { *score / penalty } else { *score * penalty };
             }
@@ -112,27 +135,40 @@ impl Sampler {
             (token, -(params.presence_penalty + params.frequency_penalty * count as f32))
         });
         for (token, change) in penalties.chain(params.logit_bias.iter().copied()) {
-            if let Some(score) = scores.get_mut(token as usize) {
+            if let Some(score) = blocks.score(token) {
                 *score += change;
             }
         }
-        if let Some(mask) = mask {
-            mask.apply(scores);
-        }
+        blocks.update(|block| block.best = maximum(&block.scores));
     }
 
     /// Applies temperature, top-k, top-p and min-p, in that order, and draws from what is left.
     fn draw(&mut self, best: f32) -> u32 {
-        let Self { params, candidates, .. } = self;
+        let Self { params, blocks, candidates, .. } = self;
         let floor = (best + NEGLIGIBLE * params.temperature).max(f32::MIN);
-        candidates.clear();
-        candidates.extend(scored(&self.scores).filter(|candidate| candidate.score >= floor));
-        if params.top_k > 0 {
+        let narrow = |candidates: &mut Vec<Scored>| {
             let kept = sort_best(candidates, params.top_k);
             candidates.truncate(kept);
-        }
-        for Scored { score, .. } in candidates.iter_mut() {
-            *score = ((*score - best) / params.temperature).exp();
+        };
+        let weigh = |candidates: &mut [Scored]| {
+            for Scored { score, .. } in candidates {
+                *score = ((*score - best) / params.temperature).exp();
+            }
+        };
+        blocks.update(|block| {
+            let all = scored(block.first_token, &block.scores);
+            block.candidates.clear();
+            block.candidates.extend(all.filter(|candidate| candidate.score >= floor));
+            if params.top_k > 0 {
+                narrow(&mut block.candidates)
+            } else {
+                weigh(&mut block.candidates)
+            }
+        });
+        blocks.gather(candidates);
+        if params.top_k > 0 {
+            narrow(candidates);
+            weigh(candidates);
         }
         if params.top_p < 1.0 {
             keep_nucleus(candidates, params.top_p);
@@ -151,22 +187,27 @@ impl Sampler {
     }
 
     fn logprobs(&mut self, logits: &[f32], token: u32, count: usize) -> Logprobs {
-        let best = maximum(logits);
-        let sum: f64 = logits.iter().map(|&logit| f64::from((logit - best).exp())).sum();
+        self.blocks.update(|block| block.best = maximum(block.part(logits)));
+        let best = self.blocks.best();
+        self.blocks.update(|block| {
+            let own = block.part(logits);
+            block.total_weight = own.iter().map(|&logit| f64::from((logit - best).exp())).sum();
+            block.candidates.clear();
+            block.candidates.extend(scored(block.first_token, own));
+            let kept = sort_best(&mut block.candidates, count);
+            block.candidates.truncate(kept);
+        });
+        let sum: f64 = self.blocks.iter().map(|block| block.total_weight).sum();
         let normaliser = best + sum.ln() as f32;
-        self.candidates.clear();
-        let normalised = |one: Scored| Scored { score: one.score - normaliser, ..one };
-        self.candidates.extend(scored(logits).map(normalised));
+        self.blocks.gather(&mut self.candidates);
         let kept = sort_best(&mut self.candidates, count);
-        Logprobs {
-            chosen: logits[token as usize] - normaliser,
-            top: self.candidates[..kept].iter().map(|one| (one.token, one.score)).collect(),
-        }
+        let top = self.candidates[..kept].iter().map(|one| (one.token, one.score - normaliser));
+        Logprobs { chosen: logits[token as usize] - normaliser, top: top.collect() }
     }
 }
 
-fn scored(scores: &[f32]) -> impl Iterator<Item = Scored> {
-    (0..).zip(scores).map(|(token, &score)| Scored { token, score })
+fn scored(first_token: usize, scores: &[f32]) -> impl Iterator<Item = Scored> {
+    (first_token as u32..).zip(scores).map(|(token, &score)| Scored { token, score })
 }
 
 /// The largest value, found in independent lanes so that the loop vectorises.

@@ -88,3 +88,32 @@ fn bad_numbers_are_errors() {
     assert!(Params { logit_bias: vec![(4, 1.0)], ..plain() }.check(4).is_err());
     assert_eq!(draws(Params { temperature: 1e-45, ..plain() }, &[], &[1.0, 2.0], 3), [1, 1, 1]);
 }
+
+#[test]
+fn a_vocabulary_of_many_blocks_is_ranked_as_a_whole_in_any_order_of_tasks() {
+    let mut generator = ChaCha8Rng::seed_from_u64(2);
+    let logits: Vec<f32> =
+        (0..3 * blocks::BLOCK + 77).map(|_| generator.random_range(-9.0..9.0)).collect();
+    let mut ranking: Vec<u32> = (0..logits.len() as u32).collect();
+    ranking.sort_by(|&a, &b| logits[b as usize].total_cmp(&logits[a as usize]));
+    let mask: TokenMask = ranking[1..].iter().copied().collect();
+    let choices = |params: Params| {
+        let backwards: Spread = Box::new(|count, task| (0..count).rev().for_each(task));
+        let samplers =
+            [Sampler::new(params.clone(), &[]), Sampler::new(params, &[]).spread_by(backwards)];
+        let [plain, spread] = samplers.map(|mut sampler| {
+            Vec::from_iter((0..40).map(|_| sampler.sample(&logits, Some(&mask)).unwrap()))
+        });
+        assert_eq!(plain, spread);
+        plain
+    };
+    let tokens = |params| Vec::from_iter(choices(params).iter().map(|choice| choice.token));
+    assert_eq!(tokens(Params { presence_penalty: 2.0, ..greedy() }), ranking[1..41]);
+    let drawn = HashSet::<u32>::from_iter(tokens(Params { top_k: 4, ..plain() }));
+    assert_eq!(drawn, ranking[1..5].iter().copied().collect());
+
+    let top = choices(Params { logprobs: Some(9), ..plain() }).remove(0).logprobs.unwrap().top;
+    let total: f64 = logits.iter().map(|&logit| f64::from(logit).exp()).sum();
+    assert!(top.iter().map(|best| best.0).eq(ranking[..9].iter().copied()));
+    assert!((f64::from(top[0].1 - logits[ranking[0] as usize]) + total.ln()).abs() < 1e-5);
+}

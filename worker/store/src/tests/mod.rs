@@ -70,6 +70,18 @@ fn answers_never_depend_on_the_cache_the_reads_or_other_calls() {
 }
 
 #[test]
+fn two_memory_nodes_give_the_answers_of_one() {
+    let model = Model::container();
+    let group =
+        |node| coli_host::CoreGroup { node: Some(node), speed: 4, cores: 2, cpus: vec![100_000] };
+    let threads = ThreadPool::on(&coli_host::Topology { groups: vec![group(0), group(1)] }, 4);
+    assert_eq!(threads.nodes(), 2);
+    let store =
+        Store::open(model.checkpoint.clone(), model.catalog.clone(), threads.into(), capped(3));
+    churn(&model, &store.unwrap(), 1);
+}
+
+#[test]
 fn each_expert_of_a_batch_is_read_once_and_no_cache_means_no_hits() {
     let model = Model::container();
     let store = model.store(capped(0));
@@ -100,6 +112,23 @@ fn the_cache_gives_memory_back_and_refills() {
     store.set_cache_bytes(u64::MAX);
     store.wait_until_warm();
     assert_eq!(store.resident().len(), 16);
+}
+
+#[test]
+fn a_prefill_that_comes_in_parts_leaves_the_cache_to_the_experts_of_decode() {
+    let model = Model::container();
+    let survivors = |is_weighed_whole: bool| {
+        let store = model.store(capped(2));
+        (0..40).for_each(|_| run(&model, &store, 2, &[0, 2]).unwrap());
+        for expert in ALL {
+            let groups = vec![Group { expert, rows: vec![0; 500] }];
+            let whole_rows = if is_weighed_whole { 500 * ALL.len() } else { 500 };
+            let part = ExpertCall { groups, ..model.call(1, &[]) };
+            store.clone().submit_part(part, whole_rows).unwrap().collect().unwrap();
+        }
+        store.resident().iter().filter(|id| id.layer == 2).count()
+    };
+    assert_eq!([true, false].map(survivors), [2, 0]);
 }
 
 #[test]

@@ -15,7 +15,7 @@ use super::file::{self, Unusable};
 use super::folder;
 use super::index::{Cached, Index};
 use super::prefix::Prefix;
-use crate::{Engine, Sequence, Weights};
+use crate::{Engine, Sequence};
 
 const MAX_FILES: usize = 256;
 
@@ -54,13 +54,13 @@ pub struct DiskCache {
 }
 
 impl DiskCache {
-    pub fn open(spill: &Spill, engine: &Engine, stop_ids: &[u32]) -> Result<Self> {
+    pub fn open(spill: &Spill, engine: &Engine) -> Result<Self> {
         let folder = folder::create(&spill.state_dir, engine.state_key())?;
-        if let Err(error) = delete_unverifiable(&spill.state_dir, engine.weights()) {
+        if let Err(error) = folder::delete_outdated(&spill.state_dir) {
             tracing::warn!("outdated prefixes stay on the disk: {error:#}");
         }
         let mut index = Index::new(MAX_FILES);
-        for entry in folder::scan(&folder, stop_ids)? {
+        for entry in folder::scan(&folder)? {
             folder::delete(paths(index.insert(entry)));
         }
         folder::delete(paths(index.evict(spill.max_bytes)));
@@ -85,13 +85,23 @@ impl DiskCache {
         self.pending_writes.load(Ordering::Relaxed)
     }
 
-    /// Starts writing a state, and deleting the files that must make room for it.
+    /// Starts writing a state, and deleting the files that must make room for it. The file of an
+    /// earlier state is added to, unless over half of it would then be pages and recurrent states
+    /// that later ones supersede.
     pub fn save(&mut self, prefix: Prefix, sequence: Sequence) {
-        let (bytes, path) = (file::size(&prefix, &sequence), folder::new_path(&self.folder));
-        if bytes > self.max_bytes {
+        let whole = file::size(&prefix, &sequence, 0);
+        if whole > self.max_bytes {
             return;
         }
-        let replaced = paths(self.index.insert(Cached { prefix, bytes, state: path.clone() }));
+        let grown = self.index.predecessor(&prefix).and_then(|old| {
+            let saved = old.prefix.tokens.len();
+            let bytes = old.bytes + file::size(&prefix, &sequence, saved);
+            (bytes <= self.max_bytes.min(2 * whole)).then(|| (old.state.clone(), saved, bytes))
+        });
+        let (path, saved, bytes) =
+            grown.unwrap_or_else(|| (folder::new_path(&self.folder), 0, whole));
+        let mut replaced = paths(self.index.insert(Cached { prefix, bytes, state: path.clone() }));
+        replaced.retain(|old| *old != path);
         let evicted = paths(self.index.evict(self.max_bytes));
         self.then(|| folder::delete(evicted));
         let Some(entry) = self.index.newest().filter(|entry| entry.state == path) else {
@@ -101,7 +111,7 @@ impl DiskCache {
         let pending = self.pending_writes.clone();
         pending.fetch_add(1, Ordering::Relaxed);
         self.then(move || {
-            match folder::write(&folder, &path, &prefix, &sequence) {
+            match folder::write(&folder, &path, &prefix, &sequence, saved) {
                 Ok(()) => folder::delete(replaced),
                 Err(error) => tracing::warn!(
                     "cannot save a prefix in {}: {error:#}; free some space or move --state-dir",
@@ -126,20 +136,9 @@ impl DiskCache {
     }
 }
 
-/// Deletes the version 1 files that were saved under a sample of these weights. They may be a
-/// fine-tune's, which only computing them again would show, and no budget counts them. A whole
-/// container's fingerprint is its sample, so its files stay in use.
-fn delete_unverifiable(state_dir: &Path, weights: &Weights) -> Result<()> {
-    let sampled = weights.dense.sampled_fingerprint()?;
-    if weights.dense.fingerprint()? == sampled && weights.experts.fingerprint()? == sampled {
-        return Ok(());
-    }
-    folder::forget_unlabelled(state_dir, &format!("{sampled}-"))
-}
-
 /// Reads the state of `tokens` from a file whose own tokens begin with them.
 pub fn load(path: &Path, tokens: &[u32], engine: &Engine) -> Loaded {
-    match file::read(path, engine) {
+    match file::read(path, tokens.len(), engine) {
         Ok(mut sequence) => {
             let usable = sequence.can_truncate() || sequence.tokens().len() == tokens.len();
             if !usable || !sequence.tokens().starts_with(tokens) {

@@ -6,10 +6,11 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use coli_kernels::NUMERICS_VERSION;
 
 use super::file::{self, Header, Unusable};
 use super::index::Cached;
-use super::prefix::{Prefix, hash_label, message_ends};
+use super::prefix::{Prefix, hash_label};
 use crate::Sequence;
 
 const ROOT: &str = "prefixes";
@@ -28,14 +29,11 @@ pub fn create(state_dir: &Path, key: &str) -> Result<PathBuf> {
 }
 
 /// Lists a folder's usable prefixes, least recently used first, and clears it of damaged files.
-pub fn scan(folder: &Path, stop_ids: &[u32]) -> Result<Vec<Cached<PathBuf>>> {
+pub fn scan(folder: &Path) -> Result<Vec<Cached<PathBuf>>> {
     // These were left by a writer that was killed.
     delete(files(folder, PARTIAL_EXTENSION)?);
     let describe = |path: &PathBuf| -> Result<_, Unusable> {
-        let (metadata, Header { version, mut prefix }) = (path.metadata()?, file::describe(path)?);
-        if version == 1 {
-            prefix.tags.boundaries.extend(message_ends(&prefix.tokens, stop_ids));
-        }
+        let (metadata, Header { prefix, .. }) = (path.metadata()?, file::describe(path)?);
         Ok((metadata.modified()?, Cached { prefix, bytes: metadata.len(), state: path.clone() }))
     };
     let mut found = Vec::new();
@@ -61,11 +59,27 @@ pub fn new_path(folder: &Path) -> PathBuf {
     folder.join(format!("{:016x}.{EXTENSION}", RandomState::new().hash_one(())))
 }
 
-/// Writes a file whole or not at all. It is not synced: one that a power cut tore fails its
-/// checksum, and is computed again.
-pub fn write(folder: &Path, path: &Path, prefix: &Prefix, sequence: &Sequence) -> Result<()> {
-    let free = coli_host::free_space(folder)?;
-    ensure!(sequence.bytes() < free / 2, "it would take over half of the free space");
+/// Adds to the file if it holds the first `saved` tokens, and else writes it whole or not at all. It
+/// is not synced: one that a power cut tore fails a checksum, and is computed again.
+pub fn write(
+    folder: &Path,
+    path: &Path,
+    prefix: &Prefix,
+    sequence: &Sequence,
+    saved: usize,
+) -> Result<()> {
+    let ensure_room = |saved| {
+        let fits = sequence.bytes_since(saved) < coli_host::free_space(folder)? / 2;
+        ensure!(fits, "it would take over half of the free space");
+        Ok(())
+    };
+    if saved > 0 {
+        ensure_room(saved)?;
+        if file::append(path, prefix, sequence, saved)? {
+            return Ok(());
+        }
+    }
+    ensure_room(0)?;
     let partial = tempfile::NamedTempFile::with_suffix_in(format!(".{PARTIAL_EXTENSION}"), folder)?;
     file::write(partial.as_file(), prefix, sequence)?;
     partial.persist(path)?;
@@ -80,26 +94,13 @@ pub fn delete(paths: impl IntoIterator<Item = PathBuf>) {
 }
 
 /// Deletes the files of a [`Caching::conversation`](crate::scheduler::Caching::conversation), for
-/// every model.
+/// every model. Those of release 0.1.0 name no conversation, and all go.
 pub fn forget(state_dir: &Path, conversation: &str) -> Result<()> {
     let label = hash_label(conversation);
-    delete_where(state_dir, "", |header| header.prefix.tags.conversation == label)
-}
-
-/// Deletes the version 1 files, which name no conversation, in the folders whose names start with
-/// `key`.
-pub fn forget_unlabelled(state_dir: &Path, key: &str) -> Result<()> {
-    delete_where(state_dir, key, |header| header.version == 1)
-}
-
-fn delete_where(state_dir: &Path, key: &str, unwanted: impl Fn(&Header) -> bool) -> Result<()> {
-    let named = |folder: &PathBuf| {
-        folder.is_dir() && folder.file_name().is_some_and(|n| n.to_string_lossy().starts_with(key))
-    };
-    for folder in list(&state_dir.join(ROOT))?.into_iter().filter(named) {
+    for folder in model_folders(state_dir)? {
         for path in [files(&folder, EXTENSION)?, files(&folder, PARTIAL_EXTENSION)?].concat() {
             let outcome = match file::describe(&path) {
-                Ok(header) if unwanted(&header) => fs::remove_file(&path),
+                Ok(header) if header.prefix.tags.conversation == label => fs::remove_file(&path),
                 Ok(_) | Err(Unusable::Newer(_)) => Ok(()),
                 // It may hold the text that is to go, and nothing can use it.
                 Err(Unusable::Damaged(_)) => fs::remove_file(&path),
@@ -111,6 +112,31 @@ fn delete_where(state_dir: &Path, key: &str, unwanted: impl Fn(&Header) -> bool)
         }
     }
     Ok(())
+}
+
+/// Deletes the prefixes of every model that earlier numerics computed. Nothing can use them, no
+/// budget counts them, and they hold their conversations' text.
+pub fn delete_outdated(state_dir: &Path) -> Result<()> {
+    let is_outdated = |folder: &PathBuf| {
+        let key = folder.file_name().unwrap_or_default().to_string_lossy();
+        let mut parts = key.split('-').skip_while(|part| !["rounded", "exact"].contains(part));
+        let numerics = parts.nth(1).and_then(|number| number.parse::<u32>().ok());
+        numerics.is_some_and(|numerics| numerics < NUMERICS_VERSION)
+    };
+    for folder in model_folders(state_dir)?.into_iter().filter(is_outdated) {
+        unless_missing(fs::remove_dir_all(&folder))
+            .with_context(|| format!("cannot delete {}; delete it by hand", folder.display()))?;
+    }
+    Ok(())
+}
+
+/// Deletes a folder of release 0.1.0, whose files name no conversation.
+pub fn forget_unlabelled(state_dir: &Path, _key: &str) -> Result<()> {
+    delete_outdated(state_dir)
+}
+
+fn model_folders(state_dir: &Path) -> Result<Vec<PathBuf>> {
+    Ok(list(&state_dir.join(ROOT))?.into_iter().filter(|path| path.is_dir()).collect())
 }
 
 fn files(folder: &Path, extension: &str) -> Result<Vec<PathBuf>> {

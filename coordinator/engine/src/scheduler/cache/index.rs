@@ -67,6 +67,15 @@ impl<T> Index<T> {
         replaced
     }
 
+    /// The longest entry that `prefix` would replace, if it is of the same conversation.
+    pub fn predecessor(&self, prefix: &Prefix) -> Option<&Cached<T>> {
+        let own = self.entries.iter().filter(|old| {
+            old.prefix.is_replaced_by(prefix)
+                && old.prefix.tags.conversation == prefix.tags.conversation
+        });
+        own.max_by_key(|old| old.prefix.tokens.len())
+    }
+
     pub fn newest(&self) -> Option<&Cached<T>> {
         self.entries.last()
     }

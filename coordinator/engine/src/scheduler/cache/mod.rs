@@ -53,12 +53,12 @@ pub struct PrefixCache {
 }
 
 impl PrefixCache {
-    pub fn open(engine: &Arc<Engine>, stop_ids: &[u32], spill: Option<&Spill>) -> Self {
+    pub fn open(engine: &Arc<Engine>, spill: Option<&Spill>) -> Self {
         let disk = spill.filter(|spill| spill.max_bytes > 0).and_then(|spill| {
             let warn = |error: &anyhow::Error| {
                 tracing::warn!("prefixes will not survive a restart: {error:#}; move --state-dir");
             };
-            DiskCache::open(spill, engine, stop_ids).inspect_err(warn).ok()
+            DiskCache::open(spill, engine).inspect_err(warn).ok()
         });
         let reuse = if engine.new_sequence().can_truncate() { Reuse::Cut } else { Reuse::Whole };
         let memory = Index::new(MAX_IN_MEMORY);
@@ -146,11 +146,15 @@ impl PrefixCache {
         let Some(disk) = &mut self.disk else { return false };
         let len = state.tokens().len();
         let unsaved = len - disk.index.supplies(Query::all(state.tokens(), tags));
-        let worth = worth_saving(len, unsaved, work) && disk.pending_writes() < MAX_PENDING_WRITES;
+        let replaceable = interim && self.reuse == Reuse::Whole;
+        let reuse = if replaceable { Reuse::Interim } else { self.reuse };
+        let prefix = Prefix::new(state.tokens(), tags, reuse);
+        let earlier = disk.index.predecessor(&prefix).filter(|_| reuse == Reuse::Cut);
+        let to_write = len - earlier.map_or(0, |file| file.prefix.tokens.len());
+        let worth =
+            worth_saving(to_write, unsaved, work) && disk.pending_writes() < MAX_PENDING_WRITES;
         if worth {
-            let replaceable = interim && self.reuse == Reuse::Whole;
-            let reuse = if replaceable { Reuse::Interim } else { self.reuse };
-            disk.save(Prefix::new(state.tokens(), tags, reuse), state.clone());
+            disk.save(prefix, state.clone());
         }
         worth
     }
@@ -198,9 +202,9 @@ impl PrefixCache {
     }
 }
 
-/// Whether to write a state of `len` tokens, of which `unsaved` are in no file and took `work` to
-/// compute. A file is written whole, so the share keeps a long conversation from being rewritten
-/// for every short turn on a fast model.
+/// Whether to write `len` tokens of a state, of which `unsaved` are in no file and took `work` to
+/// compute. The share keeps a long conversation that cannot be appended to a file from being
+/// rewritten for every short turn on a fast model.
 fn worth_saving(len: usize, unsaved: usize, work: Duration) -> bool {
     unsaved > 0 && (work >= PRECIOUS_WORK || unsaved >= FEW_TOKENS.max(len / 8))
 }

@@ -6,6 +6,9 @@ use tempfile::TempDir;
 
 use super::*;
 
+/// The bytes before a file's first segment.
+const HEADER: usize = 44;
+
 fn spilling(folder: &TempDir) -> Config {
     Config { spill: Some(Spill::new(folder.path())), ..Config::default() }
 }
@@ -108,7 +111,6 @@ fn a_forgotten_conversation_leaves_nothing_and_others_stay() {
     scheduler.forget("0");
     drop(scheduler);
     forget(folder.path(), "1").unwrap();
-    forget_unlabelled(folder.path(), rig.engine.state_key()).unwrap();
     assert_eq!(saved_files(&folder, &rig).len(), 1);
     let scheduler = rig.start(spilling(&folder));
     assert_eq!([0, 1, 2].map(|seed| ask(&scheduler, seed)), [0, 0, 79]);
@@ -160,7 +162,7 @@ fn prefixes_come_back_from_disk_unless_damaged() {
     let whole = fs::read(file).unwrap();
     let mut flipped = whole.clone();
     flipped[whole.len() / 2] ^= 1;
-    for damaged in [&flipped[..], &whole[..whole.len() / 2], &whole[..30], &[]] {
+    for damaged in [&flipped[..], &whole[..whole.len() / 8], &whole[..30], &[]] {
         let [file] = &saved_files(&folder, &rig)[..] else { panic!("a damaged file must go") };
         fs::write(file, damaged).unwrap();
         assert_eq!(attempt(), (reply.clone(), 0));
@@ -181,23 +183,14 @@ fn without_memory_the_disk_serves_and_stays_within_its_bound() {
 }
 
 #[test]
-fn a_version_1_file_continues_to_the_reference_logits() {
+fn only_the_folders_of_earlier_numerics_are_deleted() {
     let (rig, folder) = (Rig::new("granitemoe"), TempDir::new().unwrap());
-    let own = folder.path().join("prefixes").join(rig.engine.state_key());
-    fs::create_dir_all(&own).unwrap();
-    fs::copy(fixture("saved-prefix/v1.prefix"), own.join("v1.prefix")).unwrap();
-    let tokens: Vec<u32> = coli_host::json::read(&fixture("granitemoe/tokens.json")).unwrap();
-    let (reply, turn) = run(&rig.start(spilling(&folder)), job(&tokens, 1));
-    assert_eq!(turn.cached_tokens, 40);
-
-    let reference = fs::read(fixture("granitemoe/logits.f32")).unwrap();
-    let reference: Vec<_> =
-        reference.as_chunks().0.iter().map(|&b| f32::from_le_bytes(b)).collect();
-    let last = &reference[reference.len() - rig.engine.vocab()..];
-    let log_total = last.iter().map(|logit| logit.exp()).sum::<f32>().ln();
-    for &(token, logprob) in &reply[0].logprobs.as_ref().unwrap().top {
-        assert!((logprob - (last[token as usize] - log_total)).abs() < 2e-3);
-    }
+    let keys =
+        ["ab-exact-1", "ab-1-rounded-1-lossy-no-indexer", "1-rounded-999", "ab-exact-2", "notes"];
+    let paths = keys.map(|key| folder.path().join("prefixes").join(key).join("0.prefix"));
+    paths.iter().for_each(|path| coli_host::write_atomic(path, b"text").unwrap());
+    drop(rig.start(spilling(&folder)));
+    assert_eq!(paths.map(|path| path.exists()), [false, false, true, true, true]);
 }
 
 #[test]
@@ -208,11 +201,100 @@ fn a_fuzzed_prefix_is_refused_or_can_be_continued() {
         run(&rig.start(spilling(&folder)), job(&prompt(0, 5), 1));
         let saved = saved_files(&folder, &rig).remove(0);
         let sound = fs::read(&saved).unwrap();
-        coli_testkit::fuzz::run(100, [&sound[..sound.len() - 8]], |body| {
-            let checksum = xxhash_rust::xxh3::xxh3_64(body).to_le_bytes();
-            fs::write(&saved, [body, &checksum].concat()).unwrap();
-            let state = cache::file::read(&saved, &rig.engine).map_err(anyhow::Error::from);
+        let (header, content) = (&sound[..HEADER], &sound[HEADER + 8..sound.len() - 8]);
+        coli_testkit::fuzz::run(100, [content], |content| {
+            let checksum = xxhash_rust::xxh3::xxh3_64(&[header, content].concat()).to_le_bytes();
+            let length = (content.len() as u64 + 8).to_le_bytes();
+            fs::write(&saved, [header, &length, content, &checksum].concat()).unwrap();
+            let state = cache::file::read(&saved, 5, &rig.engine).map_err(anyhow::Error::from);
             state.and_then(|state| rig.engine.extend(state, &[7], Logits::Last)).is_ok()
         });
+    }
+}
+
+/// Where each segment of a file ends.
+fn segment_ends(file: &[u8]) -> Vec<usize> {
+    let next =
+        |&end: &usize| Some(end + 8 + u64::from_le_bytes(*file[end..].first_chunk()?) as usize);
+    std::iter::successors(Some(HEADER), next).skip(1).collect()
+}
+
+#[test]
+fn a_long_prompt_and_its_next_turn_only_add_to_their_file() {
+    let (rig, folder) = (Rig::new("granitemoe"), TempDir::new().unwrap());
+    let long = prompt(0, 9 * CHUNK);
+    run(&rig.start(spilling(&folder)), job(&long[..4 * CHUNK], 1));
+    let [path] = &saved_files(&folder, &rig)[..] else { panic!("the chunks must share a file") };
+    let before = fs::read(path).unwrap();
+    assert_eq!(segment_ends(&before).len(), 4);
+
+    run(&rig.start(spilling(&folder)), job(&long, 1));
+    let after = fs::read(path).unwrap();
+    assert!(after.starts_with(&before) && segment_ends(&after).len() == 9);
+    let (reply, turn) = run(&rig.start(spilling(&folder)), job(&long, 3));
+    assert_eq!((reply, turn.cached_tokens), (rig.reference(job(&long, 3)), long.len() - 1));
+}
+
+#[test]
+fn an_append_that_was_killed_costs_only_its_own_segment() {
+    let (rig, folder) = (Rig::new("granitemoe"), TempDir::new().unwrap());
+    let long = prompt(0, 3 * CHUNK);
+    let attempt = || {
+        let (reply, turn) = run(&rig.start(spilling(&folder)), job(&long, 1));
+        assert_eq!(reply, rig.reference(job(&long, 1)));
+        turn.cached_tokens
+    };
+    attempt();
+    let path = saved_files(&folder, &rig).remove(0);
+    let whole = fs::read(&path).unwrap();
+    let last = segment_ends(&whole)[1];
+    let mut unfinished = whole.clone();
+    unfinished[last..][..8].fill(0);
+    for torn in [&unfinished[..], &unfinished[..last + 3], &whole[..whole.len() - 1]] {
+        fs::write(&path, torn).unwrap();
+        assert_eq!(attempt(), 2 * CHUNK);
+        assert!(fs::read(&path).unwrap() == whole);
+    }
+}
+
+#[test]
+fn a_file_that_another_process_holds_or_has_changed_is_written_anew() {
+    for is_locked in [true, false] {
+        let (rig, folder) = (Rig::new("granitemoe"), TempDir::new().unwrap());
+        let (ours, other) = (prompt(0, 2 * CHUNK), TempDir::new().unwrap());
+        run(&rig.start(spilling(&folder)), job(&ours[..CHUNK], 1));
+        run(&rig.start(spilling(&other)), job(&prompt(1, CHUNK), 1));
+        let (path, scheduler) =
+            (saved_files(&folder, &rig).remove(0), rig.start(spilling(&folder)));
+        run(&scheduler, job(&ours[..CHUNK], 1));
+        let held = fs::File::open(&path).unwrap();
+        match is_locked {
+            true => held.lock().unwrap(),
+            false => drop(fs::copy(&saved_files(&other, &rig)[0], &path).unwrap()),
+        }
+        run(&scheduler, job(&ours, 1));
+        drop(scheduler);
+        assert_eq!(segment_ends(&fs::read(&path).unwrap()).len(), 1);
+        let (reply, turn) = run(&rig.start(spilling(&folder)), job(&ours, 1));
+        assert_eq!((reply, turn.cached_tokens), (rig.reference(job(&ours, 1)), ours.len() - 1));
+    }
+}
+
+#[test]
+fn a_state_read_in_segments_continues_as_the_one_that_was_written() {
+    // These have windows, recurrent parts, and entries of several tokens.
+    for model in ["inkling", "deepseek-v4-flash"] {
+        let engine = Rig::new(model).engine;
+        let (mut written, mut read) = (engine.new_sequence(), engine.new_sequence());
+        for count in [3, 61, 1, 70, 100, 100] {
+            let (saved, mut segment) = (written.tokens().len(), Vec::new());
+            written = engine.extend(written, &prompt(1, count), Logits::None).unwrap().sequence;
+            written.write_since(saved, &mut segment).unwrap();
+            assert!((0..1000).contains(&(segment.len() as u64 - written.bytes_since(saved))));
+            read = read.read_more(engine.context(), &mut &segment[..]).unwrap();
+        }
+        let [expected, ours] =
+            [written, read].map(|state| engine.extend(state, &[7], Logits::Last));
+        assert_eq!(ours.unwrap().logits, expected.unwrap().logits);
     }
 }
