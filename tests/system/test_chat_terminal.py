@@ -14,6 +14,7 @@ class Terminal:
         line = f"{shlex.join(map(str, words))}; echo exit $?; sleep 600"
         run(*self.tmux, "new-session", "-d", "-x", 160, "-y", 50, line, env=coli.environment)
         coli.callback(run, *self.tmux, "kill-server")
+        coli.callback(lambda: print(self.screen()))
         self.wait_for_prompt()
 
     def screen(self):
@@ -39,7 +40,8 @@ def test_editing_history_pasting_and_interrupts(coli, tiny):
     del config["eos_token_id"]
     (tiny / "config.json").write_text(json.dumps(config))
     (tiny / "tokenizer_config.json").unlink()
-    (tiny / "generation_config.json").unlink(missing_ok=True)
+    template = tiny / "chat_template.jinja"
+    template.write_text(template.read_text().replace("<|end_of_text|>", "."))
 
     def wait_until_saved(text):
         chats = coli.folder / "state/chats"

@@ -22,7 +22,8 @@ JOB = {"prompt": "Once upon a time", "ignore_eos": True, "temperature": 1, "seed
 
 def compose_command(file="compose.yaml", project=PROJECT):
     command = shlex.split(os.environ.get("COMPOSE", "docker-compose"))
-    return [*command, "--env-file", os.devnull, "-p", project, "-f", ROOT / "deploy" / file]
+    settings = ["--env-file", ROOT / "tests/system/empty.env"]
+    return [*command, *settings, "-p", project, "-f", ROOT / "deploy" / file]
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +93,7 @@ def test_a_reply_survives_losing_two_workers(images, coli):
 
     def ready_workers():
         lines = fetch(f"{url}/metrics", key=key).splitlines()
-        return sum(line.startswith("coli_worker_ready") and line.endswith(" 1") for line in lines)
+        return sum(float(one.split()[-1]) for one in lines if one.startswith("coli_worker_ready"))
 
     def status():
         """The workers by their containers' short ids, after which they are named."""

@@ -10,7 +10,7 @@ from support import BINARY, ROOT, ignored_rust_test, run
 
 def rehearse(step, folder):
     script = ROOT / "tests/system/rehearsal/rehearse.py"
-    state = {"COLI_STATE_DIR": f"{folder}/state"}
+    state = {"COLI_STATE_DIR": f"{folder}/state", "HF_HUB_OFFLINE": "1"}
     print(run(sys.executable, "-B", script, step, BINARY, folder, env=os.environ | state))
 
 

@@ -62,10 +62,12 @@ def write(scratch: Path) -> None:
     experts = [planted.glm_expert(folder, *ids) for ids in (max(split), (78, 99))]
     folder.write_json("planted.json", experts)
     folder.write_json("first-logits.json", planted.route_through(folder, experts[0]))
+    folder.link_to_blobs()
 
     folder = kimi.write(scratch / "kimi-k3")
     # Expert 99 comes last in a shard of 17 GB.
     folder.write_json("planted.json", [planted.kimi_expert(folder, 92, 99)])
+    folder.link_to_blobs()
 
 
 def check(coli: Path, scratch: Path) -> None:

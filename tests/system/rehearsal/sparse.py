@@ -1,5 +1,6 @@
 """Safetensors files that are nearly all holes."""
 
+import hashlib
 import json
 import math
 from collections.abc import Mapping
@@ -54,6 +55,16 @@ class Folder:
     def write_index(self) -> None:
         files = {name: place.file for name, place in self.places.items()}
         self.write_json("model.safetensors.index.json", {"weight_map": files})
+
+    def link_to_blobs(self) -> None:
+        """Lays the finished shards out as a download, whose hashes are its blobs' names.
+
+        coli would read every byte of any other folder at its first start. The names are made up.
+        """
+        blobs = self.path.parent / "blobs"
+        blobs.mkdir(exist_ok=True)
+        for shard in sorted(self.path.glob("*.safetensors")):
+            shard.symlink_to(shard.rename(blobs / hashlib.sha256(bytes(shard)).hexdigest()))
 
     def plant(self, name: str, data: bytes, at: int = 0) -> None:
         file, offset, size = self.places[name]
