@@ -1,6 +1,8 @@
 //! The prompt of `coli run`: its words, and then whatever is piped in.
 
+use std::fs;
 use std::io::{self, BufRead, IsTerminal};
+use std::path::Path;
 use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
@@ -11,8 +13,9 @@ use crate::output::note;
 
 /// A wait for standard input is mentioned after this long.
 const QUIET_WAIT: Duration = Duration::from_secs(1);
-/// How much longer a pipe may stay silent. Programs such as `ssh` leave one open and never write.
-const FURTHER_WAIT: Duration = Duration::from_secs(7);
+/// How much longer a pipe may stay silent if no command's output goes to it. Programs such as
+/// `sshd` leave one open and never write.
+const FURTHER_WAIT: Duration = Duration::from_secs(6);
 
 pub struct Prompt {
     pub text: String,
@@ -64,6 +67,21 @@ fn wait_for_first_byte() -> Option<Receiver<bool>> {
     has_input.recv_timeout(QUIET_WAIT).err()?;
     note("waiting for standard input; if there is none, redirect it from the null device");
     has_input.recv_timeout(FURTHER_WAIT).err()?;
-    note("going on without standard input; end the arguments with - to wait for a slow command");
+    if follows_a_command() != Some(false) {
+        return None;
+    }
+    // The command may have written and ended while it was looked for.
+    has_input.recv_timeout(QUIET_WAIT).err()?;
+    note("going on without standard input; end the arguments with - to wait for it");
     Some(has_input)
+}
+
+/// Whether standard input is some process's standard output, as in a shell's pipeline. Only Linux
+/// can tell.
+fn follows_a_command() -> Option<bool> {
+    let input = fs::read_link("/proc/self/fd/0").ok()?;
+    let feeds = |process: &Path| fs::read_link(process.join("fd/1")).is_ok_and(|out| out == input);
+    // One socket may be both our input and our output.
+    let is_own_output = feeds(Path::new("/proc/self"));
+    Some(!is_own_output && fs::read_dir("/proc").ok()?.flatten().any(|entry| feeds(&entry.path())))
 }

@@ -1,5 +1,3 @@
-use std::io::{BufRead, BufReader, Write};
-
 use serde_json::{Value, json};
 
 use super::*;
@@ -116,24 +114,33 @@ fn a_mistyped_model_is_an_error_and_a_prompt_stays_a_prompt() {
     }
 }
 
+#[cfg(target_os = "linux")]
 #[test]
-fn a_slow_pipe_is_read_and_a_silent_one_is_given_up() {
+fn a_slow_command_is_awaited_and_a_pipe_that_was_left_open_is_given_up() {
+    use std::io::{BufRead, BufReader, Write};
+
     let sandbox = sandbox();
-    let start = |words| {
-        let mut run = run_with(&sandbox, words);
-        run.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    let start_waiting = |input: Stdio| {
+        let mut run = run_with(&sandbox, "model|a");
+        run.stdin(input).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = run.spawn().unwrap();
+        let mut log = BufReader::new(child.stderr.as_mut().unwrap()).lines();
+        assert!(log.any(|line| line.unwrap().contains("waiting for standard input")));
+        child
     };
     let answer = |child: Child| {
         let output = child.wait_with_output().unwrap();
         serde_json::from_slice::<Value>(&output.stdout).unwrap()["tokens"].take()
     };
-    let (mut slow, mut silent) = (start("model|a"), start("model|a"));
+    let mut cat = Command::new("cat").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let piped = start_waiting(cat.stdout.take().unwrap().into());
+    let mut silent = start_waiting(Stdio::piped());
     let _left_open = silent.stdin.take();
-    let mut log = BufReader::new(slow.stderr.take().unwrap()).lines();
-    assert!(log.any(|line| line.unwrap().contains("waiting for standard input")));
-    slow.stdin.take().unwrap().write_all(b"b\n").unwrap();
-    assert_eq!(answer(slow), tokens(&sandbox, SAMPLED, "a\n\nb"));
     assert_eq!(answer(silent), tokens(&sandbox, SAMPLED, "a"));
+    // By now the other run has waited longer than this one would.
+    cat.stdin.take().unwrap().write_all(b"b\n").unwrap();
+    assert_eq!(answer(piped), tokens(&sandbox, SAMPLED, "a\n\nb"));
+    assert!(cat.wait().unwrap().success());
 }
 
 #[test]
