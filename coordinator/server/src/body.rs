@@ -8,23 +8,27 @@ use futures_util::StreamExt;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use crate::error::ApiError;
+use crate::limits::Limits;
 use crate::memory::Lease;
 
 /// About four times the text of a million-token context.
 const MAX_BYTES: usize = 16 << 20;
-const TIMEOUT: Duration = Duration::from_secs(120);
-const SILENCE_TIMEOUT: Duration = Duration::from_secs(30);
 /// An upload that has held its memory this long gives it up to any request that is short of some.
 const GRACE: Duration = Duration::from_secs(2);
 
 /// Reads a body, growing `lease` to `cost` times what has arrived.
-pub async fn read(body: Body, lease: &Lease, cost: usize) -> Result<Vec<u8>, ApiError> {
+pub async fn read(
+    body: Body,
+    lease: &Lease,
+    cost: usize,
+    limits: Limits,
+) -> Result<Vec<u8>, ApiError> {
     let declared = body.size_hint().lower();
     if declared > MAX_BYTES as u64 {
         return Err(too_large());
     }
-    let deadline = Instant::now() + TIMEOUT;
-    let mut upload = Upload { chunks: body.into_data_stream(), received: 0, deadline };
+    let deadline = Instant::now() + limits.body_timeout;
+    let mut upload = Upload { chunks: body.into_data_stream(), received: 0, deadline, limits };
     let (mut bytes, mut leased_at) = (Vec::new(), None);
     let refusal = loop {
         let chunk = tokio::select! {
@@ -61,14 +65,16 @@ struct Upload {
     chunks: BodyDataStream,
     received: usize,
     deadline: Instant,
+    limits: Limits,
 }
 
 impl Upload {
     async fn next(&mut self) -> Result<Option<Bytes>, ApiError> {
-        let deadline = self.deadline.min(Instant::now() + SILENCE_TIMEOUT);
+        let Limits { idle_timeout, body_timeout, .. } = self.limits;
+        let deadline = self.deadline.min(Instant::now() + idle_timeout);
         let chunk = timeout_at(deadline, self.chunks.next()).await.map_err(|_| {
             let message = format!(
-                "the body paused for {SILENCE_TIMEOUT:?} or took over {TIMEOUT:?}; send it again"
+                "the body paused for {idle_timeout:?} or took over {body_timeout:?}; send it again"
             );
             ApiError::new(StatusCode::REQUEST_TIMEOUT, message)
         })?;
@@ -91,6 +97,28 @@ mod tests {
     use super::*;
     use crate::memory::Pool;
 
+    const SHORT: Duration = Duration::from_millis(50);
+    const NEVER: Duration = Duration::from_secs(3600);
+
+    fn limits(idle_timeout: Duration, body_timeout: Duration) -> Limits {
+        Limits { idle_timeout, body_timeout, ..Limits::new(0, 0, 0) }
+    }
+
+    #[tokio::test]
+    async fn a_body_that_pauses_or_never_ends_is_given_up() {
+        let trickle = stream::repeat(()).then(|()| tokio::time::sleep(SHORT / 10));
+        for (ticks, limits) in [
+            (stream::iter([()]).chain(stream::pending()).boxed(), limits(SHORT, NEVER)),
+            (trickle.boxed(), limits(NEVER, SHORT)),
+        ] {
+            let body = Body::from_stream(ticks.map(|()| Ok::<_, std::io::Error>(" ")));
+            let lease = Pool::new(1 << 20).lease();
+            let read = tokio::time::timeout(Duration::from_secs(60), read(body, &lease, 1, limits));
+            let error = read.await.expect("the upload was left open").unwrap_err();
+            assert_eq!(error.status, StatusCode::REQUEST_TIMEOUT);
+        }
+    }
+
     #[tokio::test]
     async fn an_unfinished_upload_gives_way_to_a_request_that_needs_its_memory() {
         let pool = Pool::new(1600);
@@ -98,7 +126,8 @@ mod tests {
         let rest = stream::once(finished.map(|_| vec![0]));
         let chunks = stream::iter([vec![0; 1000]]).chain(rest).map(Ok::<_, std::io::Error>);
         let (slow, quick) = (pool.lease(), pool.lease());
-        let (refused, ()) = tokio::join!(biased; read(Body::from_stream(chunks), &slow, 1), async {
+        let upload = read(Body::from_stream(chunks), &slow, 1, limits(NEVER, NEVER));
+        let (refused, ()) = tokio::join!(biased; upload, async {
             quick.resize(1000).await.unwrap();
             drop(finish);
         });

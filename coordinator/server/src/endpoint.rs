@@ -11,7 +11,7 @@ use axum::body::Body;
 use axum::response::Response;
 use coli_engine::generate::{Input, Request, generate};
 use coli_engine::scheduler::Scheduler;
-use coli_text::{ResponseFormat, ToolChoice};
+use coli_text::ResponseFormat;
 
 use crate::body;
 use crate::census::{COST_PER_BYTE, Census};
@@ -53,8 +53,8 @@ pub async fn answer<W: Writer>(
     let grammar = if has_grammar(&request) { grammar } else { 0 };
     stage.lease.resize(stage.lease.bytes() + jobs + grammar).await?;
     let replies = stage.run(|scheduler| Ok(generate(scheduler, request)?)).await?;
-    let kept = BASE_BYTES + stage.census.settings + jobs + writer.held_bytes();
-    stage.lease.resize(kept).await?;
+    let kept = stage.census.settings + jobs + replies.grammar_bytes() + writer.held_bytes();
+    stage.lease.resize(BASE_BYTES + kept).await?;
     respond(replies, writer, streamed, stage.lease).await
 }
 
@@ -73,7 +73,7 @@ pub async fn parse<T: Send + 'static>(
     read: impl FnOnce(&Fields, &Scheduler) -> Result<T, ApiError> + Send + 'static,
 ) -> Result<(T, Stage), ApiError> {
     let lease = server.memory.lease();
-    let bytes = body::read(body, &lease, COST_PER_BYTE).await?;
+    let bytes = body::read(body, &lease, COST_PER_BYTE, server.config.limits).await?;
     let (scheduler, body_bytes) = (server.running_scheduler()?.clone(), bytes.len());
     let mut stage = Stage { scheduler, lease, census: Census::default(), body_bytes };
     let (census, mut bytes) = stage.run(|_| Ok((Census::of(&bytes), bytes))).await?;
@@ -106,7 +106,8 @@ fn has_grammar(request: &Request) -> bool {
     match &request.input {
         Input::Chat(chat) => {
             chat.response_format != ResponseFormat::Text
-                || matches!(chat.tool_choice, ToolChoice::Required | ToolChoice::Named(_))
+                || chat.must_call()
+                || chat.has_strict_tool()
         }
         _ => request.raw_format != ResponseFormat::Text,
     }
@@ -122,4 +123,26 @@ fn job_bytes(request: &Request, body_bytes: usize, context: usize) -> usize {
     let each = request.stops.iter().map(String::len).sum::<usize>()
         + size_of_val(&*request.params.logit_bias);
     request.n * (size_of::<u32>() * tokens.min(prompts * context) + prompts * each)
+}
+
+#[cfg(test)]
+mod tests {
+    use coli_text::sampling::Params;
+    use coli_text::{ConversationDraft, Message, Role, Tool};
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_strict_tool_counts_as_a_grammar_even_if_the_call_is_optional() {
+        for strict in [false, true] {
+            let draft = ConversationDraft {
+                messages: vec![Message::new(Role::User, "Hi")],
+                tools: vec![Tool::new(json!({ "name": "f", "strict": strict })).unwrap()],
+                ..ConversationDraft::default()
+            };
+            let input = Input::Chat(Box::new(draft.check().unwrap()));
+            assert_eq!(has_grammar(&Request::new(input, Params::default(), 1)), strict);
+        }
+    }
 }

@@ -16,8 +16,10 @@ pub struct Limits {
     /// The memory that all open requests share.
     pub(crate) request_bytes: usize,
     pub(crate) connections: usize,
-    /// How long a connection may be idle, or take over a request's headers.
+    /// How long a connection may be idle, take over a request's headers, or pause in its body.
     pub(crate) idle_timeout: Duration,
+    /// How long a whole body may take to arrive.
+    pub(crate) body_timeout: Duration,
     /// How long a client may take none of the bytes that wait for it.
     pub(crate) write_timeout: Duration,
 }
@@ -39,6 +41,7 @@ impl Limits {
             request_bytes,
             connections: connections.max(for_replies).min(sockets),
             idle_timeout: Duration::from_secs(30),
+            body_timeout: Duration::from_secs(120),
             write_timeout: Duration::from_secs(60),
         }
     }

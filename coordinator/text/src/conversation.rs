@@ -387,12 +387,12 @@ impl Conversation {
         if self.tool_choice == ToolChoice::None { &[] } else { &self.tools }
     }
 
-    pub(super) fn must_call(&self) -> bool {
+    pub fn must_call(&self) -> bool {
         matches!(self.tool_choice, ToolChoice::Required | ToolChoice::Named(_))
     }
 
     /// Whether a tool on offer is marked `strict`, so that even an optional call must fit its schema.
-    pub(super) fn has_strict_tool(&self) -> bool {
+    pub fn has_strict_tool(&self) -> bool {
         self.offered_tools().iter().any(|tool| tool.function()["strict"] == true)
     }
 

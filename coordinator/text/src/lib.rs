@@ -23,10 +23,10 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, anyhow};
+use llguidance::ParserFactory;
 use llguidance::api::TopLevelGrammar;
-use llguidance::{Matcher, ParserFactory};
 
-use constraint::ReasoningBudget;
+use constraint::{CompiledGrammar, ReasoningBudget};
 use folder::Folder;
 use formats::Format;
 use sampling::{Params, TokenMask};
@@ -168,7 +168,10 @@ impl TextModel {
         Ok(self.constraint_of(grammar, None))
     }
 
-    fn compile(&self, write: impl FnOnce() -> Result<TopLevelGrammar> + Send) -> Result<Matcher> {
+    fn compile(
+        &self,
+        write: impl FnOnce() -> Result<TopLevelGrammar> + Send,
+    ) -> Result<CompiledGrammar> {
         let index = || constraint::index(&self.vocabulary, &self.stop_ids);
         let factory = self.grammars.get_or_init(index).as_ref().map_err(|e| anyhow!("{e:#}"))?;
         constraint::compile(factory, write)
@@ -176,7 +179,7 @@ impl TextModel {
 
     fn constraint_of(
         &self,
-        grammar: Option<Matcher>,
+        grammar: Option<CompiledGrammar>,
         budget: Option<ReasoningBudget>,
     ) -> Option<Constraint> {
         (grammar.is_some() || budget.is_some()).then(|| Constraint {

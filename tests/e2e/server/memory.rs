@@ -75,3 +75,20 @@ fn many_choices_with_logprobs_are_sent_as_they_are_written() {
         assert_eq!(reply["choices"][63]["logprobs"]["content"][79]["token"], "A");
     });
 }
+
+#[test]
+fn the_grammars_of_open_replies_are_counted() {
+    let sandbox = Sandbox::new();
+    let slow = ["--cap", "0", "--disk-limit", "0.2"];
+    let server = Server::start(&sandbox, &[&FLAGS[..], &slow].concat());
+    let peak = || server.daemon.memory("VmHWM:").unwrap();
+    let before = peak();
+    // These 5 kB compile to megabytes.
+    let runs: String = (0..400).map(|least| format!("a{{{least},{}}} ", least + 900)).collect();
+    let grammar = format!("start: {runs}\na: \"a\" \"b\"?");
+    let body =
+        with(&saying("Hi"), json!({ "grammar": grammar, "stream": true, "max_tokens": 4000 }));
+    let replies = (0..64).map(|_| server.post(CHAT).json(&body).send().unwrap());
+    let open: Vec<_> = replies.take_while(|reply| reply.status() == 200).collect();
+    assert!(open.len() > 1 && peak() - before < RESERVE, "{}: {before} to {}", open.len(), peak());
+}

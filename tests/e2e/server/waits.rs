@@ -1,5 +1,7 @@
 //! Queues, slow models, and clients or servers that go away.
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
 
 use super::harness::*;
@@ -42,7 +44,7 @@ fn queued_requests_are_kept_alive_and_a_full_queue_is_429() {
 fn a_plain_request_is_cancelled_when_its_client_leaves() {
     let sandbox = Sandbox::new();
     let server = Server::start(&sandbox, &SLOW);
-    let impatient = server.post(CHAT).json(&endless()).timeout(std::time::Duration::from_secs(2));
+    let impatient = server.post(CHAT).json(&endless()).timeout(Duration::from_secs(2));
     assert!(impatient.send().unwrap_err().is_timeout());
     server.wait_until_idle();
     assert_eq!(server.scheduler()["totals"]["completed"], 0);
@@ -58,6 +60,34 @@ fn a_client_that_stops_reading_blocks_nobody() {
     assert_eq!(server.ask(CHAT, &saying("Hi"))["usage"]["completion_tokens"], 12);
     server.wait_until_idle();
     assert_eq!(events(unread).filter(says_something).count(), 800);
+}
+
+#[test]
+fn long_tool_histories_are_answered_and_a_slow_template_holds_up_nobody() {
+    let sandbox = Sandbox::new();
+    let path = sandbox.copy(&["granitemoe", "tiny-chat"], "tiny").join("chat_template.jinja");
+    let stall = "{% if messages[0].content == 'STALL' %}\
+        {% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}{% endif %}";
+    std::fs::write(&path, stall.to_owned() + &std::fs::read_to_string(&path).unwrap()).unwrap();
+    let server = Server::start(&sandbox, &["--ram", "4", "--ctx", "4096"]);
+
+    // The results come in the reverse order of their calls, the worst case for matching them.
+    let calls = (0..24_000).map(|id| json!({ "id": id.to_string(), "function": { "name": "f" } }));
+    let results =
+        (0..24_000).rev().map(|id| json!({ "role": "tool", "tool_call_id": id.to_string() }));
+    let asking = json!({ "role": "assistant", "tool_calls": calls.collect::<Value>() });
+    let messages: Value = [asking].into_iter().chain(results).collect();
+    let history = json!({ "messages": messages });
+    let refusal = server.post(CHAT).json(&history).answers(400);
+    assert_eq!(refusal["error"]["code"], "context_length_exceeded");
+
+    // These outnumber the threads that serve sockets, and their work outlasts their clients.
+    for _ in 0..3 {
+        let impatient =
+            server.post(CHAT).json(&saying("STALL")).timeout(Duration::from_millis(300));
+        assert!(impatient.send().unwrap_err().is_timeout());
+    }
+    assert_eq!(server.ask(CHAT, &saying("Hi"))["usage"]["completion_tokens"], 12);
 }
 
 #[test]

@@ -99,6 +99,7 @@ pub fn generate(scheduler: &Scheduler, request: Request) -> Result<Replies> {
             ignore_eos: request.ignore_eos,
             caching: request.caching.clone(),
         };
+        replies.grammar_bytes = constraint.as_ref().map_or(0, Constraint::shared_bytes);
         replies.push(scheduler.submit(job)?, partial, choice == 0);
         Ok::<_, Rejected>(())
     };

@@ -121,6 +121,7 @@ pub struct Replies {
     /// The choice to look at first, so that they take turns.
     next: usize,
     usage: Usage,
+    pub(super) grammar_bytes: usize,
 }
 
 impl Replies {
@@ -133,7 +134,13 @@ impl Replies {
             routes_before: scheduler.engine().route_counts(),
             next: 0,
             usage: Usage { lossy_past: scheduler.engine().lossy_past(), ..Usage::default() },
+            grammar_bytes: 0,
         }
+    }
+
+    /// An estimate of the memory that the choices' grammar holds until they end.
+    pub fn grammar_bytes(&self) -> usize {
+        self.grammar_bytes
     }
 
     pub(super) fn push(

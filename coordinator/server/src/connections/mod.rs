@@ -121,7 +121,12 @@ mod tests {
     const NEVER: Duration = Duration::from_secs(3600);
 
     fn limits(connections: usize, timeout: Duration) -> Limits {
-        Limits { request_bytes: 0, connections, idle_timeout: timeout, write_timeout: timeout }
+        Limits {
+            connections,
+            idle_timeout: timeout,
+            write_timeout: timeout,
+            ..Limits::new(0, 0, 0)
+        }
     }
 
     /// Starts a server, and returns a function that connects to it and sends some text.

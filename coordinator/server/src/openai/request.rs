@@ -60,9 +60,10 @@ fn prompts(fields: &Fields) -> Result<Input, ApiError> {
 
 fn draft(fields: &Fields) -> Result<ConversationDraft, ApiError> {
     let mut messages = fields.list("messages", message)?;
-    // This is Anthropic's field, and gives way to a system message.
+    // This is Anthropic's field. A client of both protocols may repeat it as a message.
     let system = fields.convert("system", |system| text_parts(&system))?.join("\n\n");
-    if !system.is_empty() && messages.first().is_some_and(|first| first.role != Role::System) {
+    let is_repeated = |first: &Message| first.role == Role::System && first.text() == system;
+    if !system.is_empty() && messages.first().is_some_and(|first| !is_repeated(first)) {
         messages.insert(0, Message::new(Role::System, system));
     }
     Ok(ConversationDraft {
@@ -151,6 +152,15 @@ mod tests {
         assert_eq!((messages[0].role, messages[0].text()), (Role::System, "xy".to_owned()));
         let arguments: Vec<_> = messages[1].tool_calls.iter().map(|call| &call.arguments).collect();
         assert_eq!(arguments, [r#"{"code": "021"#, r#"{"code":"02134"}"#]);
+    }
+
+    #[test]
+    fn the_system_field_is_kept_beside_another_system_message() {
+        for (message, expected) in [("B", &["A", "B"][..]), ("A", &["A"])] {
+            let messages = json!([{ "role": "system", "content": message }]);
+            let draft = read(json!({ "system": "A", "messages": messages })).unwrap();
+            assert_eq!(draft.messages.iter().map(Message::text).collect::<Vec<_>>(), expected);
+        }
     }
 
     #[test]

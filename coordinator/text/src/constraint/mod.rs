@@ -3,6 +3,7 @@
 mod budget;
 mod gbnf;
 mod reply_grammar;
+mod size;
 
 use std::sync::Arc;
 
@@ -44,19 +45,28 @@ pub(crate) fn index(vocabulary: &Vocabulary, stop_ids: &[u32]) -> Result<ParserF
     Ok(factory)
 }
 
+#[derive(Clone)]
+pub(crate) struct CompiledGrammar {
+    matcher: Matcher,
+    /// An estimate of its memory, which its clones share.
+    bytes: usize,
+}
+
 /// Writes a grammar and compiles it. What fails even at the first token fails here, where the
 /// request can still be refused.
 pub(crate) fn compile(
     factory: &ParserFactory,
     write: impl FnOnce() -> Result<TopLevelGrammar> + Send,
-) -> Result<Matcher> {
+) -> Result<CompiledGrammar> {
     let compile = || {
-        let mut matcher = Matcher::new(factory.create_parser(write()?));
+        let parser = factory.create_parser(write()?);
+        let bytes = parser.as_ref().map_or(0, |tokens| size::estimate(&tokens.parser));
+        let mut matcher = Matcher::new(parser);
         matcher.compute_mask_or_eos().map_err(|error| {
             let cause = cause(&error);
             anyhow!("the format cannot be enforced: {cause}; mend or simplify that part of it")
         })?;
-        Ok(matcher)
+        Ok(CompiledGrammar { matcher, bytes })
     };
     std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().stack_size(COMPILER_STACK);
@@ -68,18 +78,23 @@ pub(crate) fn compile(
 /// Follows one reply. Once its grammar is complete, only stop tokens are allowed.
 #[derive(Clone)]
 pub struct Constraint {
-    pub(crate) grammar: Option<Matcher>,
+    pub(crate) grammar: Option<CompiledGrammar>,
     pub(crate) budget: Option<ReasoningBudget>,
     pub(crate) valid_tokens: Arc<TokenMask>,
     pub(crate) stop_ids: Arc<[u32]>,
 }
 
 impl Constraint {
+    /// An estimate of the memory that this and all its clones hold.
+    pub fn shared_bytes(&self) -> usize {
+        self.grammar.as_ref().map_or(0, |grammar| grammar.bytes)
+    }
+
     /// The tokens that may come next.
     pub fn mask(&mut self) -> Result<TokenMask> {
         let allowed = match &mut self.grammar {
             Some(grammar) => {
-                let allowed = grammar.compute_mask_or_eos().map_err(gave_up)?;
+                let allowed = grammar.matcher.compute_mask_or_eos().map_err(gave_up)?;
                 TokenMask::from_words(allowed.as_slice().to_vec())
             }
             None => TokenMask::clone(&self.valid_tokens),
@@ -97,7 +112,7 @@ impl Constraint {
         }
         self.grammar
             .as_mut()
-            .map_or(Ok(()), |grammar| grammar.consume_token(token).map_err(gave_up))
+            .map_or(Ok(()), |grammar| grammar.matcher.consume_token(token).map_err(gave_up))
     }
 }
 
