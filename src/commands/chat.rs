@@ -13,6 +13,7 @@ use chrono::{DateTime, Local};
 use crate::answer::settings::Settings;
 use crate::options::EngineArgs;
 use crate::output::{self, note};
+use attached::Attached;
 use folder::ChatFolder;
 use partner::Partner;
 use session::Session;
@@ -31,7 +32,7 @@ pub struct Args {
     /// Accepted from colibri's users; chat attaches only when asked to
     #[arg(long, hide = true, conflicts_with = "attach")]
     no_attach: bool,
-    /// The key of the server given by --attach
+    /// The key of the server given by --attach, or of the one that held a chat given to --delete
     #[arg(long, env = "COLI_API_KEY", hide_env_values = true, value_name = "KEY")]
     api_key: Option<String>,
     /// Start a new conversation instead of reopening the last one, which is kept
@@ -62,7 +63,9 @@ pub fn run(mut args: Args, has_model_flag: bool) -> Result<()> {
     }
     if !args.delete.is_empty() {
         let mut folder = open_folder()?;
-        return args.delete.iter().try_for_each(|name| folder.delete(name));
+        return args.delete.iter().try_for_each(|name| {
+            folder.delete(name, |url| Attached::new(url, args.api_key.clone())?.forget(name))
+        });
     }
     if let Some(name) = args.resume.clone() {
         let folder = open_folder()?;

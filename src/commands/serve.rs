@@ -152,6 +152,7 @@ impl Args {
             ),
             model_id: self.model_id.clone().or(name).unwrap_or_else(|| model.clone()),
             max_tokens: self.ngen,
+            state_dir: self.engine.model.state_dir(),
             access: Access {
                 api_key: key.map(str::to_owned),
                 hosts: hosts.map(|host| host.trim().to_owned()).collect(),

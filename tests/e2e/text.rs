@@ -26,6 +26,9 @@ fn remove_stop_token(sandbox: &Sandbox) {
     let config = fs::read_to_string(&path).unwrap();
     fs::write(path, config.replace("\"eos_token_id\": 0,", "")).unwrap();
     fs::remove_file(sandbox.path("model/tokenizer_config.json")).unwrap();
+    // The token with which a template ends a turn stops a reply too.
+    let path = sandbox.path("model/chat_template.jinja");
+    fs::write(&path, fs::read_to_string(&path).unwrap().replace("<|end_of_text|>", ".")).unwrap();
 }
 
 fn endless() -> Sandbox {

@@ -7,6 +7,7 @@
 
 mod anthropic;
 mod body;
+mod cache;
 mod census;
 mod connections;
 mod content;
@@ -29,7 +30,7 @@ mod unsupported;
 use std::sync::Arc;
 
 use axum::http::{Method, StatusCode, Uri};
-use axum::routing::{get, post};
+use axum::routing::{delete, get, post};
 use axum::{Router, middleware};
 use tokio::net::TcpListener;
 
@@ -57,6 +58,7 @@ fn router(server: Arc<Server>, observer: &Arc<Observer>) -> Router {
         .route("/v1/completions", post(openai::completions))
         .route("/v1/messages", post(anthropic::messages))
         .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
+        .route("/v1/cache/{label}", delete(cache::delete))
         .route("/v1/models", get(status::models))
         .route("/v1/models/{*id}", get(status::model))
         .merge(observer.routes())

@@ -1,5 +1,6 @@
 //! The state behind the routes.
 
+use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use axum::http::StatusCode;
@@ -16,6 +17,7 @@ pub struct Config {
     pub model_id: String,
     /// The longest reply, whatever a request asks.
     pub max_tokens: usize,
+    pub state_dir: PathBuf,
     pub access: Access,
     pub limits: Limits,
 }

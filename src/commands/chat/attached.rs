@@ -4,7 +4,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use coli_engine::scheduler::Finish;
 use coli_text::{Conversation, Effort, ReplyEvent};
 use eventsource_stream::Eventsource;
@@ -41,19 +41,24 @@ struct Tally {
 }
 
 impl Attached {
-    pub fn connect(url: &str, api_key: Option<String>) -> Result<Self> {
+    /// Sends nothing, and so does not know the server's model.
+    pub fn new(url: &str, api_key: Option<String>) -> Result<Self> {
         let base = url.trim_end_matches('/').trim_end_matches("/v1");
         let base = if base.contains("://") { base.to_owned() } else { format!("http://{base}") };
         let client =
             Client::builder().connect_timeout(CONNECT_TIMEOUT).read_timeout(SILENCE_TIMEOUT);
-        let mut server = Self {
+        Ok(Self {
             runtime: tokio::runtime::Builder::new_current_thread().enable_all().build()?,
             // Connections are not pooled, since nothing drives a connection while the user types.
             client: client.no_proxy().pool_max_idle_per_host(0).build()?,
             base,
             api_key,
             model: String::new(),
-        };
+        })
+    }
+
+    pub fn connect(url: &str, api_key: Option<String>) -> Result<Self> {
+        let mut server = Self::new(url, api_key)?;
         let models: Value = server.runtime.block_on(async {
             let response = server.send(server.client.get(format!("{}/v1/models", server.base)));
             anyhow::Ok(response.await?.json().await.unwrap_or_default())
@@ -71,6 +76,29 @@ impl Attached {
         &self.model
     }
 
+    pub fn url(&self) -> &str {
+        &self.base
+    }
+
+    /// Has the server delete the prefixes that answers with this `label` left. Only a wrong key is
+    /// an error, since a server that is gone for good must not keep a chat from being deleted.
+    pub fn forget(&self, label: &str) -> Result<()> {
+        let url = format!("{}/v1/cache/{label}", self.base);
+        match self.runtime.block_on(self.send(self.client.delete(&url))) {
+            Err(error) if error.downcast_ref() != Some(&StatusCode::UNAUTHORIZED) => {
+                tracing::warn!(
+                    "{} could not delete the conversation's prefixes ({}); if it has a state folder \
+                     of its own, repeat that with `curl -X DELETE {url}`",
+                    self.base,
+                    error.root_cause()
+                );
+                Ok(())
+            }
+            outcome => outcome.map(drop),
+        }
+    }
+
+    /// The error for a refusal can be downcast to its status.
     async fn send(&self, mut request: RequestBuilder) -> Result<Response> {
         if let Some(key) = &self.api_key {
             request = request.bearer_auth(key);
@@ -85,13 +113,15 @@ impl Attached {
         let body: Value = response.json().await.unwrap_or_default();
         let cause = body["error"]["message"].as_str().unwrap_or("it may not be a `coli serve`");
         let remedy = if status == StatusCode::UNAUTHORIZED { "; pass its --api-key" } else { "" };
-        bail!("{} answered {status}: {cause}{remedy}", self.base)
+        let refusal = anyhow!("{cause}{remedy}").context(status);
+        Err(refusal.context(format!("the server at {} refused", self.base)))
     }
 
     /// Prints an answer and its footer.
     pub fn answer(
         &self,
         conversation: &Conversation,
+        label: &str,
         settings: &Settings,
         printer: &mut Printer,
     ) -> Result<Finish> {
@@ -100,7 +130,7 @@ impl Attached {
             let interrupted = interrupted.clone();
             move || interrupted.notify_one()
         });
-        let (body, mut tally) = (self.request(conversation, settings), Tally::default());
+        let (body, mut tally) = (self.request(conversation, label, settings), Tally::default());
         let finish = self.runtime.block_on(async {
             let finish = tokio::select! {
                 finish = self.stream(&body, printer, &mut tally) => finish,
@@ -117,7 +147,7 @@ impl Attached {
         Ok(finish)
     }
 
-    fn request(&self, conversation: &Conversation, settings: &Settings) -> Value {
+    fn request(&self, conversation: &Conversation, label: &str, settings: &Settings) -> Value {
         let mut messages: Vec<_> = conversation.messages.iter().map(OpenAiMessage::from).collect();
         messages.extend(conversation.continued().map(OpenAiMessage::from));
         let mut body = json!(settings.sampling);
@@ -127,6 +157,7 @@ impl Attached {
         body["enable_thinking"] = json!(conversation.thinking);
         body["reasoning_effort"] = json!(conversation.effort.map(Effort::as_str));
         body["continue_final_message"] = json!(conversation.continue_last);
+        body["cache_label"] = json!(label);
         body["stream"] = json!(true);
         body["stream_options"] = json!({ "include_usage": true });
         body

@@ -80,12 +80,18 @@ impl ChatFolder {
         }
     }
 
-    /// Deletes the conversation's own file last, so that a failure can be retried.
-    pub fn delete(&mut self, name: &str) -> Result<()> {
+    /// Deletes the conversation's own file last, so that a failure can be retried. `forget_at` is
+    /// given the address of each server that may hold its prefixes.
+    pub fn delete(&mut self, name: &str, forget_at: impl Fn(&str) -> Result<()>) -> Result<()> {
         self.hold_saved(name)?;
         scheduler::forget(&self.state_dir, name)?;
         // A damaged file can be deleted too, though it cannot say what else belongs to it.
-        if let Ok(transcript) = self.read(name) {
+        if let Ok(mut transcript) = self.read(name) {
+            while let Some(url) = transcript.servers.pop_first() {
+                forget_at(&url)?;
+                // The next server may want another key, and so another run.
+                self.write(&transcript)?;
+            }
             let is_stem = |key: &&str| Path::new(key).file_name() == Some(key.as_ref());
             if let Some(key) = transcript.release_key.as_deref().filter(is_stem) {
                 scheduler::forget_unlabelled(&self.state_dir, key)?;

@@ -70,6 +70,13 @@ impl Partner {
         }
     }
 
+    pub fn server(&self) -> Option<&Attached> {
+        match &self.backend {
+            Backend::Local(_) => None,
+            Backend::Attached(server) => Some(server),
+        }
+    }
+
     pub fn has_held(&self, transcript: &Transcript) -> bool {
         transcript.partner.as_ref() == Some(&self.name)
             || self.state_key().is_some_and(|key| transcript.state_key.as_deref() == Some(key))
@@ -101,7 +108,9 @@ impl Partner {
         printer: &mut Printer,
     ) -> Result<Finish> {
         let Loaded { model, partial, .. } = match &mut self.backend {
-            Backend::Attached(server) => return server.answer(&conversation, settings, printer),
+            Backend::Attached(server) => {
+                return server.answer(&conversation, label, settings, printer);
+            }
             Backend::Local(loaded) => &mut **loaded,
         };
         let continues = conversation.continue_last;

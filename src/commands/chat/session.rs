@@ -76,6 +76,7 @@ impl Session {
             self.save();
             note(format_args!("--resume {} goes back to the last one", self.transcript.name));
         }
+        self.forget_if_unsaved();
         self.transcript = Transcript::new(&self.settings);
         note("a new conversation begins");
     }
@@ -123,11 +124,31 @@ impl Session {
     /// Trouble with the state folder is a warning, never the end of a chat.
     fn save(&mut self) {
         let Some(folder) = &mut self.folder else { return };
+        // A Ctrl-C that just missed the end of an answer must not lose it.
+        let _armed = interrupt::Armed::new(|| ());
         self.transcript.partner = Some(self.partner.name().clone());
         self.transcript.state_key = self.partner.state_key().map(str::to_owned);
+        self.transcript.servers.extend(self.partner.server().map(|server| server.url().into()));
         if let Err(error) = folder.save(&mut self.transcript) {
             tracing::warn!("the conversation is not saved: {error:#}");
         }
+    }
+
+    /// A server saves prefixes of its own accord, and no later `--delete` could name these.
+    fn forget_if_unsaved(&self) {
+        if let Some(server) = self.partner.server()
+            && self.folder.is_none()
+            && self.transcript.typed().next().is_some()
+            && let Err(error) = server.forget(&self.transcript.name)
+        {
+            tracing::warn!("the server keeps the conversation's prefixes: {error:#}");
+        }
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.forget_if_unsaved();
     }
 }
 

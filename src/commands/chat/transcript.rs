@@ -1,5 +1,6 @@
 //! One conversation, in the form in which it is saved. `docs/formats.md` describes the file.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 use coli_text::{Message, Role};
@@ -22,6 +23,8 @@ pub struct Transcript {
     pub state_key: Option<String>,
     /// The file's stem in version 1, which also named the folder of its prefixes.
     pub release_key: Option<String>,
+    /// The addresses of the servers that may hold its prefixes.
+    pub servers: BTreeSet<String>,
     /// Milliseconds since 1970.
     pub saved_at_ms: i64,
     /// Whether it was left with `:reset`, and so is reopened only by name.

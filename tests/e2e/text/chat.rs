@@ -1,6 +1,6 @@
-use super::saved::conversations;
+use super::saved::{conversations, files_ending};
 use super::*;
-use crate::server::harness::{Server, eventually};
+use crate::server::harness::{Answer, Server, eventually};
 use crate::support::Outcome;
 
 /// The tokens that each turn prefilled, from the footers.
@@ -81,6 +81,35 @@ fn an_attached_chat_answers_as_a_local_one() {
     coli(&sandbox, "chat", &attach, "hi\n").fails_with(&["401", "--api-key"]);
     let other_model = format!("other/model-7b {attach} --api-key secret");
     coli(&sandbox, "chat", &other_model, "hi\n").fails_with(&["has the model tiny"]);
+}
+
+#[test]
+fn a_server_forgets_a_chat_that_is_deleted_or_not_saved() {
+    let (here, there) = (endless(), endless());
+    let server = serve(&there, &["--api-key", "secret"]);
+    let flags = format!("--ngen 2 --new --attach {} --api-key secret", server.url);
+    let say = |more: &str, word: &str| {
+        chat(&here, &format!("{flags} {more}"), &format!("{}\n", word.repeat(40)));
+    };
+    let held = || {
+        let mut health = server.get("/health").bearer_auth("secret").answers(200);
+        let cache = health["scheduler"]["cache"].take();
+        (cache["prefixes"].as_u64().unwrap(), files_ending(&there, "prefixes", "prefix").len())
+    };
+    say("", "kept ");
+    say("", "secret ");
+    eventually("two prefixes", || (held() == (2, 2)).then_some(()));
+    say("--no-save", "unsaved ");
+    assert_eq!(held().1, 2);
+
+    let name = |at: usize| conversations(&here)[at]["name"].as_str().unwrap().to_owned();
+    here.coli(["chat", "--delete", &name(1)]).fails_with(&["401", "--api-key"]);
+    here.coli(["chat", "--delete", &name(1), "--api-key", "secret"]).succeeds();
+    eventually("one prefix", || (held() == (1, 1)).then_some(()));
+
+    drop(server);
+    let log = here.coli(["chat", "--delete", &name(0)]).succeeds().stderr;
+    assert!(log.contains("curl -X DELETE") && conversations(&here).is_empty(), "{log}");
 }
 
 #[test]

@@ -13,7 +13,7 @@ fn files_under(folder: &Path) -> Vec<PathBuf> {
     paths.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect()
 }
 
-fn files_ending(sandbox: &Sandbox, folder: &str, extension: &str) -> Vec<PathBuf> {
+pub fn files_ending(sandbox: &Sandbox, folder: &str, extension: &str) -> Vec<PathBuf> {
     let mut files = files_under(&sandbox.path("state").join(folder));
     files.retain(|path| path.extension().is_some_and(|end| end == extension));
     files

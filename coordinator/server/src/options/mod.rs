@@ -51,7 +51,7 @@ pub fn request(
         caching: Caching {
             disabled: fields.get("cache_prompt")? == Some(false),
             salt: fields.get::<String>("cache_salt")?.filter(|salt| !salt.is_empty()),
-            ..Caching::default()
+            conversation: fields.get("cache_label")?,
         },
         ..Request::new(input, sampling(fields, defaults)?, max_tokens)
     })
