@@ -56,6 +56,9 @@ pub struct ResourceArgs {
     /// Cap expert reads from each folder; 0 is no cap
     #[arg(long, value_name = "MB_PER_S", value_parser = amount)]
     pub disk_limit: Option<f64>,
+    /// Cap the weights that this process multiplies, by sleeping; 0 is no cap
+    #[arg(long, value_name = "GB_PER_S", value_parser = compute_limit)]
+    compute_limit: Option<f64>,
     /// Also read experts from this full or partial copy; may be repeated
     #[arg(long, env = "COLI_MODEL_MIRROR", value_name = "DIR")]
     pub mirror: Vec<PathBuf>,
@@ -132,6 +135,12 @@ fn share(text: &str) -> Result<f32, &'static str> {
     text.parse().ok().filter(|value| (0.0..=1.0).contains(value)).ok_or("use a number from 0 to 1")
 }
 
+/// A lower limit would take hours over a single token of the smallest model.
+fn compute_limit(text: &str) -> Result<f64, &'static str> {
+    let is_usable = |limit: &f64| *limit == 0.0 || *limit >= 1e-6;
+    amount(text).ok().filter(is_usable).ok_or("use 0, or a number from 0.000001 such as 2.5")
+}
+
 /// Many flags take 0 to mean "automatic" or "off".
 fn unless_zero<T: Default + PartialEq>(value: Option<T>) -> Option<T> {
     value.filter(|value| *value != T::default())
@@ -185,6 +194,11 @@ impl ResourceArgs {
 
     pub fn ram_bytes(&self) -> Option<u64> {
         unless_zero(self.ram).map(|gigabytes| (gigabytes * 1e9) as u64)
+    }
+
+    /// The limit in bytes a second.
+    pub fn compute_limit(&self) -> Option<f64> {
+        unless_zero(self.compute_limit).map(|gigabytes| gigabytes * 1e9)
     }
 
     pub fn store_options(&self) -> StoreOptions {
@@ -248,6 +262,7 @@ impl EngineArgs {
         Options {
             exact: self.exact,
             threads: self.resources.threads(),
+            compute_limit: self.resources.compute_limit(),
             ram: self.resources.ram_bytes(),
             context: unless_zero(self.ctx),
             chunk: unless_zero(self.chunk),

@@ -69,6 +69,8 @@ pub struct Report {
     pub hit_rate: Option<f64>,
     pub bytes_read: u64,
     pub remote_share: Option<f64>,
+    /// The share of dense weight bytes that workers multiplied.
+    pub dense_remote_share: f64,
     pub peak_rss_bytes: u64,
     /// The share of routed experts that a shortcut replaced or dropped.
     pub experts_changed: Option<f64>,
@@ -93,6 +95,7 @@ impl Report {
             hit_rate: stats.experts.hit_rate(),
             bytes_read: stats.experts.bytes_read,
             remote_share: stats.experts.remote_share(),
+            dense_remote_share: stats.dense.remote_share(),
             peak_rss_bytes: coli_host::peak_rss_bytes(),
             experts_changed: stats.routes.share_changed(),
             lossy_past: stats.lossy_past,
@@ -117,6 +120,8 @@ impl Report {
             self.remote_share
                 .filter(|share| *share > 0.0)
                 .map(|share| format!("remote {:.0}%", share * 100.0)),
+            (self.dense_remote_share > 0.0)
+                .then(|| format!("dense remote {:.0}%", self.dense_remote_share * 100.0)),
             lossy_warning(self.experts_changed, self.lossy_past),
             Some(format!("RSS {}", DecimalBytes(self.peak_rss_bytes))),
         ];

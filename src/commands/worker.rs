@@ -57,7 +57,8 @@ pub fn run(args: Args) -> Result<()> {
         "--mirror needs --model with the folder that it is a copy of"
     );
     let thread_pool =
-        Arc::new(ThreadPool::new(resources.threads().unwrap_or_else(coli_host::default_threads)));
+        ThreadPool::new(resources.threads().unwrap_or_else(coli_host::default_threads));
+    let thread_pool = Arc::new(thread_pool.with_compute_limit(resources.compute_limit()));
     let ceiling = resources
         .ram_bytes()
         .unwrap_or_else(|| budget::default_ceiling(coli_host::available_memory()));

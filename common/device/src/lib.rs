@@ -6,6 +6,7 @@ mod batch;
 mod cpu;
 mod gate;
 mod kv_cache;
+mod offload;
 pub mod ops;
 mod page;
 mod sequence;
@@ -22,6 +23,7 @@ pub use batch::{Batch, Segment};
 pub use cpu::{Cpu, Workspace};
 pub use gate::{Gate, softplus};
 pub use kv_cache::{KvLayout, KvShape};
+pub use offload::{DenseCounts, MatmulGroup, NumberedWeight, Offload};
 use ops::{
     Attention, Conv1d, DeltaInput, DeltaRule, HyperGains, KvView, LatentAttention, Norm, Pooling,
     RelativeBias, ResidualAttention, Rope, Rotation, Selection, SparseAttention, TopK, Unary,

@@ -61,7 +61,7 @@ pub struct Weight {
 }
 
 impl Weight {
-    pub(crate) fn matrix(&self) -> Matrix<'_> {
+    pub fn matrix(&self) -> Matrix<'_> {
         Matrix::new(self.format, self.rows, self.cols, self.region.bytes())
     }
 }

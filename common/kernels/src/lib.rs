@@ -8,19 +8,23 @@ pub mod cpu;
 pub mod format;
 mod glu;
 mod matrix;
+mod rate;
 mod rows;
 mod scratch;
 pub mod simd;
 mod thread_pool;
+mod throttle;
 pub mod vector;
 
 pub use activations::Activations;
 pub use format::{Form, Precision};
 pub use glu::Activation;
 pub use matrix::{Matrix, Product};
+pub use rate::MatmulRate;
 pub use rows::Rows;
 pub use scratch::{AlignedScratch, Scratch};
 pub use thread_pool::{Load, Region, SiteTime, ThreadPool, Trace, TunedThreads};
+pub use throttle::Throttled;
 
 /// Rises whenever the bits of any result change, so that machines and saved state of different
 /// releases are never mixed.

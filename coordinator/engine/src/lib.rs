@@ -20,7 +20,7 @@ use std::sync::atomic::AtomicUsize;
 
 use anyhow::{Context, Result, bail, ensure};
 use coli_checkpoint::expert::ExpertId;
-use coli_device::{Cpu, Device};
+use coli_device::{Cpu, Device, Offload};
 use coli_kernels::{NUMERICS_VERSION, Rows, ThreadPool};
 use coli_models::Blueprint;
 use coli_store::Experts;
@@ -46,6 +46,7 @@ pub struct Engine {
     budget: Budget,
     thread_pool: Arc<ThreadPool>,
     experts: Arc<dyn Experts>,
+    offload: Option<Arc<dyn Offload>>,
     state_key: String,
     draft: Draft,
     shortcuts: Shortcuts,
@@ -73,9 +74,11 @@ impl Engine {
             draft,
             shortcuts,
             lossy_past,
+            offload,
             ..
         } = local;
-        let device = Box::new(Cpu::new(Arc::clone(&thread_pool), blueprint.exact));
+        let device = Cpu::new(Arc::clone(&thread_pool), blueprint.exact);
+        let device = Box::new(device.with_offload(offload.clone()));
         weights.dense.verify_tensors()?;
         blueprint.load(&weights.dense, &*device)?;
         let mode = if blueprint.exact { "exact" } else { "rounded" };
@@ -85,6 +88,7 @@ impl Engine {
             shortcuts.key(),
             if lossy_past.is_some() { "-lossy-no-indexer" } else { "" }
         );
+        offload.iter().for_each(|offload| offload.adopt(&state_key, blueprint.matmul_groups()));
         coli_host::release_free_memory();
         let (clocks, running_tokens) = Default::default();
         Ok(Self {
@@ -95,6 +99,7 @@ impl Engine {
             budget,
             thread_pool,
             experts,
+            offload,
             state_key,
             draft,
             shortcuts,
@@ -158,7 +163,8 @@ impl Engine {
     }
 
     pub fn stats(&self) -> Stats {
-        Stats { lossy_past: self.lossy_past, ..self.clocks.stats(self.experts.stats()) }
+        let dense = self.offload.as_ref().map(|offload| offload.counts()).unwrap_or_default();
+        Stats { dense, lossy_past: self.lossy_past, ..self.clocks.stats(self.experts.stats()) }
     }
 
     /// The part of [`Self::stats`] that asks no worker.

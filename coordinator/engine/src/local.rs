@@ -49,6 +49,8 @@ pub struct Options {
     /// Activations, expert outputs and caches stay in f32.
     pub exact: bool,
     pub threads: Option<usize>,
+    /// The most weight bytes to multiply in a second; `None` is no limit.
+    pub compute_limit: Option<f64>,
     /// The ceiling, in bytes.
     pub ram: Option<u64>,
     /// RAM within the ceiling that the caller keeps for itself, such as a server's requests.
@@ -75,6 +77,8 @@ pub struct Local {
     pub budget: Budget,
     pub thread_pool: Arc<ThreadPool>,
     pub store: Arc<Store>,
+    /// A cluster sets this to have its workers take slices of the dense matrices.
+    pub offload: Option<Arc<dyn coli_device::Offload>>,
     pub draft: Draft,
     pub shortcuts: Shortcuts,
 }
@@ -90,7 +94,8 @@ impl Local {
             options.ram.unwrap_or_else(|| budget::default_ceiling(coli_host::available_memory()));
         let limits = Limits { ceiling, context: options.context, chunk: options.chunk };
         let thread_pool =
-            Arc::new(ThreadPool::new(options.threads.unwrap_or_else(coli_host::default_threads)));
+            ThreadPool::new(options.threads.unwrap_or_else(coli_host::default_threads));
+        let thread_pool = Arc::new(thread_pool.with_compute_limit(options.compute_limit));
         let needs_of = |blueprint: &Blueprint| {
             let mut needs = needs(blueprint, thread_pool.threads());
             needs.scratch_fixed += options.reserved;
@@ -133,6 +138,7 @@ impl Local {
             budget,
             thread_pool,
             store,
+            offload: None,
             draft,
             shortcuts,
         })

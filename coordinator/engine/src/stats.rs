@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
+use coli_device::DenseCounts;
 use coli_store::ExpertStats;
 
 #[derive(Clone, Copy)]
@@ -45,7 +46,14 @@ impl Clocks {
         let [attention, in_experts, head] =
             self.phases.each_ref().map(|nanos| Duration::from_nanos(nanos.load(Ordering::Relaxed)));
         let expert_compute = in_experts.saturating_sub(experts.disk_wait + experts.network_wait);
-        Stats { experts, attention, expert_compute, head, routes: self.routes(), lossy_past: None }
+        Stats {
+            experts,
+            attention,
+            expert_compute,
+            head,
+            routes: self.routes(),
+            ..Stats::default()
+        }
     }
 }
 
@@ -53,6 +61,8 @@ impl Clocks {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Stats {
     pub experts: ExpertStats,
+    /// This is counted only where workers may take dense slices.
+    pub dense: DenseCounts,
     /// This is attention, and the layers' other dense work.
     pub attention: Duration,
     pub expert_compute: Duration,
@@ -88,6 +98,7 @@ impl Stats {
     pub fn since(&self, earlier: &Self) -> Self {
         Self {
             experts: self.experts.since(&earlier.experts),
+            dense: self.dense.since(earlier.dense),
             attention: self.attention.saturating_sub(earlier.attention),
             expert_compute: self.expert_compute.saturating_sub(earlier.expert_compute),
             head: self.head.saturating_sub(earlier.head),

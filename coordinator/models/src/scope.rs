@@ -42,6 +42,8 @@ pub struct Declared {
     pub draft: Claims,
     pub workspace: Workspace,
     pub matrices: Vec<MatrixPlan>,
+    /// The handle of each of `matrices`.
+    pub weights: Vec<Weight>,
     pub tensors: Vec<TensorPlan>,
     pub experts: Vec<ExpertLayer>,
     pub skipped: Vec<String>,
@@ -181,7 +183,9 @@ impl<'a> Scope<'a> {
         let region = self.reserve(if possible { format.matrix_bytes(rows, cols) } else { 0 });
         plan.range = region.range();
         self.declared.borrow_mut().matrices.push(plan);
-        Weight { region, format, rows, cols }
+        let weight = Weight { region, format, rows, cols };
+        self.declared.borrow_mut().weights.push(weight.clone());
+        weight
     }
 
     /// A float tensor. Axes of length 1 are disregarded.

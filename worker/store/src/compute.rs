@@ -28,6 +28,9 @@ pub fn compute(
     let mut jobs = jobs.to_vec();
     jobs.sort_unstable_by_key(|job| (job.first_output, job.rows.len()));
     let Some(first) = jobs.first() else { return };
+    let matrices = [first.expert.gate, first.expert.up, first.expert.down];
+    let expert_bytes: usize = matrices.iter().map(|matrix| matrix.bytes().len()).sum();
+    let _throttled = thread_pool.throttle(jobs.len() * expert_bytes);
     let exact = input.form().precision == Precision::F32;
     let inner = Activations::new(
         thread_pool,

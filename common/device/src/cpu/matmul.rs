@@ -1,10 +1,26 @@
 //! Dense matmuls: rounding each input once, and sharing one parallel region.
 
-use coli_kernels::{Activations, Matrix};
+use std::sync::Arc;
+
+use coli_kernels::{Activations, Matrix, Throttled};
 
 use super::Cpu;
+use crate::offload::Offload;
 use crate::tensor::Tensor;
 use crate::weights::Weight;
+
+impl Cpu {
+    /// Hands every dense matmul to `offload`, if there is one.
+    pub fn with_offload(self, offload: Option<Arc<dyn Offload>>) -> Self {
+        Self { offload, ..self }
+    }
+
+    /// Counts weights that an operation multiplies by itself, and holds it to the compute limit.
+    pub fn charge(&self, weight_bytes: usize) -> Option<Throttled<'_>> {
+        self.offload.iter().for_each(|offload| offload.count_local(weight_bytes));
+        self.threads.throttle(weight_bytes)
+    }
+}
 
 pub(super) fn run<'a>(
     cpu: &Cpu,
@@ -24,5 +40,9 @@ pub(super) fn run<'a>(
     }
     let products: Vec<_> =
         matrices.into_iter().map(|(matrix, input)| (matrix, &rounded[input].1)).collect();
-    Matrix::matmul_all(&cpu.threads, &products).into_iter().map(Tensor::from).collect()
+    let outputs = match &cpu.offload {
+        Some(offload) => offload.matmul_all(&products),
+        None => Matrix::matmul_all_throttled(&cpu.threads, &products),
+    };
+    outputs.into_iter().map(Tensor::from).collect()
 }

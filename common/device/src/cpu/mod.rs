@@ -41,11 +41,12 @@ pub struct Cpu {
     threads: Arc<ThreadPool>,
     /// Activations stay in f32, and are multiplied by dequantised weights.
     exact: bool,
+    offload: Option<Arc<dyn crate::Offload>>,
 }
 
 impl Cpu {
     pub fn new(threads: Arc<ThreadPool>, exact: bool) -> Self {
-        Self { threads, exact }
+        Self { threads, exact, offload: None }
     }
 
     /// Like every operation, this leaves no tiny value in the tensor; see [`vector::flush`].

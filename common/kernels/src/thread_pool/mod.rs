@@ -44,6 +44,7 @@ pub struct ThreadPool {
     threads: AtomicUsize,
     /// Whoever holds this runs a region.
     turn: Mutex<Turn>,
+    pub(crate) throttle: Option<crate::throttle::Throttle>,
 }
 
 struct Turn {
@@ -103,7 +104,7 @@ impl ThreadPool {
         let helpers = (1..threads).map_while(|rank| spawn(rank).ok()).collect();
         let tuners = Some([(); 2].map(|()| Tuner::new(threads, topology.fast_cores())));
         let turn = Mutex::new(Turn { shares: Vec::new(), tuners, recorder: None });
-        Self { queues, helpers, threads: threads.into(), turn }
+        Self { queues, helpers, threads: threads.into(), turn, throttle: None }
     }
 
     pub fn threads(&self) -> usize {

@@ -1,6 +1,7 @@
 //! A model described without reading a weight. Loading, conversion, `info` and `plan` all start here.
 
 mod check;
+mod groups;
 mod load;
 
 use std::cell::RefCell;
@@ -10,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use coli_checkpoint::expert::{Catalog, ExpertLayer};
 use coli_checkpoint::gguf::Description;
 use coli_checkpoint::{CONFIG_FILE, Checkpoint};
-use coli_device::{Arena, StateLayout, Workspace};
+use coli_device::{Arena, StateLayout, Weight, Workspace};
 use serde_json::Value;
 
 use crate::config::positive;
@@ -35,6 +36,8 @@ pub struct Blueprint {
     /// Past this many tokens these weights depart from the model, for want of its indexer.
     pub lossy_past: Option<usize>,
     pub model: Stage,
+    /// The handle of each of `matrices`.
+    weights: Vec<Weight>,
     drafter: Option<Stage>,
     drafting: bool,
     is_gguf: bool,
@@ -141,6 +144,7 @@ impl Blueprint {
             family,
             dimensions,
             matrices: declared.matrices,
+            weights: declared.weights,
             tensors: declared.tensors,
             catalog: Catalog { layers: declared.experts },
             state: Arc::clone(&model.state),
