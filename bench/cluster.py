@@ -1,12 +1,13 @@
 """Workers on loopback: the cost of a hop, what more of them add, and what losing one costs."""
 
+import math
 import signal
 import socket
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise, product
 from queue import SimpleQueue
@@ -32,7 +33,7 @@ def one_worker(setup: Setup) -> Iterator[Figure]:
         yield Figure(
             f"decode with one worker over {name} / alone",
             speeds.ratio(name, "alone"),
-            at_least=0.75,
+            at_least=0.8,
             detail=f"{hop:.0f} µs a layer; tok/s: {speeds.describe('alone', name)}",
         )
 
@@ -57,14 +58,30 @@ def slow_disks(setup: Setup) -> Iterator[Figure]:
         yield Figure(what, speeds.ratio(name, base), at_least=target, detail=detail)
 
 
-def relay(source: socket.socket, sink: socket.socket, delay: float) -> None:
-    """Copies one direction of a connection, each piece `delay` seconds late."""
+@dataclass
+class Wire:
+    """One direction of a link that several connections share."""
+
+    delay: float
+    rate: float
+    """Bytes a second."""
+    free_at: float = 0
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def arrival(self, size: int) -> float:
+        with self.lock:
+            self.free_at = max(self.free_at, time.monotonic()) + size / self.rate
+            return self.free_at + self.delay
+
+
+def relay(source: socket.socket, sink: socket.socket, wire: Wire) -> None:
+    """Copies one direction of a connection, each piece when the wire would deliver it."""
     pieces: SimpleQueue[tuple[float, bytes]] = SimpleQueue()
 
     def receive() -> None:
         with suppress(OSError):
             while piece := source.recv(1 << 16):
-                pieces.put((time.monotonic() + delay, piece))
+                pieces.put((wire.arrival(len(piece)), piece))
         pieces.put((0, b""))
 
     def send() -> None:
@@ -80,8 +97,9 @@ def relay(source: socket.socket, sink: socket.socket, delay: float) -> None:
 
 
 @contextmanager
-def detour(port: int, round_trip: float) -> Iterator[str]:
+def detour(port: int, round_trip: float, rate: float = math.inf) -> Iterator[str]:
     """An address that leads to a local TCP port the long way round."""
+    inward, outward = Wire(round_trip / 2, rate), Wire(round_trip / 2, rate)
     with socket.create_server(("127.0.0.1", 0)) as listener:
 
         def accept() -> None:
@@ -89,8 +107,8 @@ def detour(port: int, round_trip: float) -> Iterator[str]:
                 while near := listener.accept()[0]:
                     with suppress(ConnectionRefusedError):
                         far = socket.create_connection(("127.0.0.1", port))
-                        relay(near, far, round_trip / 2)
-                        relay(far, near, round_trip / 2)
+                        relay(near, far, inward)
+                        relay(far, near, outward)
                     del near
 
         threading.Thread(target=accept, daemon=True).start()

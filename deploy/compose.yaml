@@ -12,7 +12,7 @@ services:
       dockerfile: deploy/Dockerfile
       args: [BUILDER_IMAGE, RUNTIME_IMAGE, PREBUILT]
     command: >-
-      serve --host 0.0.0.0 --cluster-listen 0.0.0.0:9100
+      serve --host 0.0.0.0 --cluster-listen 0.0.0.0:9100 --no-announce
       --min-workers ${COLI_MIN_WORKERS:-1} --replicas ${COLI_REPLICAS:-1}
       ${COLI_SERVE_FLAGS---no-local-experts}
     environment:

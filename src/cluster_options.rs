@@ -1,7 +1,7 @@
 //! The flags that make a command coordinate a cluster, and those that its members share.
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -9,8 +9,8 @@ use clap::builder::RangedU64ValueParser;
 use coli_cluster::{Cluster, Config};
 use coli_engine::Local;
 use coli_host::text;
-use coli_kernels::NUMERICS_VERSION;
-use coli_proto::{Credentials, Dialer, Token, Transport};
+use coli_kernels::{MatmulRate, NUMERICS_VERSION};
+use coli_proto::{Contact, Credentials, Token, Transport};
 use coli_store::{Experts, StoreOptions};
 
 use crate::quantity::amount;
@@ -40,6 +40,11 @@ pub struct Args {
     /// Compute an expert here only if no worker can
     #[arg(long, requires = "cluster_listen")]
     no_local_experts: bool,
+    #[command(flatten)]
+    slices: SliceArgs,
+    /// Do not let workers find this coordinator by mDNS
+    #[arg(long, requires = "cluster_listen")]
+    no_announce: bool,
     /// Give up when workers are still missing and none has made progress for this long
     #[arg(long, value_name = "SECONDS", default_value_t = 300.0, value_parser = amount)]
     join_timeout: f64,
@@ -48,18 +53,42 @@ pub struct Args {
 }
 
 #[derive(Clone, clap::Args)]
+pub struct SliceArgs {
+    /// Whether workers take rows of the large dense matrices; the answer is the same
+    #[arg(long, value_name = "MODE", default_value = "auto")]
+    dense_slices: DenseSlices,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum DenseSlices {
+    /// Wherever that is faster
+    Auto,
+    /// Never
+    Off,
+}
+
+impl SliceArgs {
+    pub fn are_allowed(&self) -> bool {
+        self.dense_slices == DenseSlices::Auto
+    }
+}
+
+#[derive(Clone, clap::Args)]
 struct TokenArgs {
     /// Read the cluster token from this file, in place of COLI_CLUSTER_TOKEN
     #[arg(long, env = "COLI_CLUSTER_TOKEN_FILE", value_name = "FILE")]
     cluster_token_file: Option<PathBuf>,
+    /// Deriving keys is slow on purpose, so it is done once.
+    #[arg(skip)]
+    derived: OnceLock<Credentials>,
 }
 
 /// How to reach a coordinator.
 #[derive(Clone, clap::Args)]
 pub struct DialArgs {
-    /// The coordinator's --cluster-listen address
+    /// The coordinator's --cluster-listen address [default: find it by mDNS]
     #[arg(long, env = "COLI_COORDINATOR", value_name = "HOST:PORT", value_parser = address)]
-    coordinator: String,
+    coordinator: Option<String>,
     /// grpc (TCP) or quic (UDP)
     #[arg(long, value_name = "NAME", default_value_t = Transport::default())]
     transport: Transport,
@@ -87,6 +116,9 @@ fn address(text: &str) -> Result<String, &'static str> {
 
 impl TokenArgs {
     fn credentials(&self) -> Result<Credentials> {
+        if let Some(credentials) = self.derived.get() {
+            return Ok(credentials.clone());
+        }
         let text = match &self.cluster_token_file {
             Some(path) => text::read(path)?,
             None => std::env::var(TOKEN_VARIABLE).ok().with_context(|| {
@@ -96,14 +128,15 @@ impl TokenArgs {
                 )
             })?,
         };
-        Credentials::new(&Token::new(&text)?)
+        let credentials = Credentials::new(&Token::new(&text)?)?;
+        Ok(self.derived.get_or_init(|| credentials).clone())
     }
 }
 
 impl DialArgs {
-    pub fn dialer(&self) -> Result<Dialer> {
+    pub fn contact(&self) -> Result<Contact> {
         let credentials = self.token.credentials()?;
-        Ok(Dialer {
+        Ok(Contact {
             address: self.coordinator.clone(),
             transport: self.transport,
             credentials,
@@ -125,19 +158,29 @@ impl Args {
     }
 
     /// Starts listening for workers, if asked to.
-    pub fn listen(&self, local: &Local) -> Result<Link> {
+    pub fn listen(&self, local: &mut Local, state_dir: PathBuf) -> Result<Link> {
         let join_timeout = Duration::try_from_secs_f64(self.join_timeout).unwrap_or(Duration::MAX);
         let Some(listen) = self.cluster_listen.clone() else {
             return Ok(Link { experts: local.store.clone(), cluster: None, join_timeout });
         };
+        // The expert cache is filling by now, but the dense weights have yet to take their RAM.
+        let (model_bytes, spare_bytes) =
+            (local.catalog.resident_bytes(), local.blueprint.dense_bytes(None));
+        let measure = || MatmulRate::measure(&local.thread_pool, model_bytes, spare_bytes);
         let config = Config {
             listen,
             credentials: self.token.credentials()?,
             min_workers: self.min_workers,
             replicas: self.replicas,
             local_experts: !self.no_local_experts,
+            matmul_rate: self.slices.are_allowed().then(measure),
+            announce: !self.no_announce,
+            state_dir,
         };
         let cluster = Cluster::start(config, local.store.clone(), &local.weights.experts)?;
+        if self.slices.are_allowed() {
+            local.offload = Some(cluster.clone());
+        }
         Ok(Link { experts: cluster.clone(), cluster: Some(cluster), join_timeout })
     }
 }

@@ -249,9 +249,9 @@ impl EngineArgs {
         let mut options = self.options();
         adjust(&mut options);
         self.cluster.prepare(&mut options.store)?;
-        let local = Local::open(self.model.weights(folder)?, options)?;
+        let mut local = Local::open(self.model.weights(folder)?, options)?;
         log_settings(&self.model.model, &local);
-        let link = self.cluster.listen(&local)?;
+        let link = self.cluster.listen(&mut local, self.model.state_dir())?;
         watch(&link);
         let engine = Arc::new(Engine::load(local, Arc::clone(&link.experts))?);
         link.wait_for_workers()?;

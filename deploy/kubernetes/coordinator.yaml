@@ -52,6 +52,7 @@ spec:
             - serve
             - --host=0.0.0.0
             - --cluster-listen=0.0.0.0:9100
+            - --no-announce
             - --min-workers=1
             - --no-local-experts
           envFrom:

@@ -5,25 +5,29 @@
 
 mod admission;
 pub mod bits;
+mod contact;
+pub mod discovery;
 mod grpc;
 mod link;
 mod listener;
 mod quic;
 mod reactor;
+mod slices;
 mod socket;
 mod tls;
 mod token;
 
 use std::fmt;
-use std::net::SocketAddr;
 use std::str::FromStr;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, bail};
 
+pub use contact::{Contact, Dialer};
 pub use link::{Link, PAYLOAD_BYTES, Receiver, Sender};
 pub use listener::Listener;
 pub use reactor::Reactor;
+pub use slices::{MATMUL_BYTES, SliceBudget};
 pub use tls::Credentials;
 pub use token::Token;
 pub use wire::frame::Message;
@@ -34,12 +38,11 @@ pub mod wire {
 }
 
 /// Raised whenever peers of two versions could misunderstand each other.
-pub const PROTOCOL_VERSION: u32 = 2;
+pub const PROTOCOL_VERSION: u32 = 3;
 
 /// How long a peer may stay silent before it is given up.
 pub const SILENCE_LIMIT: Duration = Duration::from_secs(10);
 
-const DIAL_TIMEOUT: Duration = Duration::from_secs(4);
 /// Bytes that may be unread on one link: enough for 10 Gb/s at a 3 ms round trip.
 const WINDOW_BYTES: u32 = 4 << 20;
 
@@ -72,53 +75,6 @@ impl FromStr for Transport {
             "grpc" => Ok(Self::Grpc),
             "quic" => Ok(Self::Quic),
             _ => bail!("the transports are grpc and quic"),
-        }
-    }
-}
-
-/// Everything needed to reach a coordinator.
-#[derive(Clone)]
-pub struct Dialer {
-    /// `HOST:PORT`, resolved anew on every attempt.
-    pub address: String,
-    pub transport: Transport,
-    pub credentials: Credentials,
-    /// The version of this program's arithmetic, which the coordinator must share.
-    pub numerics: u32,
-}
-
-impl Dialer {
-    /// Opens a link on a connection of its own and says hello.
-    ///
-    /// A coordinator with another token gives [`Refused`].
-    pub async fn dial(&self, purpose: wire::Purpose, session: u64) -> Result<Link> {
-        let (protocol, numerics) = (PROTOCOL_VERSION, self.numerics);
-        let hello = wire::Hello { protocol, numerics, purpose: purpose.into(), session };
-        let resolved = tokio::net::lookup_host(&self.address)
-            .await
-            .with_context(|| format!("cannot resolve {}", self.address))?;
-        let mut addresses: Vec<SocketAddr> = resolved.collect();
-        // Coordinators mostly listen on IPv4, and QUIC learns of a closed port only by waiting.
-        addresses.sort_by_key(SocketAddr::is_ipv6);
-        let mut failure = anyhow!("{} has no address", self.address);
-        for address in addresses {
-            match tokio::time::timeout(DIAL_TIMEOUT, self.connect(address)).await {
-                Ok(Ok(link)) => {
-                    link.sender.send(Message::Hello(hello)).await?;
-                    return Ok(link);
-                }
-                Ok(Err(error)) if error.is::<Refused>() => return Err(error),
-                Ok(Err(error)) => failure = error,
-                Err(_) => failure = anyhow!("no answer from {address}"),
-            }
-        }
-        Err(failure)
-    }
-
-    async fn connect(&self, address: SocketAddr) -> Result<Link> {
-        match self.transport {
-            Transport::Grpc => grpc::dial(address, &self.credentials).await,
-            Transport::Quic => quic::dial(address, &self.credentials).await,
         }
     }
 }

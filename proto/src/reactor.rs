@@ -15,17 +15,22 @@ use anyhow::Result;
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::Notify;
 
+use crate::PAYLOAD_BYTES;
+
 /// The event loop is left alone for between one and two of these.
 const ABSENCE: Duration = Duration::from_millis(4);
 
 pub struct Reactor {
     event_loop: Arc<EventLoop>,
+    caretaker: thread::Thread,
 }
 
 struct EventLoop {
     runtime: Runtime,
     visits: AtomicU64,
     caretaker_drives: AtomicBool,
+    /// The owner has asked the caretaker to take over.
+    called: AtomicBool,
     step_aside: Notify,
     stopped: AtomicBool,
 }
@@ -36,12 +41,14 @@ impl Reactor {
             runtime: Builder::new_current_thread().enable_all().build()?,
             visits: AtomicU64::new(0),
             caretaker_drives: AtomicBool::new(false),
+            called: AtomicBool::new(false),
             step_aside: Notify::new(),
             stopped: AtomicBool::new(false),
         });
         let theirs = event_loop.clone();
-        thread::Builder::new().name("network".into()).spawn(|| take_care(theirs))?;
-        Ok(Self { event_loop })
+        let caretaker =
+            thread::Builder::new().name("network".into()).spawn(|| take_care(theirs))?;
+        Ok(Self { event_loop, caretaker: caretaker.thread().clone() })
     }
 
     /// For spawning tasks, which run whoever turns the loop.
@@ -59,6 +66,21 @@ impl Reactor {
         event_loop.runtime.block_on(future)
     }
 
+    /// Turns the loop until `future` is done, or gives `None` after `limit`.
+    pub fn wait<F: Future>(&self, limit: Duration, future: F) -> Option<F::Output> {
+        self.block_on(async { tokio::time::timeout(limit, future).await.ok() })
+    }
+
+    /// Puts queued frames on the wire before a computation. If `traffic` is more bytes than the
+    /// sockets take at once, the caretaker carries on without its usual delay.
+    pub fn flush_and_leave(&self, traffic: usize) {
+        self.flush_after(async {});
+        if traffic > PAYLOAD_BYTES {
+            self.event_loop.called.store(true, SeqCst);
+            self.caretaker.unpark();
+        }
+    }
+
     /// Runs `future`, and then the tasks that are ready, which puts queued frames on the wire.
     pub fn flush_after<F: Future>(&self, future: F) -> F::Output {
         self.block_on(async {
@@ -73,8 +95,10 @@ fn take_care(event_loop: Arc<EventLoop>) {
     // Outliving the owner means that the runtime is never dropped inside another.
     while Arc::strong_count(&event_loop) > 1 {
         let visits = event_loop.visits.load(SeqCst);
-        thread::sleep(ABSENCE);
-        if event_loop.visits.load(SeqCst) != visits || event_loop.stopped.load(SeqCst) {
+        thread::park_timeout(ABSENCE);
+        let is_away =
+            event_loop.called.swap(false, SeqCst) || event_loop.visits.load(SeqCst) == visits;
+        if !is_away || event_loop.stopped.load(SeqCst) {
             continue;
         }
         event_loop.caretaker_drives.store(true, SeqCst);

@@ -119,7 +119,7 @@ fn tasks_run_while_the_reactors_owner_is_away() {
             }
         });
         for stamp in 0..20 {
-            let ping = Message::Ping(Ping { stamp });
+            let ping = Message::Ping(Ping { stamp, ..Ping::default() });
             reactor.block_on(near.sender.send(ping.clone())).unwrap();
             if stamp % 2 == 0 {
                 has_echoed.recv().unwrap();

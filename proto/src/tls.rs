@@ -31,6 +31,7 @@ pub struct Credentials {
     server: ServerConfig,
     /// The same after a restart, so that a new coordinator can reset the old one's connections.
     pub(crate) quic_reset_key: [u8; 32],
+    pub(crate) announcement_key: [u8; 32],
 }
 
 impl Credentials {
@@ -50,7 +51,12 @@ impl Credentials {
             .with_protocol_versions(&[&rustls::version::TLS13])?
             .with_root_certificates(roots)
             .with_client_auth_cert(vec![certificate], key)?;
-        Ok(Self { client, server, quic_reset_key: token.derive("quic reset") })
+        Ok(Self {
+            client,
+            server,
+            quic_reset_key: token.derive("quic reset"),
+            announcement_key: token.derive("announcement"),
+        })
     }
 
     pub(crate) fn client(&self, alpn: &[u8]) -> Arc<ClientConfig> {
@@ -91,10 +97,17 @@ fn issue(
     Ok((root.into(), certificate.into(), PrivatePkcs8KeyDer::from(key.serialize_der()).into()))
 }
 
+/// Releases may derive their keys differently, which looks the same as another token.
+const WRONG_TOKEN: &str = "the two ends have different cluster tokens; give every machine the same \
+                           COLI_CLUSTER_TOKEN and the same release of coli";
+
 pub(crate) fn wrong_token() -> anyhow::Error {
-    let reason = "the two ends have different cluster tokens; give every machine the same \
-                  COLI_CLUSTER_TOKEN";
-    Refused(reason.into()).into()
+    Refused(WRONG_TOKEN.into()).into()
+}
+
+/// Whether the peer failed to prove the token, unlike a member that has refused us.
+pub(crate) fn is_wrong_token(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<Refused>().is_some_and(|refused| refused.0 == WRONG_TOKEN)
 }
 
 #[cfg(test)]

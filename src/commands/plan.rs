@@ -13,6 +13,7 @@ use indicatif::DecimalBytes;
 use serde::Serialize;
 
 use super::info::short_count;
+use crate::cluster_options::SliceArgs;
 use crate::options::{ModelArgs, ResourceArgs};
 use crate::output;
 use crate::quantity::amount;
@@ -52,8 +53,8 @@ pub struct Args {
     /// Plan for a machine with this rated memory bandwidth, not for this one's
     #[arg(long, value_name = "GB_PER_S", value_parser = amount)]
     memory_speed: Option<f64>,
-    /// Add workers: count=N,ram=GB,memory=GB_PER_S,cores=N,disk=MB_PER_S,link=GBIT_PER_S,rtt=MS.
-    /// What is left out is as on this machine, on gigabit; may be repeated
+    /// Add workers: count=N,ram=GB,memory=GB_PER_S,cores=N,compute=GB_PER_S,disk=MB_PER_S,
+    /// link=GBIT_PER_S,rtt=MS. What is left out is as on this machine, on gigabit; may be repeated
     #[arg(long, value_name = "DESCRIPTION")]
     worker: Vec<Workers>,
     /// Copies of each expert among the workers
@@ -62,6 +63,8 @@ pub struct Args {
     /// Leave all experts to the workers
     #[arg(long, requires = "worker")]
     no_local_experts: bool,
+    #[command(flatten)]
+    slices: SliceArgs,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -106,12 +109,14 @@ impl Args {
                     .filter(|speed| *speed > 0.0)
                     .map(|speed| speed * 1e9),
                 cores: resources.threads().filter(|_| self.memory_speed.is_some()),
+                compute_limit: resources.compute_limit(),
                 disk_speed: resources.store_options().disk_limit,
             },
             default_ram: budget::default_ceiling(coli_host::available_memory()),
             workers: self.worker.clone(),
             replicas: self.replicas,
             local_experts: !self.no_local_experts,
+            dense_slices: self.slices.are_allowed(),
             context: self.ctx.filter(|context| *context > 0),
             cap: resources.cap,
         }
@@ -189,14 +194,26 @@ impl Report {
 }
 
 fn forecast_rows(forecast: &Forecast) -> Vec<(&'static str, String)> {
-    let Forecast { context, placement, hit_rate, decode_tok_s, prefill_tok_s, seconds, bottleneck } =
-        forecast;
+    let Forecast {
+        context,
+        placement,
+        hit_rate,
+        decode_tok_s,
+        prefill_tok_s,
+        seconds,
+        bottleneck,
+        ..
+    } = forecast;
     let mut rows = vec![("context", format!("up to {context} tokens"))];
     rows.extend(
         placement.iter().enumerate().map(|(index, placed)| {
             (if index == 0 { "placement" } else { "" }, placed_text(placed))
         }),
     );
+    if forecast.dense_remote_share > 0.0 {
+        let share = forecast.dense_remote_share * 100.0;
+        rows.push(("dense slices", format!("workers multiply {share:.0}% of the dense weights")));
+    }
     if hit_rate.low < 0.995 {
         let [low, expected, high] =
             [hit_rate.low, hit_rate.expected, hit_rate.high].map(|rate| rate * 100.0);
@@ -224,7 +241,7 @@ fn forecast_rows(forecast: &Forecast) -> Vec<(&'static str, String)> {
         _ => (
             seconds.dense,
             "reading the dense weights from RAM",
-            "only --quant or faster memory on the coordinator would help",
+            "--quant, faster memory or workers on a fast link would help",
         ),
     };
     rows.push((
@@ -240,10 +257,13 @@ fn placed_text(placed: &Placed) -> String {
     let [stored, cached, memory] =
         [placed.stored_bytes, placed.cached_bytes, placed.memory_speed as u64].map(DecimalBytes);
     let disk = placed.disk_speed.map(|speed| format!(" at {}/s", DecimalBytes(speed as u64)));
+    let slices = (placed.slice_bytes > 0)
+        .then(|| format!(", and {} of dense slices", DecimalBytes(placed.slice_bytes)));
     format!(
-        "{who} runs {:.0}% of the experts: {stored} on disk{}, {cached} in RAM at {memory}/s",
+        "{who} runs {:.0}% of the experts: {stored} on disk{}, {cached} in RAM at {memory}/s{}",
         share * 100.0,
-        disk.unwrap_or_default()
+        disk.unwrap_or_default(),
+        slices.unwrap_or_default()
     )
 }
 

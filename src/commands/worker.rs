@@ -42,7 +42,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let dialer = args.dial.dialer()?;
+    let contact = args.dial.contact()?;
     Kernel::from_env()?;
     let folder = match &args.store {
         Some(path) => Folder::open(path)?,
@@ -70,7 +70,7 @@ pub fn run(args: Args) -> Result<()> {
         folder.path().display()
     );
     let config = Config {
-        dialer,
+        contact,
         name,
         folder,
         store_bytes: args.store_gb.map(|gigabytes| (gigabytes * 1e9) as u64),

@@ -5,6 +5,7 @@ mod faults;
 pub mod harness;
 mod refusals;
 mod shares;
+mod slices;
 mod stores;
 
 use harness::{Lan, SLOW, TRANSPORTS, eventually};

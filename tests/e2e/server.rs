@@ -9,6 +9,7 @@ pub mod harness;
 mod memory;
 mod openai;
 mod prefixes;
+mod restart;
 mod soak;
 mod unavailable;
 mod waits;

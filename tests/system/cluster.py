@@ -8,10 +8,10 @@ from support import eventually
 class Scoring:
     """Some token ids, and their logits from a single process."""
 
-    def __init__(self, coli, model, tokens, listen="127.0.0.1:0", prefix=()):
+    def __init__(self, coli, model, tokens, listen="127.0.0.1:0", prefix=(), first_id=1000):
         self.coli, self.listen, self.prefix = coli, listen, prefix
         ids, self.logits = coli.folder / "tokens.json", coli.folder / "logits.f32"
-        ids.write_text(json.dumps([1000 + 37 * index for index in range(tokens)]))
+        ids.write_text(json.dumps([first_id + 37 * index for index in range(tokens)]))
         self.words = ["score", "--json", "--model", model, "--tokens", ids, "--logits", self.logits]
         coli.run(*self.words)
         self.expected = self.logits.read_bytes()

@@ -40,7 +40,7 @@ def gigabit_link():
 def test_loss_and_a_partition_change_no_bit(gigabit_link, coli, granite, transport):
     def started(tokens, *flags):
         scoring = Scoring(coli, granite, tokens, "10.77.0.1:9100", inside(NEAR))
-        scoring.start(1, *flags)
+        scoring.start(1, "--no-announce", *flags)
         return scoring
 
     scoring = started(256)
@@ -71,5 +71,5 @@ def test_loss_and_a_partition_change_no_bit(gigabit_link, coli, granite, transpo
     iptables(*["-A", "INPUT", "-i", "wire", "-j", "DROP"])
     assert 0 < scoring.finish() < 1, "a partition in the middle of decode"
     iptables("-F", "INPUT")
-    scoring.start(1)
+    scoring.start(1, "--no-announce")
     assert scoring.finish() == 1, "the worker returns when the partition heals"

@@ -23,6 +23,9 @@ pub struct MatmulRate {
 }
 
 impl MatmulRate {
+    /// The rate of a machine that is never asked.
+    pub const NONE: Self = Self { single: 1.0, batched: 1.0 };
+
     /// Times the pool on a probe that grows with `model_bytes`, so that a large model's does not
     /// fit the CPU's caches, and that takes at most `spare_bytes` of RAM.
     pub fn measure(thread_pool: &ThreadPool, model_bytes: u64, spare_bytes: u64) -> Self {

@@ -24,6 +24,9 @@ impl State {
     ) -> Result<()> {
         self.members[worker].heard();
         self.peers[worker].counters.received_bytes += wire_bytes(&message);
+        if let Message::Products(products) = message {
+            return self.peers[worker].slices.hear(products);
+        }
         let id = match &message {
             Message::Rows(rows) => {
                 rows.work.iter().try_for_each(|work| self.account(worker, work, keys))?;

@@ -6,11 +6,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use coli_host::progress::Progress;
 
+use super::slices::dealing;
 use super::{Coordinator, Status, WorkerState, WorkerStatus};
 
 const POLL: Duration = Duration::from_millis(25);
 const REMINDER: Duration = Duration::from_secs(10);
 const WARMING: Duration = Duration::from_secs(2);
+/// Slices only add speed, so the start waits for them only while they keep arriving.
+const SLICE_STALL: Duration = Duration::from_secs(10);
 
 pub fn wait(coordinator: &Coordinator, address: SocketAddr, timeout: Duration) -> Result<()> {
     let wanted = coordinator.config.min_workers;
@@ -25,6 +28,7 @@ pub fn wait(coordinator: &Coordinator, address: SocketAddr, timeout: Duration) -
         if ready >= wanted && status.missing_experts == 0 {
             coordinator.state.lock().has_started = true;
             if wanted > 0 {
+                let_slices_arrive(coordinator);
                 let_caches_fill(coordinator);
                 tracing::info!("cluster ready: {}", roll_call(&status));
             }
@@ -46,6 +50,23 @@ pub fn wait(coordinator: &Coordinator, address: SocketAddr, timeout: Duration) -
         }
         // A status of a large model takes a while, and holds a lock that the network needs.
         std::thread::sleep(POLL.max(10 * began.elapsed()));
+    }
+}
+
+fn let_slices_arrive(coordinator: &Coordinator) {
+    let (mut progress, mut least, mut progressed_at) = (None, u64::MAX, Instant::now());
+    while progressed_at.elapsed() < SLICE_STALL {
+        match dealing::outstanding_bytes(coordinator) {
+            Some(0) => return,
+            Some(left) if left < least => {
+                let bar = progress
+                    .get_or_insert_with(|| Progress::bytes("workers fetching dense slices", left));
+                bar.add(if least == u64::MAX { 0 } else { least - left });
+                (least, progressed_at) = (left, Instant::now());
+            }
+            _ => {}
+        }
+        std::thread::sleep(POLL);
     }
 }
 

@@ -1,4 +1,5 @@
-//! Experts spread over workers, behind the same interface as the local store.
+//! Experts spread over workers, behind the same interface as the local store, and slices of the
+//! dense matrices behind the CPU's matmul.
 //!
 //! [`policy`] makes the decisions. The other modules carry them out, around one shared [`State`].
 //! This crate knows no model family and no engine: it sees experts only as the store describes
@@ -7,9 +8,12 @@
 mod answers;
 mod call;
 mod joining;
+mod link_rate;
 mod planner;
 pub mod policy;
+mod roster;
 mod session;
+mod slices;
 mod state;
 mod status;
 #[cfg(test)]
@@ -18,12 +22,15 @@ mod ticket;
 mod weights;
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use coli_checkpoint::Checkpoint;
 use coli_checkpoint::expert::{ExpertId, ExpertLayer};
+use coli_kernels::MatmulRate;
+use coli_proto::discovery::{self, Announcement};
 use coli_proto::wire::{Purpose, Welcome};
 use coli_proto::{Credentials, Dialer, Listener, Message, Reactor, SILENCE_LIMIT};
 use coli_store::{ExpertCall, ExpertStats, Experts, Keys, Pending, Store, Unavailable, measure};
@@ -32,6 +39,8 @@ use tokio::sync::Notify;
 
 use policy::member::{Member, Standing};
 use policy::speed::Speed;
+use roster::Roster;
+use slices::Slicing;
 use state::State;
 
 pub use status::{Counters, Place, Status, WorkerState, WorkerStatus};
@@ -48,12 +57,19 @@ pub struct Config {
     pub replicas: usize,
     /// False if the coordinator computes an expert only when no worker can.
     pub local_experts: bool,
+    /// How fast the coordinator multiplies the matrices that may be sliced. Without it, none is.
+    pub matmul_rate: Option<MatmulRate>,
+    /// Whether workers may find the coordinator by mDNS.
+    pub announce: bool,
+    /// Where the members are remembered.
+    pub state_dir: PathBuf,
 }
 
 pub struct Cluster {
     reactor: Reactor,
     coordinator: Arc<Coordinator>,
     address: SocketAddr,
+    _announcement: Option<Announcement>,
     /// Its sender is dropped once the listener has said goodbye to the workers.
     closed: Mutex<std::sync::mpsc::Receiver<()>>,
 }
@@ -67,6 +83,7 @@ struct Coordinator {
     /// What every worker is told, but for its session.
     welcome: Welcome,
     state: Mutex<State>,
+    dense: slices::Dense,
     weights: weights::Gate,
     /// Wakes the planner.
     changed: Notify,
@@ -99,12 +116,16 @@ impl Cluster {
             digests: digests.iter().map(|digest| digest.0.to_vec().into()).collect(),
         };
         let heat = store.heat().into_iter().map(|uses| uses as u32).collect();
-        let state = State::new(own_member(&config, &store)?, heat);
+        let slicing = Slicing::new(config.matmul_rate.unwrap_or(MatmulRate::NONE));
+        let mut state = State::new(own_member(&config, &store)?, heat, slicing);
+        let roster =
+            Roster::open(&config.state_dir, &welcome.fingerprint, &mut state, config.replicas);
 
         let reactor = Reactor::new()?;
         let listener = reactor.block_on(Listener::bind(&config.listen, &config.credentials))?;
         let address = listener.address();
         tracing::info!("cluster listening on {address}");
+        let _announcement = announce(&config, address);
         let coordinator = Arc::new(Coordinator {
             config,
             keys,
@@ -112,6 +133,7 @@ impl Cluster {
             store,
             welcome,
             state: Mutex::new(state),
+            dense: slices::Dense::default(),
             weights: weights::Gate::default(),
             changed: Notify::new(),
             closing: Notify::new(),
@@ -123,8 +145,14 @@ impl Cluster {
             accepting.await;
             drop(open);
         });
-        reactor.handle().spawn(planner::run(coordinator.clone()));
-        Ok(Arc::new(Self { reactor, coordinator, address, closed: Mutex::new(closed) }))
+        reactor.handle().spawn(planner::run(coordinator.clone(), roster));
+        Ok(Arc::new(Self {
+            reactor,
+            coordinator,
+            address,
+            _announcement,
+            closed: Mutex::new(closed),
+        }))
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -145,6 +173,17 @@ impl Cluster {
     pub fn places(&self) -> Vec<Place> {
         self.coordinator.places()
     }
+}
+
+/// Workers that are given the address need no announcement, so a failure stops nothing.
+fn announce(config: &Config, address: SocketAddr) -> Option<Announcement> {
+    let announced = config.announce.then(|| discovery::announce(address, &config.credentials))?;
+    let warn = |error: &anyhow::Error| {
+        tracing::warn!(
+            "cannot announce the cluster by mDNS, so workers need --coordinator: {error:#}"
+        );
+    };
+    announced.inspect_err(warn).ok()?.inspect(|_| tracing::info!("announcing the cluster by mDNS"))
 }
 
 fn own_member(config: &Config, store: &Store) -> Result<Member> {
@@ -204,6 +243,7 @@ impl Experts for Cluster {
     }
 
     fn set_cache_bytes(&self, bytes: u64) {
+        let bytes = self.coordinator.state.lock().slicing.take_scratch(bytes);
         self.coordinator.store.set_cache_bytes(bytes);
     }
 

@@ -10,7 +10,9 @@ use super::Coordinator;
 use super::policy::member::{COORDINATOR, Member, Standing, grace_seconds};
 use super::policy::placement;
 use super::policy::shares::SAME_DISTANCE;
-use super::state::State;
+use super::roster::Roster;
+use super::slices::dealing;
+use super::state::{History, State};
 
 const TICK: Duration = Duration::from_millis(500);
 /// Workers that join within this many seconds of each other are placed together.
@@ -21,16 +23,22 @@ const REGROUPING: f64 = 3.0;
 /// How often, in seconds, caching follows heat.
 const RECACHING: f64 = 60.0;
 
-pub async fn run(coordinator: Arc<Coordinator>) {
+pub async fn run(coordinator: Arc<Coordinator>, mut roster: Roster) {
     let mut recached_at = 0.0;
     loop {
         tokio::time::timeout(TICK, coordinator.changed.notified()).await.ok();
         let coordinator = coordinator.clone();
-        let review = move || review(&coordinator, recached_at);
-        match tokio::task::spawn_blocking(review).await {
-            Ok(at) => recached_at = at,
-            Err(_) => return,
-        }
+        let review = move || {
+            let recached_at = review(&coordinator, recached_at);
+            let replicas = coordinator.config.replicas;
+            if roster.update(&coordinator.state.lock(), replicas, coordinator.now()) {
+                roster.write();
+            }
+            dealing::review(&coordinator);
+            (recached_at, roster)
+        };
+        let Ok(reviewed) = tokio::task::spawn_blocking(review).await else { return };
+        (recached_at, roster) = reviewed;
     }
 }
 
@@ -82,14 +90,24 @@ fn review(coordinator: &Coordinator, recached_at: f64) -> f64 {
 }
 
 fn forget_the_departed(coordinator: &Coordinator, state: &mut State, now: f64) {
+    let is_alone = !state.workers().any(|worker| state.members[worker].is_connected());
+    let is_replaced = has_newcomer(state) && now >= REGROUPING;
     for worker in state.workers().collect::<Vec<_>>() {
-        let (member, peer) = (&mut state.members[worker], &state.peers[worker]);
+        let (member, peer) = (&mut state.members[worker], &mut state.peers[worker]);
         if member.standing != Standing::Absent {
             continue;
         }
         let grace = grace_seconds(coordinator.keys.bytes(member.share.intersection(&member.held)));
-        let is_needed_now = !state.has_started && state.unplanned_since.is_some();
-        if is_needed_now || now > peer.absent_since + grace {
+        let is_needed_now = match peer.history {
+            // Its time runs only while there is somebody to take its share.
+            History::Remembered { absent_seconds } if is_alone => {
+                peer.absent_since = now - absent_seconds;
+                continue;
+            }
+            History::Remembered { .. } => is_replaced || now > peer.absent_since + grace_seconds(0),
+            _ => state.unplanned_since.is_some(),
+        };
+        if !state.has_started && is_needed_now || now > peer.absent_since + grace {
             tracing::info!("worker {} has not returned; its share goes to the others", peer.name);
             member.standing = Standing::Forgotten;
             state.unplanned_since = Some(now);
@@ -97,10 +115,23 @@ fn forget_the_departed(coordinator: &Coordinator, state: &mut State, now: f64) {
     }
 }
 
+/// Whether a worker has come that the last coordinator did not have.
+fn has_newcomer(state: &State) -> bool {
+    state.workers().any(|worker| {
+        state.members[worker].is_connected() && state.peers[worker].history == History::Newcomer
+    })
+}
+
 fn storage_is_due(coordinator: &Coordinator, state: &State, now: f64) -> bool {
     let Some(changed_at) = state.unplanned_since else { return false };
     let connected = state.workers().filter(|&worker| state.members[worker].is_connected()).count();
+    let is_awaited =
+        |worker: usize| matches!(state.peers[worker].history, History::Remembered { .. });
+    let awaits_members = now < REGROUPING && state.workers().any(is_awaited);
     match (state.has_plan, coordinator.config.min_workers) {
+        (true, least) if !state.has_started && (connected < least.max(1) || awaits_members) => {
+            false
+        }
         (true, _) => now >= changed_at + SETTLING,
         (false, 0) => now >= REGROUPING.max(changed_at + SETTLING),
         (false, least) => connected >= least,
@@ -122,7 +153,11 @@ fn place(
     let homes = placement::homes(members, &coordinator.layers, heat);
     members.iter_mut().zip(homes).for_each(|(member, home)| member.home = home);
     let share = |(index, member): (usize, &Member)| {
-        let experts = placement::cache_order(member, heat).into_iter().map(|expert| expert as u32);
+        let mut experts = placement::cache_order(member, heat);
+        if member.is_connected() {
+            experts.extend(placement::orphans(members, index).ones());
+        }
+        let experts = experts.into_iter().map(|expert| expert as u32);
         let spare = placement::spare(members, index);
         wire::Share { experts: experts.collect(), spare: bits::encode(&spare) }
     };

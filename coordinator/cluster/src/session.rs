@@ -7,16 +7,17 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use coli_kernels::NUMERICS_VERSION;
-use coli_proto::wire::{self, Hello, Offer, Ping, Purpose};
+use coli_proto::wire::{self, Hello, Offer, Purpose};
 use coli_proto::{
-    Link, Listener, Message, PROTOCOL_VERSION, Receiver, Refused, SILENCE_LIMIT, Sender,
+    Link, Listener, MATMUL_BYTES, Message, PROTOCOL_VERSION, Receiver, Refused, SILENCE_LIMIT,
+    Sender,
 };
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{MissedTickBehavior, timeout};
 
 use super::policy::member::{HEARTBEAT, Standing};
 use super::state::{Arrival, Outbox, State};
-use super::{Coordinator, weights};
+use super::{Coordinator, link_rate, weights};
 
 /// A worker opens and checks its copy of the model before it answers, perhaps over the internet.
 const OFFER_TIMEOUT: Duration = Duration::from_secs(600);
@@ -104,16 +105,19 @@ async fn work_with(coordinator: &Arc<Coordinator>, mut control: Link) -> Result<
     }
     let (arrived, calls_link) = oneshot::channel();
     coordinator.state.lock().awaited.insert(session, arrived);
-    let ready = async { anyhow::Ok((measure(&mut control, &mut offer).await?, calls_link.await?)) };
+    let measured = measure(coordinator, &mut control, &mut offer);
+    let ready = async { anyhow::Ok((measured.await?, calls_link.await?)) };
     let ready = timeout(SILENCE_LIMIT, ready).await;
     coordinator.state.lock().awaited.remove(&session);
-    let (round_trips, mut link) = ready??;
+    let (Measured { round_trips, link_rate }, mut link) = ready??;
+    link.receiver.set_limit(MATMUL_BYTES + (1 << 10));
 
     let ((calls, queued_calls), (share, shares)) =
         (mpsc::unbounded_channel(), watch::channel(None));
     let (address, transport) = (control.peer, control.transport);
-    let outbox = Outbox { session, calls, share };
-    let arrival = Arrival { offer, address, transport, round_trips, outbox };
+    let (slices, slice_shares) = watch::channel(None);
+    let outbox = Outbox { session, calls, share, slices };
+    let arrival = Arrival { offer, address, transport, round_trips, link_rate, outbox };
     let admitted = coordinator.state.lock().admit(arrival, coordinator.now());
     let worker = match admitted {
         Ok(worker) => worker,
@@ -128,7 +132,7 @@ async fn work_with(coordinator: &Arc<Coordinator>, mut control: Link) -> Result<
         ended = seat.hear_answers(&mut link.receiver) => ended,
         ended = forward(queued_calls, &link.sender) => ended,
         ended = seat.hear_reports(&mut control.receiver) => ended,
-        ended = instruct(&seat, shares, &control.sender) => ended,
+        ended = instruct(&seat, shares, slice_shares, &control.sender) => ended,
         ended = seat.watch_over() => ended,
     };
     let was_leaving = seat.with(|state, worker| {
@@ -157,21 +161,48 @@ async fn is_in_use(coordinator: &Coordinator, id: u64) -> bool {
     heard().is_some_and(|after| after > before + 1)
 }
 
-/// The first round trips. The first ping also tells the worker to dial its calls link.
-async fn measure(control: &mut Link, offer: &mut Offer) -> Result<Vec<f64>> {
+struct Measured {
+    round_trips: Vec<f64>,
+    link_rate: f64,
+}
+
+/// Measures the link. The first ping also tells the worker to dial its calls link.
+async fn measure(
+    coordinator: &Coordinator,
+    control: &mut Link,
+    offer: &mut Offer,
+) -> Result<Measured> {
     let mut round_trips = Vec::new();
     for _ in 0..FIRST_PINGS {
-        let sent = Instant::now();
-        control.sender.send(Message::Ping(Ping::default())).await?;
-        loop {
-            match control.receiver.recv().await? {
-                Message::Pong(_) => break round_trips.push(sent.elapsed().as_secs_f64()),
-                Message::Holdings(holdings) => offer.holdings = Some(holdings),
-                _ => bail!("the worker left during the handshake"),
-            }
+        round_trips.push(round_trip(control, offer, 0).await?);
+    }
+    let bare = round_trips.iter().copied().fold(f64::INFINITY, f64::min);
+    let (mut link_rate, mut largest) = (1.0_f64, 0);
+    let most =
+        coordinator.config.matmul_rate.map_or(0, |_| coordinator.keys.catalog().resident_bytes());
+    for padding in link_rate::PADDINGS {
+        let seconds = round_trip(control, offer, padding).await?;
+        // A shaped link lets a small burst through at any speed, so only the largest pings count.
+        let rate = link_rate::rate(padding, seconds, bare);
+        link_rate = if padding > largest { rate } else { link_rate.max(rate) };
+        largest = padding;
+        if seconds - bare > link_rate::SLOW_SECONDS || 4 * padding as u64 > most {
+            break;
         }
     }
-    Ok(round_trips)
+    Ok(Measured { round_trips, link_rate })
+}
+
+async fn round_trip(control: &mut Link, offer: &mut Offer, padding: usize) -> Result<f64> {
+    let (ping, sent) = (link_rate::ping(0, padding), Instant::now());
+    control.sender.send(ping).await?;
+    loop {
+        match control.receiver.recv().await? {
+            Message::Pong(_) => return Ok(sent.elapsed().as_secs_f64()),
+            Message::Holdings(holdings) => offer.holdings = Some(holdings),
+            _ => bail!("the worker left during the handshake"),
+        }
+    }
 }
 
 async fn forward(mut calls: mpsc::UnboundedReceiver<Message>, link: &Sender) -> Result<Infallible> {
@@ -180,18 +211,30 @@ async fn forward(mut calls: mpsc::UnboundedReceiver<Message>, link: &Sender) -> 
     }
 }
 
-/// Sends heartbeats and shares.
+/// Sends heartbeats, shares and slices.
 async fn instruct(
     seat: &Seat<'_>,
     mut shares: watch::Receiver<Option<wire::Share>>,
+    mut slices: watch::Receiver<Option<wire::SliceShare>>,
     control: &Sender,
 ) -> Result<Infallible> {
-    let mut heartbeats = heartbeats();
+    let (mut heartbeats, mut measured_at) = (heartbeats(), Instant::now());
+    let coordinator = seat.coordinator;
+    let mut ping = || {
+        let is_due =
+            coordinator.config.matmul_rate.is_some() && measured_at.elapsed() > link_rate::REPEAT;
+        let mut padding = 0;
+        if is_due && !weights::is_answering(coordinator) {
+            measured_at = Instant::now();
+            padding =
+                link_rate::padding_for(seat.with(|state, w| Ok(state.peers[w].slices.link_rate))?);
+        }
+        anyhow::Ok(link_rate::ping(coordinator.start.elapsed().as_micros() as u64, padding))
+    };
     loop {
         let message = tokio::select! {
-            _ = heartbeats.tick() => {
-                Some(Message::Ping(Ping { stamp: seat.coordinator.start.elapsed().as_micros() as u64 }))
-            }
+            _ = heartbeats.tick() => Some(ping()?),
+            Ok(()) = slices.changed() => slices.borrow_and_update().clone().map(Message::SliceShare),
             Ok(()) = shares.changed() => shares.borrow_and_update().clone().map(Message::Share),
         };
         if let Some(message) = message {
@@ -237,11 +280,15 @@ impl Seat<'_> {
                 match message {
                     Message::Pong(pong) => {
                         let round_trip = self.coordinator.now() - pong.stamp as f64 / 1e6;
+                        let (padding, bare) = (pong.padding as usize, member.speed.round_trip());
+                        let best = &mut state.peers[worker].slices.link_rate;
+                        *best = best.max(link_rate::rate(padding, round_trip, bare));
                         member.speed.heard_heartbeat(round_trip.max(0.0));
                     }
                     Message::Holdings(holdings) => {
                         state.update_holdings(worker, &holdings, self.coordinator.now())?
                     }
+                    Message::HeldSlices(held) => state.peers[worker].slices.update(&held)?,
                     Message::Leaving(_) => member.standing = Standing::Leaving,
                     _ => bail!("it sent an unexpected message"),
                 }

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 
 use anyhow::{Result, ensure};
+use coli_kernels::MatmulRate;
 use coli_proto::wire::{self, Holdings, Offer};
 use coli_proto::{Message, Transport, bits, printable, wire_bytes};
 use coli_store::{ExpertStats, Keys, Unavailable};
@@ -14,6 +15,8 @@ use super::Coordinator;
 use super::call::Call;
 use super::policy::member::{COORDINATOR, Member, Standing};
 use super::policy::speed::Speed;
+use super::slices::Slicing;
+use super::slices::holder::Holder;
 use super::status::{Counters, Place, Profile, Status, WorkerState, WorkerStatus};
 
 const MAX_WORKERS: usize = 1024;
@@ -34,6 +37,7 @@ pub struct State {
     pub heat: Vec<u32>,
     /// What workers have done, and the time spent waiting for them.
     pub remote: ExpertStats,
+    pub slicing: Slicing,
     pub profile: Profile,
     pub last_collected: Option<Collected>,
     /// The share of recent experts that went to workers.
@@ -69,7 +73,30 @@ pub struct Peer {
     pub heard: u64,
     /// Its round trip when storage was last placed.
     pub placed_round_trip: f64,
-    disk_limit: f64,
+    pub disk_limit: f64,
+    pub compute_limit: f64,
+    pub slices: Holder,
+    pub history: History,
+}
+
+/// How a member came to be one.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum History {
+    #[default]
+    Newcomer,
+    /// An earlier coordinator had it, and had then missed it for this long. It has not come back.
+    Remembered {
+        absent_seconds: f64,
+    },
+    Returned,
+}
+
+/// A worker of an earlier coordinator. What its offer says that it holds is its share.
+pub struct Remembered {
+    pub offer: Offer,
+    pub address: String,
+    pub transport: Transport,
+    pub absent_seconds: f64,
 }
 
 /// The way to a connected worker. Dropping it ends the session.
@@ -78,6 +105,7 @@ pub struct Outbox {
     /// Bounded by the calls in flight: a worker that stops reading stops being chosen.
     pub calls: mpsc::UnboundedSender<Message>,
     pub share: watch::Sender<Option<wire::Share>>,
+    pub slices: watch::Sender<Option<wire::SliceShare>>,
 }
 
 /// A worker that has passed the handshake.
@@ -86,6 +114,8 @@ pub struct Arrival {
     pub address: SocketAddr,
     pub transport: Transport,
     pub round_trips: Vec<f64>,
+    /// Bytes a second.
+    pub link_rate: f64,
     pub outbox: Outbox,
 }
 
@@ -100,7 +130,7 @@ impl Peer {
 }
 
 impl State {
-    pub fn new(coordinator: Member, heat: Vec<u32>) -> Self {
+    pub fn new(coordinator: Member, heat: Vec<u32>, slicing: Slicing) -> Self {
         Self {
             members: vec![coordinator],
             peers: vec![Peer { name: "the coordinator".into(), ..Peer::default() }],
@@ -109,6 +139,7 @@ impl State {
             awaited: HashMap::new(),
             heat,
             remote: ExpertStats::default(),
+            slicing,
             profile: Profile::default(),
             last_collected: None,
             recently_remote: 0.0,
@@ -173,9 +204,38 @@ impl State {
         ))
     }
 
+    /// Seats an earlier coordinator's workers as absent members. Unless their shares are still right,
+    /// those are dealt again from where they were.
+    pub fn remember(&mut self, workers: Vec<Remembered>, shares_are_right: bool) -> Result<()> {
+        ensure!(workers.len() <= MAX_WORKERS, "it has more than {MAX_WORKERS} workers");
+        let members = workers.iter().map(|worker| member_from(&worker.offer, self.heat.len()));
+        for (mut member, worker) in members.collect::<Result<Vec<_>>>()?.into_iter().zip(workers) {
+            let Remembered { offer, address, transport, absent_seconds } = worker;
+            if self.worker_with_id(offer.id).is_some() {
+                continue;
+            }
+            (member.share, member.standing) = (member.held.clone(), Standing::Absent);
+            self.members.push(member);
+            self.peers.push(Peer {
+                name: printable(&offer.name, NAME_CHARS),
+                address: printable(&address, NAME_CHARS),
+                transport,
+                absent_since: -absent_seconds,
+                disk_limit: offer.disk_limit,
+                compute_limit: offer.compute_limit,
+                history: History::Remembered { absent_seconds },
+                ..Peer::default()
+            });
+            self.has_plan = true;
+        }
+        self.unplanned_since = (self.has_plan && !shares_are_right).then_some(0.0);
+        Ok(())
+    }
+
     /// Seats a worker, in its old place if it has one, and returns that place.
     pub fn admit(&mut self, arrival: Arrival, now: f64) -> Result<usize> {
-        let Arrival { offer, address, transport, round_trips, outbox } = arrival;
+        let Arrival { offer, address, transport, round_trips, link_rate, outbox } = arrival;
+        let mut slices = holder_from(&offer, link_rate)?;
         let mut member = member_from(&offer, self.heat.len())?;
         let known = self.worker_with_id(offer.id);
         let mut is_as_before = false;
@@ -184,8 +244,9 @@ impl State {
             let before = &self.members[worker];
             is_as_before = self.has_plan
                 && self.peers[worker].disk_limit == offer.disk_limit
+                && self.peers[worker].compute_limit == offer.compute_limit
                 && is_equivalent(before, &member);
-            if is_as_before {
+            if is_as_before && !matches!(self.peers[worker].history, History::Remembered { .. }) {
                 member.speed = before.speed.clone();
             }
             (member.share, member.home) = (before.share.clone(), before.home.clone());
@@ -202,6 +263,15 @@ impl State {
             self.members[worker] = member;
         }
         let earlier = known.map(|_| std::mem::take(&mut self.peers[worker])).unwrap_or_default();
+        let history = match earlier.history {
+            History::Newcomer => History::Newcomer,
+            _ => History::Returned,
+        };
+        if is_as_before && earlier.slices.dealt_bytes() <= slices.budget.slice_bytes() {
+            slices.dealt = earlier.slices.dealt;
+        } else {
+            self.forget_deal();
+        }
         self.peers[worker] = Peer {
             name: printable(&offer.name, NAME_CHARS),
             address: address.to_string(),
@@ -209,6 +279,9 @@ impl State {
             outbox: Some(outbox),
             trouble: printable(&offer.holdings.unwrap_or_default().trouble, REASON_CHARS),
             disk_limit: offer.disk_limit,
+            compute_limit: offer.compute_limit,
+            slices,
+            history,
             ..earlier
         };
         if !is_as_before {
@@ -233,6 +306,7 @@ impl State {
             return;
         }
         self.peers[worker].absent_since = now;
+        self.peers[worker].slices.disconnect();
         self.members[worker].standing = Standing::Absent;
         self.calls.values_mut().for_each(|call| call.lose(worker, &mut self.members));
     }
@@ -248,6 +322,16 @@ fn member_from(offer: &Offer, experts: usize) -> Result<Member> {
     member.has_origin = offer.has_origin;
     apply_holdings(&mut member, &offer.holdings.clone().unwrap_or_default(), experts)?;
     Ok(member)
+}
+
+fn holder_from(offer: &Offer, link_rate: f64) -> Result<Holder> {
+    let Some(offer) = offer.slices else { return Ok(Holder::default()) };
+    let rate = MatmulRate { single: offer.single_rate, batched: offer.batched_rate };
+    ensure!(
+        [rate.single, rate.batched].iter().all(|rate| RATES.contains(rate)),
+        "the worker's speeds are impossible"
+    );
+    Ok(Holder::new(rate, offer.ram_bytes, link_rate))
 }
 
 fn apply_holdings(member: &mut Member, holdings: &Holdings, experts: usize) -> Result<()> {
@@ -280,6 +364,7 @@ impl Coordinator {
             experts: self.keys.count(),
             missing_experts,
             replicas: self.config.replicas,
+            dense_remote_share: self.dense.counts().remote_share(),
             workers: state.workers().map(|worker| self.worker_status(&state, worker)).collect(),
             bottleneck,
         }
@@ -331,7 +416,12 @@ impl Coordinator {
             share_bytes: bytes(&member.share),
             held_bytes: self.keys.bytes(member.share.intersection(&member.held)),
             resident_bytes: bytes(&member.resident),
-            cache_bytes: member.cache_bytes,
+            cache_bytes: match peer.slices.dealt.is_empty() {
+                true => member.cache_bytes,
+                false => member.cache_bytes.min(peer.slices.cache_room()),
+            },
+            slice_bytes: peer.slices.dealt_bytes(),
+            held_slice_bytes: peer.slices.held_bytes(),
             hit_rate: (uses > 0).then(|| peer.hits as f64 / uses as f64),
             round_trip_seconds: member.speed.round_trip(),
             trouble: Some(peer.trouble.clone()).filter(|trouble| !trouble.is_empty()),

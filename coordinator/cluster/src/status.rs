@@ -11,6 +11,8 @@ pub struct Status {
     /// Experts that no machine can compute now.
     pub missing_experts: usize,
     pub replicas: usize,
+    /// The share of dense weight bytes that workers have multiplied.
+    pub dense_remote_share: f64,
     pub workers: Vec<WorkerStatus>,
     /// One sentence on what limits speed now.
     pub bottleneck: String,
@@ -30,6 +32,9 @@ pub struct WorkerStatus {
     pub held_bytes: u64,
     pub resident_bytes: u64,
     pub cache_bytes: u64,
+    /// The rows of dense matrices that it should keep in RAM, and the part that it has fetched.
+    pub slice_bytes: u64,
+    pub held_slice_bytes: u64,
     pub hit_rate: Option<f64>,
     pub round_trip_seconds: f64,
     /// Why it cannot fetch its share, if it cannot.
@@ -61,6 +66,8 @@ impl std::fmt::Display for WorkerState {
 pub struct Counters {
     /// Experts computed, each counted once a call.
     pub expert_calls: u64,
+    /// Dense weights multiplied.
+    pub dense_bytes: u64,
     /// Time in which the coordinator had nothing to do but wait for this worker.
     pub waited_seconds: f64,
     /// Calls that it was given and that had to be sent to another machine.
@@ -125,7 +132,11 @@ impl Profile {
         };
         let percent = |seconds: f64| (100.0 * seconds / self.total(|_| true)).round();
         let (what, worker, remedy) = match cause {
-            Cause::Dense => ("the coordinator's dense layers", None, "more workers will not help"),
+            Cause::Dense => (
+                "the coordinator's dense layers",
+                None,
+                "workers help with those only over fast links",
+            ),
             Cause::LocalExperts => ("experts on the coordinator", None, "add workers"),
             Cause::Disk(worker) => ("workers' disks", Some(worker), "add RAM or workers"),
             Cause::Compute(worker) => ("workers' arithmetic", Some(worker), "add cores or workers"),

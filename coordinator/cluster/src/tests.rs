@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use coli_checkpoint::expert::{Catalog, ExpertLayer, ExpertNames};
-use coli_kernels::Activation;
 use coli_kernels::format::Encoding;
-use coli_proto::wire::{Failure, Frame, Holdings, Offer, Rows, Work};
+use coli_kernels::{Activation, MatmulRate};
+use coli_proto::wire::{Failure, Frame, Holdings, Offer, Rows, SliceOffer, Work};
 use coli_proto::{Message, Transport, bits};
 use coli_store::{ExpertOutputs, Keys};
 use fixedbitset::FixedBitSet;
@@ -18,6 +18,8 @@ use super::policy::member::{Member, Standing};
 use super::policy::routing::Need;
 use super::policy::speed::Speed;
 use super::policy::{Layer, placement};
+use super::roster::Roster;
+use super::slices::Slicing;
 use super::state::{Arrival, Outbox, State};
 
 const EXPERTS: usize = 8;
@@ -45,6 +47,8 @@ fn offer(id: u64) -> Offer {
         disk_limit: 1e8,
         disk_rate: 1e9,
         has_origin: true,
+        compute_limit: 0.0,
+        slices: Some(SliceOffer { single_rate: 1e10, batched_rate: 1e11, ram_bytes: 1 << 30 }),
         holdings: Some(Holdings {
             held: all(),
             own: all(),
@@ -56,16 +60,25 @@ fn offer(id: u64) -> Offer {
     }
 }
 
-/// A cluster of these workers, with call 0 in flight for experts 0 and 1.
-fn calling(offers: impl IntoIterator<Item = Offer>) -> Result<State> {
+fn alone() -> State {
     let mut coordinator = Member::new(0, Speed::new(1e10, 1e9, None), EXPERTS);
     coordinator.standing = Standing::Reserve;
-    let mut state = State::new(coordinator, vec![1; EXPERTS]);
+    State::new(coordinator, vec![1; EXPERTS], Slicing::new(MatmulRate::NONE))
+}
+
+fn admit(state: &mut State, offer: Offer) -> Result<usize> {
+    let (calls, share) = (mpsc::unbounded_channel().0, watch::channel(None).0);
+    let (address, transport) = (([127, 0, 0, 1], 1).into(), Transport::Grpc);
+    let outbox = Outbox { session: offer.id, calls, share, slices: watch::channel(None).0 };
+    let round_trips = vec![1e-4];
+    state.admit(Arrival { offer, address, transport, round_trips, link_rate: 1e9, outbox }, 0.0)
+}
+
+/// A cluster of these workers, with call 0 in flight for experts 0 and 1.
+fn calling(offers: impl IntoIterator<Item = Offer>) -> Result<State> {
+    let mut state = alone();
     for offer in offers {
-        let (calls, share) = (mpsc::unbounded_channel().0, watch::channel(None).0);
-        let (address, transport) = (([127, 0, 0, 1], 1).into(), Transport::Grpc);
-        let outbox = Outbox { session: offer.id, calls, share };
-        state.admit(Arrival { offer, address, transport, round_trips: vec![1e-4], outbox }, 0.0)?;
+        admit(&mut state, offer)?;
     }
     let need = |expert| Need { expert, bytes: 4096, rows: 1, row_bytes: 4 * WIDTH };
     let outputs = ExpertOutputs::zeros(layer().input_form(true), 2, WIDTH);
@@ -121,4 +134,54 @@ fn experts_are_missing_while_their_only_worker_cannot_be_asked() {
     }
     let reason = state.unavailable(&keys, &state.missing(), None).to_string();
     assert!(reason.contains("layer 0: experts 5-7 (worker box had the only copy"), "{reason}");
+}
+
+/// Worker 7 has experts 0, 2 and 7 of its own copy, and has been missed for 30 s.
+const ROSTER_1: &str = r#"{"version": 1, "experts": 8, "replicas": 1, "workers": [{"id": 7,
+    "name": "attic", "address": "192.0.2.7:50000", "transport": "quic", "compute_rate": 1e10,
+    "compute_limit": 0, "disk_rate": 1e8, "disk_limit": 1e8, "cache_bytes": 4611686018427387904,
+    "store_bytes": 1099511627776, "has_origin": true, "share": "hQ==", "own": "/w==",
+    "absent_seconds": 30}]}"#;
+
+fn restarted(folder: &tempfile::TempDir, json: &[u8], replicas: usize) -> (State, Roster) {
+    std::fs::create_dir_all(folder.path().join("members")).unwrap();
+    std::fs::write(folder.path().join("members/model.json"), json).unwrap();
+    let mut state = alone();
+    let roster = Roster::open(folder.path(), "model", &mut state, replicas);
+    (state, roster)
+}
+
+#[test]
+fn a_version_1_roster_seats_its_workers_and_one_that_returns_keeps_its_share() {
+    let folder = tempfile::tempdir().unwrap();
+    let (mut state, mut roster) = restarted(&folder, ROSTER_1.as_bytes(), 1);
+    assert_eq!((state.members[1].standing, &*state.peers[1].name), (Standing::Absent, "attic"));
+    assert!(!roster.update(&state, 1, 5.0) && roster.update(&state, 1, 15.0));
+    assert_eq!(admit(&mut state, offer(7)).unwrap(), 1);
+    assert!(state.members[1].share.ones().eq([0, 2, 7]));
+    assert!(state.has_plan && state.unplanned_since.is_none());
+    assert!(restarted(&folder, ROSTER_1.as_bytes(), 2).0.unplanned_since.is_some());
+}
+
+#[test]
+fn a_roster_of_a_later_release_is_left_alone() {
+    let (folder, later) = (tempfile::tempdir().unwrap(), br#"{"version": 2}"#);
+    let (state, mut roster) = restarted(&folder, later, 1);
+    roster.write();
+    assert_eq!(state.members.len(), 1);
+    assert_eq!(std::fs::read(folder.path().join("members/model.json")).unwrap(), later);
+}
+
+#[test]
+fn a_fuzzed_roster_is_passed_over_or_can_be_placed() {
+    let folder = tempfile::tempdir().unwrap();
+    coli_testkit::fuzz::run(500, [ROSTER_1.as_bytes().to_vec()], |json| {
+        let mut state = restarted(&folder, json, 1).0;
+        let is_used = state.has_plan;
+        admit(&mut state, offer(1)).unwrap();
+        let layers = [Layer { experts: 0..EXPERTS, bytes: 4096 }];
+        let shares = placement::storage(&state.members, &layers, &state.heat, 1);
+        assert!((0..EXPERTS).all(|expert| shares.iter().any(|share| share.contains(expert))));
+        is_used
+    });
 }

@@ -165,8 +165,7 @@ impl Pending for Ticket {
             if self.local.is_empty() {
                 let idle_from = coordinator.now();
                 let limit = Duration::from_secs_f64((deadline - idle_from).max(0.0));
-                let woken = async { tokio::time::timeout(limit, self.wake.notified()).await.ok() };
-                cluster.reactor.block_on(woken);
+                cluster.reactor.wait(limit, self.wake.notified());
                 waited += coordinator.now() - idle_from;
             }
         }

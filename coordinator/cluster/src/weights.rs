@@ -1,4 +1,4 @@
-//! Sending workers their shares, without getting in the way of calls.
+//! Sending workers their shares and slices, without getting in the way of calls.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -35,7 +35,14 @@ impl Default for Gate {
 
 pub async fn serve(coordinator: &Arc<Coordinator>, mut link: Link) -> Result<()> {
     loop {
-        let Message::Fetch(fetch) = link.receiver.recv().await? else { bail!("not a fetch") };
+        let fetch = match link.receiver.recv().await? {
+            Message::Fetch(fetch) => fetch,
+            Message::FetchSlice(slice) => {
+                send(coordinator, &link.sender, coordinator.dense.panels(slice)?, None).await?;
+                continue;
+            }
+            _ => bail!("not a fetch"),
+        };
         let id = coordinator.keys.id(coordinator.keys.checked(fetch.expert)?);
         let _permit = coordinator.weights.records.acquire().await?;
         let store = coordinator.store.clone();
@@ -45,7 +52,9 @@ pub async fn serve(coordinator: &Arc<Coordinator>, mut link: Link) -> Result<()>
                 let piece = Piece { data: Bytes::new(), checksum: Some(checksum) };
                 timeout(SILENCE_LIMIT, link.sender.send(Message::Piece(piece))).await??;
             }
-            Ok((checksum, record)) => send(coordinator, &link.sender, &record, checksum).await?,
+            Ok((checksum, record)) => {
+                send(coordinator, &link.sender, &record, Some(checksum)).await?
+            }
             Err(error) => {
                 let failure = Failure { id: fetch.expert.into(), reason: format!("{error:#}") };
                 timeout(SILENCE_LIMIT, link.sender.send(Message::Failure(failure))).await??;
@@ -58,7 +67,7 @@ async fn send(
     coordinator: &Coordinator,
     link: &Sender,
     mut record: &[u8],
-    checksum: u64,
+    checksum: Option<u64>,
 ) -> Result<()> {
     while !record.is_empty() {
         let mut size = PAYLOAD_BYTES;
@@ -69,13 +78,13 @@ async fn send(
         }
         let data = Bytes::copy_from_slice(&record[..size.min(record.len())]);
         record = &record[data.len()..];
-        let piece = Piece { data, checksum: record.is_empty().then_some(checksum) };
+        let piece = Piece { data, checksum: checksum.filter(|_| record.is_empty()) };
         timeout(SILENCE_LIMIT, link.send(Message::Piece(piece))).await??;
     }
     Ok(())
 }
 
-fn is_answering(coordinator: &Coordinator) -> bool {
+pub fn is_answering(coordinator: &Coordinator) -> bool {
     let state = coordinator.state.lock();
     !state.calls.is_empty()
         || state.last_collected.is_some_and(|last| coordinator.now() < last.at + BUSY_SECONDS)

@@ -5,6 +5,7 @@
 mod machine;
 mod probe;
 mod shapes;
+mod slices;
 mod speed;
 mod synthetic;
 #[cfg(test)]
@@ -13,10 +14,16 @@ mod workload;
 
 use anyhow::{Result, anyhow, ensure};
 use coli_cluster::policy::shares::{self, Costs};
+use coli_cluster::policy::slicing::{self, Candidate, ExpertCache};
+use coli_cluster::policy::split::Helper;
+use coli_kernels::MatmulRate;
+use coli_proto::SliceBudget;
 use coli_store::budget::{Budget, Limits, Refusal};
 use serde::Serialize;
 
+use self::slices::Slices;
 use self::speed::{Member, Model, Outlook};
+use self::workload::Load;
 
 pub use self::machine::{Machine, Workers};
 pub use self::probe::{Rates, disk_speed};
@@ -38,6 +45,7 @@ pub struct Setup {
     pub workers: Vec<Workers>,
     pub replicas: usize,
     pub local_experts: bool,
+    pub dense_slices: bool,
     pub context: Option<usize>,
     pub cap: Option<usize>,
 }
@@ -82,6 +90,8 @@ pub struct Disk {
 pub struct Forecast {
     pub context: usize,
     pub placement: Vec<Placed>,
+    /// The share of dense weight bytes that workers multiply in decode.
+    pub dense_remote_share: f64,
     pub hit_rate: Range,
     pub decode_tok_s: Range,
     pub prefill_tok_s: Range,
@@ -100,6 +110,8 @@ pub struct Placed {
     pub share: f64,
     pub stored_bytes: u64,
     pub cached_bytes: u64,
+    /// Its slices of the dense matrices.
+    pub slice_bytes: u64,
     /// Speeds are in bytes a second, and the disk's is known only if it matters.
     pub memory_speed: f64,
     pub disk_speed: Option<f64>,
@@ -122,6 +134,8 @@ impl From<[f64; 3]> for Range {
 struct Group {
     role: &'static str,
     cache_bytes: u64,
+    /// The RAM that a worker's cache and slices share, whatever `--cap` says.
+    slice_budget: Option<SliceBudget>,
     described: Workers,
 }
 
@@ -190,6 +204,7 @@ fn groups(workload: &Workload, setup: &Setup, budget: &Budget) -> Result<Vec<Gro
     let coordinator = Group {
         role: "coordinator",
         cache_bytes: own_cache(workload, setup, budget).min(most),
+        slice_budget: None,
         described: Workers {
             count: 1,
             machine: setup.coordinator,
@@ -207,7 +222,12 @@ fn groups(workload: &Workload, setup: &Setup, budget: &Budget) -> Result<Vec<Gro
                 )
             },
         )?;
-        Ok(Group { role: "worker", cache_bytes: budget.cache_bytes(0, 0).min(most), described })
+        let ram_bytes = budget.cache_bytes(0, 0);
+        let slice_budget = Some(SliceBudget { ram_bytes });
+        let compute_limit = described.machine.compute_limit.or(setup.coordinator.compute_limit);
+        let described =
+            Workers { machine: Machine { compute_limit, ..described.machine }, ..described };
+        Ok(Group { role: "worker", cache_bytes: ram_bytes.min(most), slice_budget, described })
     });
     let serves = setup.local_experts || setup.workers.is_empty();
     serves.then_some(Ok(coordinator)).into_iter().chain(workers).collect()
@@ -218,6 +238,54 @@ fn pace(machine: &Machine, rates: &Rates) -> (f64, f64) {
     let memory =
         machine.memory_speed.map_or(rates.memory_speed(), |rated| rated * MEMORY_EFFICIENCY);
     (memory, machine.cores.map_or(1.0, |cores| cores as f64 / rates.threads as f64))
+}
+
+/// How fast a machine multiplies matrices of these sizes and formats.
+fn matmul_rate(machine: &Machine, rates: &Rates, loads: &[Load]) -> MatmulRate {
+    let (memory, arithmetic) = pace(machine, rates);
+    let (single, batched) = rates.seconds(loads.iter().copied());
+    let bytes: f64 = loads.iter().map(|load| load.bytes).sum();
+    let single = bytes / single * memory / rates.memory_speed();
+    MatmulRate {
+        single: machine.compute_limit.map_or(single, |limit| limit.min(single)),
+        batched: bytes / batched * arithmetic,
+    }
+}
+
+/// Deals the slices as the cluster would. `members` has one entry for each machine of `groups`.
+fn deal_slices(
+    workload: &Workload,
+    setup: &Setup,
+    rates: &Rates,
+    groups: &[Group],
+    members: &[Member],
+) -> Slices {
+    let home = matmul_rate(&setup.coordinator, rates, &workload.dense);
+    let experts = workload.catalog.ids().count().max(1) as f64;
+    let all = workload.needs.all_experts.max(1) as f64;
+    let machines = groups.iter().flat_map(|group| vec![group; group.described.count]).zip(members);
+    let candidate = |(group, member): (&Group, &Member)| {
+        let Workers { machine, link_speed: link_rate, round_trip, .. } = group.described;
+        let cache = ExpertCache {
+            bytes: ((member.share * setup.replicas as f64).min(1.0) * all)
+                .min(group.cache_bytes as f64),
+            experts_per_layer: experts / workload.catalog.layers.len().max(1) as f64,
+            disk_pace: member.read * experts / all,
+        };
+        let room = group.slice_budget.filter(|_| setup.dense_slices);
+        let rate = matmul_rate(&machine, rates, &workload.dense);
+        Candidate {
+            helper: Helper {
+                rate,
+                round_trip,
+                link_rate: if room.is_some() { link_rate } else { 1.0 },
+                wait: 0.0,
+                most: 1.0,
+            },
+            room_bytes: room.map_or(0.0, |budget| slicing::room_bytes(budget, cache, home)),
+        }
+    };
+    Slices::deal(&workload.dense_groups, home, machines.map(candidate).collect())
 }
 
 impl Forecast {
@@ -240,7 +308,8 @@ impl Forecast {
         let own_disk = (streams && undescribed).then(own_disk).transpose()?;
         let disk_of = |group: &Group| group.described.machine.disk_speed.or(own_disk);
 
-        let (single, batched) = rates.seconds(workload.expert());
+        let expert: Vec<Load> = workload.expert().collect();
+        let expert_bytes: f64 = expert.iter().map(|load| load.bytes).sum();
         let (input, output) = catalog.layers.last().map_or((0, 0), |layer| {
             let wide = layer.input_form(false) == layer.input_form(true);
             (
@@ -250,12 +319,12 @@ impl Forecast {
         });
         let member = |group: &Group| {
             let Workers { machine, link_speed, round_trip, .. } = group.described;
-            let (memory, arithmetic) = pace(&machine, rates);
+            let rate = matmul_rate(&machine, rates, &expert);
             Member {
                 share: 0.0,
                 cached: group.cache_bytes as f64 / all,
-                compute: (single * rates.memory_speed() / memory).max(batched / arithmetic),
-                batched_compute: batched / arithmetic,
+                compute: rate.seconds(expert_bytes, 1),
+                batched_compute: expert_bytes / rate.batched,
                 // Where RAM is enough the disk is not timed, and is only a thing to be avoided.
                 read: disk_of(group)
                     .map_or(1.0, |speed| catalog.stored_bytes() as f64 / experts / speed),
@@ -266,29 +335,42 @@ impl Forecast {
         let mut members: Vec<_> =
             groups.iter().flat_map(|group| vec![member(group); group.described.count]).collect();
         share_out(&mut members);
+        let slices = deal_slices(workload, setup, rates, &groups, &members);
 
         let mut first = 0;
         let placement = groups.iter().map(|group| {
-            let Member { share, .. } = members[first];
-            first += group.described.count;
+            let (share, count) = (members[first].share, group.described.count);
+            let slice_bytes = (slices.bytes(first, count) / count as f64) as u64;
+            let room =
+                group.slice_budget.map_or(u64::MAX, |budget| budget.cache_bytes(slice_bytes));
+            let cache_bytes = group.cache_bytes.min(room);
+            for member in &mut members[first..first + count] {
+                member.cached = cache_bytes as f64 / all / member.share;
+            }
+            first += count;
             let copies = if group.role == "worker" { setup.replicas as f64 } else { f64::INFINITY };
             let stored = (share.max(f64::MIN_POSITIVE) * copies).min(1.0);
             Placed {
                 role: group.role,
-                count: group.described.count,
+                count,
                 share,
                 stored_bytes: (stored * catalog.stored_bytes() as f64) as u64,
-                cached_bytes: group.cache_bytes.min((stored * all) as u64),
+                cached_bytes: cache_bytes.min((stored * all) as u64),
+                slice_bytes,
                 memory_speed: pace(&group.described.machine, rates).0,
                 disk_speed: disk_of(group),
             }
         });
         let placement = placement.collect();
 
-        let model = dense_model(workload, setup, rates, experts);
+        let chunk = budget.chunk.min(PROMPT_TOKENS);
+        let (decode_saving, prefill_saving) = (slices.saving(1), slices.saving(chunk));
+        let model =
+            Model { decode_saving, prefill_saving, ..dense_model(workload, setup, rates, experts) };
+        let dense_bytes: f64 = workload.dense.iter().map(|load| load.bytes).sum();
         let outlooks = Outlook::range(workload.flat_routing);
         let splits = outlooks.map(|outlook| speed::decode(&model, &members, outlook));
-        let (seconds, chunk) = (splits[1], budget.chunk.min(PROMPT_TOKENS));
+        let seconds = splits[1];
         let parts = [
             ("dense", seconds.dense),
             ("experts", seconds.experts),
@@ -298,6 +380,7 @@ impl Forecast {
         Ok(Self {
             context: budget.context,
             placement,
+            dense_remote_share: slices.bytes(0, members.len()) / dense_bytes,
             hit_rate: outlooks.map(|outlook| outlook.hit_rate(&members).min(1.0)).into(),
             decode_tok_s: splits.map(|split| split.total().recip()).into(),
             prefill_tok_s: outlooks
@@ -312,7 +395,7 @@ impl Forecast {
     }
 }
 
-/// Gives each member the share that the cluster would, and makes `cached` a part of that share.
+/// Gives each member the share that the cluster would.
 fn share_out(members: &mut [Member]) {
     let costs = members.iter().map(|member| Costs {
         distance: member.round_trip,
@@ -325,20 +408,22 @@ fn share_out(members: &mut [Member]) {
     let total: f64 = shares.iter().sum();
     for (member, share) in members.iter_mut().zip(shares) {
         member.share = share / total;
-        member.cached /= member.share;
     }
 }
 
 fn dense_model(workload: &Workload, setup: &Setup, rates: &Rates, experts: f64) -> Model {
-    let (memory, arithmetic) = pace(&setup.coordinator, rates);
-    let (single, batched) = rates.seconds(workload.dense.iter().copied());
+    let memory = pace(&setup.coordinator, rates).0;
+    let rate = matmul_rate(&setup.coordinator, rates, &workload.dense);
+    let bytes: f64 = workload.dense.iter().map(|load| load.bytes).sum();
     let weights: f64 = workload.dense.iter().map(|load| load.weights).sum();
     // Recurrent state is read and written once a token.
     let state = 2.0 * workload.needs.state_fixed as f64 / memory;
     let expert_layers = workload.catalog.layers.len();
     Model {
-        dense_seconds: (single * rates.memory_speed() / memory).max(batched / arithmetic) + state,
-        dense_batched_seconds: batched / arithmetic * (1.0 - workload.head_weights / weights),
+        dense_seconds: rate.seconds(bytes, 1) + state,
+        dense_batched_seconds: bytes / rate.batched * (1.0 - workload.head_weights / weights),
+        decode_saving: 0.0,
+        prefill_saving: 0.0,
         layers: workload.layers,
         expert_layers,
         experts_per_layer: experts / expert_layers.max(1) as f64,

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-const KEYS: &str = "count, ram (GB), memory (GB/s), cores, disk (MB/s), link (Gbit/s) and rtt (ms)";
+const KEYS: &str = "count, ram (GB), memory (GB/s), cores, compute (GB/s), disk (MB/s), link (Gbit/s) and rtt (ms)";
 const MOST_WORKERS: f64 = 1024.0;
 
 /// A machine's speeds, in bytes a second. What is left out is as on this machine.
@@ -12,6 +12,8 @@ pub struct Machine {
     pub ram: Option<u64>,
     pub memory_speed: Option<f64>,
     pub cores: Option<usize>,
+    /// Its `--compute-limit`.
+    pub compute_limit: Option<f64>,
     pub disk_speed: Option<f64>,
 }
 
@@ -51,6 +53,7 @@ impl FromStr for Workers {
                 "cores" => workers.machine.cores = Some(whole()?),
                 "ram" => workers.machine.ram = Some((value * 1e9) as u64),
                 "memory" => workers.machine.memory_speed = Some(value * 1e9),
+                "compute" => workers.machine.compute_limit = Some(value * 1e9),
                 "disk" => workers.machine.disk_speed = Some(value * 1e6),
                 "link" => workers.link_speed = value * 1e9 / 8.0,
                 "rtt" => workers.round_trip = value * 1e-3,
@@ -68,11 +71,12 @@ mod tests {
     #[test]
     fn descriptions_are_read_in_their_units() {
         let workers: Workers =
-            "count=4, ram=0.5,memory=50,cores=8,disk=3000,link=10,rtt=2".parse().unwrap();
+            "count=4, ram=0.5,memory=50,cores=8,compute=2,disk=3000,link=10,rtt=2".parse().unwrap();
         let machine = Machine {
             ram: Some(500_000_000),
             memory_speed: Some(5e10),
             cores: Some(8),
+            compute_limit: Some(2e9),
             disk_speed: Some(3e9),
         };
         assert_eq!(workers, Workers { count: 4, machine, link_speed: 1.25e9, round_trip: 0.002 });

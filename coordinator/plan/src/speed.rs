@@ -19,6 +19,9 @@ pub(super) struct Model {
     pub dense_seconds: f64,
     /// The dense time for each token of a large batch.
     pub dense_batched_seconds: f64,
+    /// What workers' slices take off the dense time of a decoded token, and of a prefill's chunk.
+    pub decode_saving: f64,
+    pub prefill_saving: f64,
     pub layers: usize,
     pub expert_layers: usize,
     pub experts_per_layer: f64,
@@ -118,7 +121,7 @@ impl Member {
 }
 
 pub(super) fn decode(model: &Model, members: &[Member], outlook: Outlook) -> Split {
-    let dense = model.dense_seconds + model.layers as f64 * LAYER_SECONDS;
+    let dense = model.dense_seconds - model.decode_saving + model.layers as f64 * LAYER_SECONDS;
     let head_start = outlook.overlap * dense / model.layers as f64;
     let mut token = Split { dense, ..Split::default() };
     if let Ok(owner) = WeightedIndex::new(members.iter().map(|member| member.share)) {
@@ -194,8 +197,9 @@ pub(super) fn prefill(model: &Model, members: &[Member], tokens: usize, outlook:
     let unused =
         (1.0 - model.experts_per_token as f64 / model.experts_per_layer).max(0.0).powf(tokens);
     let distinct = model.experts_per_layer * (1.0 - unused);
-    let dense =
-        (tokens * model.dense_batched_seconds / PREFILL_EFFICIENCY).max(model.dense_seconds);
+    let dense = (tokens * model.dense_batched_seconds / PREFILL_EFFICIENCY)
+        .max(model.dense_seconds)
+        - model.prefill_saving;
     let time = |member: &Member| {
         let compute =
             (rows * member.batched_compute / PREFILL_EFFICIENCY).max(distinct * member.compute);
@@ -216,6 +220,8 @@ mod tests {
     const MODEL: Model = Model {
         dense_seconds: 0.0,
         dense_batched_seconds: 0.0,
+        decode_saving: 0.0,
+        prefill_saving: 0.0,
         layers: 1,
         expert_layers: 1,
         experts_per_layer: 256.0,

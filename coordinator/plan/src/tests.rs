@@ -19,17 +19,23 @@ fn workload(shape: &str, quant: Option<Quant>) -> Workload {
 
 /// On a machine that reads 50 GB/s from memory and 5 GB/s from disk.
 fn plan(workload: &Workload, ram: u64, workers: &[&str]) -> Plan {
+    plan_with(workload, ram, workers, |_| {})
+}
+
+fn plan_with(workload: &Workload, ram: u64, workers: &[&str], adjust: fn(&mut Setup)) -> Plan {
     let rate = |format| Rate { format, bytes: 50e9, products: 1e12 };
     let rates = Rates { threads: 16, formats: workload.formats().into_iter().map(rate).collect() };
-    let setup = Setup {
+    let mut setup = Setup {
         coordinator: Machine { disk_speed: Some(5e9), ..Machine::default() },
         default_ram: ram,
         workers: workers.iter().map(|text| text.parse().unwrap()).collect(),
         replicas: 1,
         local_experts: false,
+        dense_slices: true,
         context: None,
         cap: None,
     };
+    adjust(&mut setup);
     Plan::new(workload, &setup, &rates, || bail!("the disk does not matter")).unwrap()
 }
 
@@ -97,6 +103,32 @@ fn the_bottleneck_moves_from_disk_to_memory_to_the_network() {
     assert_eq!(forecast(&kimi, 120 * GB, &[]).bottleneck, "disk");
     let far = forecast(&kimi, 120 * GB, &["count=8,ram=250,rtt=80"]);
     assert_eq!((far.bottleneck, far.hit_rate.low > 0.999), ("network", true));
+}
+
+#[test]
+fn slices_divide_the_dense_time_on_a_fast_link_and_take_their_ram_from_the_experts() {
+    let kimi = workload("kimi-k3", None);
+    let forecast =
+        |workers, adjust| plan_with(&kimi, 120 * GB, &[workers], adjust).forecast.unwrap();
+    let ideal = "count=4,ram=120,disk=5000,link=1000,rtt=0.001";
+    let (sliced, whole) =
+        (forecast(ideal, |_| {}), forecast(ideal, |setup| setup.dense_slices = false));
+    // Five equal machines, and all but a few percent of the dense bytes are in large matrices.
+    assert!((0.72..0.8).contains(&sliced.dense_remote_share), "{}", sliced.dense_remote_share);
+    assert!((3.0..5.0).contains(&(whole.seconds.dense / sliced.seconds.dense)));
+    let [with, without] = [&sliced, &whole].map(|forecast| &forecast.placement[0]);
+    assert_near((with.cached_bytes + with.slice_bytes) as f64, without.cached_bytes as f64, 0.002);
+    assert_eq!(whole.dense_remote_share, 0.0);
+    assert_eq!(forecast("count=4,ram=120,disk=5000,rtt=80", |_| {}).dense_remote_share, 0.0);
+}
+
+#[test]
+fn a_compute_limit_sets_the_pace() {
+    let olmoe = workload("olmoe", None);
+    let limited =
+        plan_with(&olmoe, 64 * GB, &[], |setup| setup.coordinator.compute_limit = Some(1e9));
+    let expected = 1e9 / olmoe.bytes_per_token() as f64;
+    assert_near(limited.forecast.unwrap().decode_tok_s.expected, expected, 0.005);
 }
 
 #[test]

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use coli_checkpoint::CONFIG_FILE;
 use coli_checkpoint::expert::{Catalog, ExpertLayer};
+use coli_cluster::policy::split::Work;
 use coli_convert::source;
 use coli_host::json;
 use coli_kernels::format::Format;
@@ -22,6 +23,13 @@ pub(super) struct Load {
     pub weights: f64,
 }
 
+/// Matrices that workers may take slices of, and that are multiplied together.
+#[derive(Clone, Copy)]
+pub(super) struct DenseGroup {
+    pub work: Work,
+    pub is_head: bool,
+}
+
 pub struct Workload {
     pub family: String,
     /// Says where the formats come from, if not from the model's own headers.
@@ -32,6 +40,7 @@ pub struct Workload {
     pub(super) layers: usize,
     pub(super) experts_per_token: usize,
     pub(super) dense: Vec<Load>,
+    pub(super) dense_groups: Vec<DenseGroup>,
     /// How many weights the output head has, which a prompt needs for its last token alone.
     pub(super) head_weights: f64,
     /// The experts as they run, after any `--quant`.
@@ -135,6 +144,17 @@ impl Workload {
             head_weights += if is_head(plan.slice.rows) { weights } else { 0.0 };
         }
 
+        let group = |indices: Vec<usize>| {
+            let plans = || indices.iter().map(|&index| &blueprint.matrices[index]);
+            let work = Work::of_token(plans().map(|plan| {
+                let (rows, cols) = plan.resident_shape();
+                (plan.resident_format(plan.converted_format(quant), false), rows, cols)
+            }));
+            let is_head = plans().any(|plan| is_head(plan.slice.rows));
+            plans().all(|plan| !plan.draft).then_some(DenseGroup { work, is_head })
+        };
+        let dense_groups = blueprint.matrix_groups().into_iter().filter_map(group).collect();
+
         let matrices = running()
             .map(|plan| plan.encoding.stored_bytes(plan.slice.rows, plan.slice.cols()) as u64);
         let tensors = blueprint.tensors.iter().map(|plan| plan.stored_bytes);
@@ -169,6 +189,7 @@ impl Workload {
             layers: blueprint.dimensions.layers,
             experts_per_token: blueprint.dimensions.experts_per_token,
             dense,
+            dense_groups,
             head_weights,
             catalog,
             download_bytes,

@@ -21,7 +21,7 @@ fn ask(server: &Server, body: &Value) -> (Value, u64) {
     (reply["choices"].take(), computed)
 }
 
-fn saved_files(sandbox: &Sandbox) -> Vec<std::path::PathBuf> {
+pub fn saved_files(sandbox: &Sandbox) -> Vec<std::path::PathBuf> {
     let folders = fs::read_dir(sandbox.path("state/prefixes")).into_iter().flatten();
     let files = folders.flat_map(|folder| fs::read_dir(folder.unwrap().path()).unwrap());
     let paths = files.map(|file| file.unwrap().path());

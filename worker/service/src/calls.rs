@@ -39,9 +39,10 @@ pub fn serve(
     let mut link = reactor.block_on(dialer.dial(Purpose::Calls, session))?;
     link.receiver.set_limit(MAX_CALL_BYTES);
     let reported = model.store.stats();
-    let mut server =
-        Server { reactor, model, link, session_alive, queue: VecDeque::new(), reported };
+    let (queue, matmul) = (VecDeque::new(), None);
+    let mut server = Server { reactor, model, link, session_alive, queue, matmul, reported };
     loop {
+        server.answer_matmul()?;
         match server.queue.pop_front() {
             Some(call) => server.answer(call)?,
             None => {
@@ -71,14 +72,17 @@ struct Server<'a> {
     link: Link,
     session_alive: &'a mut oneshot::Sender<anyhow::Error>,
     queue: VecDeque<wire::Call>,
+    /// The coordinator has at most one open.
+    matmul: Option<wire::Matmul>,
     reported: ExpertStats,
 }
 
 impl Server<'_> {
-    /// Queues a call, or applies a cancellation and returns its id.
+    /// Queues a call or a matmul, or applies a cancellation and returns its id.
     fn note(&mut self, message: Message) -> Result<Option<u64>> {
         match message {
             Message::Call(call) => self.queue.push_back(call),
+            Message::Matmul(matmul) if self.matmul.is_none() => self.matmul = Some(matmul),
             Message::Cancel(cancel) => {
                 self.queue.retain(|call| call.id != cancel.id);
                 return Ok(Some(cancel.id));
@@ -96,6 +100,14 @@ impl Server<'_> {
             is_cancelled |= self.note(message?)?.is_some_and(|id| Some(id) == current);
         }
         Ok(is_cancelled)
+    }
+
+    /// A dense matmul goes before any expert, since the coordinator can do nothing until it is done.
+    fn answer_matmul(&mut self) -> Result<()> {
+        let Some(matmul) = self.matmul.take() else { return Ok(()) };
+        let products = self.model.slices.answer(self.model.store.thread_pool(), &matmul);
+        drop(matmul);
+        self.send([Message::Products(products)])
     }
 
     /// Only a broken link is an error; a call that cannot be served is answered with the reason.
@@ -131,10 +143,11 @@ impl Server<'_> {
             let computed = Instant::now();
             let work = is_last.then(|| self.work(layer, computed - start - sending)).transpose()?;
             self.send_rows(id, outputs.bytes(0..rows), work)?;
-            sending += computed.elapsed();
             if !is_last && self.read_ahead(Some(id))? {
                 break;
             }
+            self.answer_matmul()?;
+            sending += computed.elapsed();
         }
         Ok(())
     }

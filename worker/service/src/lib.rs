@@ -1,5 +1,6 @@
 //! The worker service: it dials a coordinator, fetches its share of the experts, and computes them
-//! on request. It knows no model family, and takes no decision about placement.
+//! on request, as it does slices of the dense matrices. It knows no model family, and takes no
+//! decision about placement.
 //!
 //! Heartbeats and fetching share the calling thread. Calls have a thread and a connection of their
 //! own, so that neither waits for the other.
@@ -12,6 +13,7 @@ mod folder;
 mod measure;
 mod model;
 mod session;
+mod slices;
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -20,7 +22,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use coli_checkpoint::expert::{Catalog, ExpertLayer};
 use coli_kernels::ThreadPool;
-use coli_proto::{Dialer, Reactor, Refused, SILENCE_LIMIT};
+use coli_proto::{Contact, Reactor, Refused, SILENCE_LIMIT};
 use coli_store::StoreOptions;
 use coli_store::budget::{Budget, Limits, Needs, Refusal};
 use tokio::sync::watch;
@@ -38,7 +40,7 @@ const REMINDER: Duration = Duration::from_secs(30);
 pub type Sizing = Box<dyn Fn(&Catalog) -> Result<StoreOptions> + Send + Sync>;
 
 pub struct Config {
-    pub dialer: Dialer,
+    pub contact: Contact,
     pub name: String,
     pub folder: Folder,
     /// The most that fetched experts may take; by default, most of the free space.
@@ -83,7 +85,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<()> {
 }
 
 async fn serve_forever(mut worker: session::Worker) -> Result<()> {
-    let address = worker.config.dialer.address.clone();
+    let address = worker.config.contact.address.clone();
     let (mut pause, mut next_reminder) = (FIRST_RETRY, Instant::now());
     loop {
         let mut leaving = worker.leaving.clone();
@@ -103,11 +105,20 @@ async fn serve_forever(mut worker: session::Worker) -> Result<()> {
             return Ok(());
         }
         if error.is::<Refused>() {
-            return Err(error).with_context(|| format!("refused: cannot work for {address}"));
+            let whom = address.as_deref().unwrap_or("the coordinator that was announced");
+            return Err(error).with_context(|| format!("refused: cannot work for {whom}"));
         }
         if Instant::now() >= next_reminder {
             next_reminder = Instant::now() + REMINDER;
-            tracing::warn!("no coordinator at {address} ({error:#}); trying until there is one");
+            match &address {
+                Some(address) => tracing::warn!(
+                    "no coordinator at {address} ({error:#}); trying until there is one"
+                ),
+                None => tracing::warn!(
+                    "no coordinator found ({error:#}); trying until there is one. If it runs on another \
+                     network or this one drops multicast, give --coordinator HOST:PORT"
+                ),
+            }
         }
         tokio::time::sleep(pause).await;
         pause = LONGEST_RETRY.min(2 * pause);

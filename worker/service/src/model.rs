@@ -6,19 +6,22 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use coli_checkpoint::Checkpoint;
 use coli_checkpoint::expert::{Catalog, ExpertId};
-use coli_proto::bits;
-use coli_proto::wire::{Holdings, Offer, Welcome};
+use coli_kernels::MatmulRate;
+use coli_proto::wire::{Holdings, Offer, SliceOffer, Welcome};
+use coli_proto::{SliceBudget, bits};
 use coli_store::measure::compute_rate;
 use coli_store::{Experts, Files, Keys, Mirror, Source, Store, StoreOptions};
 use parking_lot::Mutex;
 
 use super::disk::{self, Disk};
+use super::slices::Slices;
 use super::{Config, ModelCopy, measure};
 
 pub struct Model {
     pub keys: Arc<Keys>,
     pub store: Arc<Store>,
     pub disk: Disk,
+    pub slices: Slices,
     /// The hub's copy, if experts come from there.
     pub origin: Option<Arc<Checkpoint>>,
     /// Why fetching is stuck, or empty.
@@ -60,6 +63,9 @@ impl Model {
             disk_rate.unwrap_or_else(|| measure::store_rate(config.folder.path(), &catalog));
         let disk_limit = options.disk_limit.unwrap_or(0.0);
         let compute_rate = compute_rate(&config.thread_pool, &catalog.layers[0])?;
+        let ram_bytes = options.cache_bytes;
+        let MatmulRate { single: single_rate, batched: batched_rate } =
+            MatmulRate::measure(&config.thread_pool, catalog.resident_bytes(), ram_bytes);
         let store = Store::with_sources(sources, catalog, config.thread_pool.clone(), options)?;
         let offer = Offer {
             id: config.folder.id(),
@@ -70,6 +76,8 @@ impl Model {
             disk_limit,
             has_origin: origin.is_some(),
             holdings: None,
+            compute_limit: config.thread_pool.compute_limit().unwrap_or(0.0),
+            slices: Some(SliceOffer { single_rate, batched_rate, ram_bytes }),
         };
         let gigabytes = |bytes| bytes as f64 / 1e9;
         let (cache, room) = (gigabytes(offer.cache_bytes), gigabytes(disk.capacity()));
@@ -81,7 +89,18 @@ impl Model {
                  those that prove to be are used, and the others make way as room is needed"
             );
         }
-        Ok(Self { keys, store, disk, origin, trouble: Mutex::default(), own, welcome, offer })
+        let slices = Slices::new(SliceBudget { ram_bytes });
+        Ok(Self {
+            keys,
+            store,
+            disk,
+            slices,
+            origin,
+            trouble: Mutex::default(),
+            own,
+            welcome,
+            offer,
+        })
     }
 
     pub fn is_described_by(&self, welcome: &Welcome) -> bool {

@@ -6,15 +6,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
-use coli_proto::wire::{Leaving, Pong, Purpose, Welcome};
-use coli_proto::{Link, Message, Reactor, Refused, SILENCE_LIMIT};
+use coli_proto::wire::{HeldSlices, Leaving, Pong, Purpose, Welcome};
+use coli_proto::{Dialer, Link, Message, Reactor, Refused, SILENCE_LIMIT};
 use tokio::sync::{Notify, oneshot, watch};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
 
 use super::fetch::{Fetcher, Share};
 use super::model::Model;
-use super::{Config, calls};
+use super::{Config, calls, slices};
 
 const LEAST_REPORT_PAUSE: Duration = Duration::from_millis(100);
 /// Listing a large model's holdings takes a while; the pause between listings is this many times
@@ -31,8 +31,19 @@ pub struct Worker {
 
 pub struct Session {
     id: u64,
+    dialer: Dialer,
     control: Link,
     model: Arc<Model>,
+}
+
+/// Between the control link and the tasks that act on what it says.
+#[derive(Default)]
+struct Channels {
+    shares: watch::Sender<Option<Arc<Share>>>,
+    slice_shares: watch::Sender<Option<Arc<slices::fetch::Share>>>,
+    held_slices: watch::Sender<HeldSlices>,
+    holdings_changed: Notify,
+    accepted: Notify,
 }
 
 impl Worker {
@@ -41,7 +52,7 @@ impl Worker {
     }
 
     pub async fn join(&mut self) -> Result<Session> {
-        let mut control = self.config.dialer.dial(Purpose::Control, 0).await?;
+        let (dialer, mut control) = self.config.contact.dial(Purpose::Control).await?;
         let Message::Welcome(welcome) = control.receiver.recv_within(SILENCE_LIMIT).await? else {
             bail!("the coordinator did not answer the greeting");
         };
@@ -55,7 +66,7 @@ impl Worker {
             }
         };
         control.sender.send(Message::Offer(model.offer())).await?;
-        Ok(Session { id, control, model })
+        Ok(Session { id, dialer, control, model })
     }
 
     async fn model_for(&mut self, welcome: Welcome) -> Result<Arc<Model>> {
@@ -71,23 +82,24 @@ impl Worker {
 
     /// Works until the session ends, and returns why it did.
     pub async fn serve(&self, session: Session) -> anyhow::Error {
-        let Session { id, mut control, model } = session;
-        let dialer = &self.config.dialer;
-        let (shares, latest_share) = watch::channel(None);
-        let holdings_changed = Notify::new();
-        let fetcher = Fetcher { dialer, session: id, model: &model, changed: &holdings_changed };
-        let accepted = Notify::new();
+        let Session { id, ref dialer, mut control, model } = session;
+        let channels = Channels::default();
+        let fetcher =
+            Fetcher { dialer, session: id, model: &model, changed: &channels.holdings_changed };
+        let (slices, store, reports) = (&model.slices, &*model.store, &channels.held_slices);
+        let slice_fetcher = slices::fetch::Fetcher { dialer, session: id, slices, store, reports };
         let computing = async {
-            accepted.notified().await;
+            channels.accepted.notified().await;
             tracing::info!("joined {} over {}", dialer.address, dialer.transport);
-            self.compute(id, model.clone()).await
+            self.compute(dialer.clone(), id, model.clone()).await
         };
-        let heard = self.converse(&mut control, &model, &shares, &holdings_changed, &accepted);
+        let heard = self.converse(&mut control, &model, &channels);
         tokio::select! {
             biased;
             Err(error) = heard => error,
             error = computing => error,
-            never = fetcher.run(latest_share) => match never {},
+            never = fetcher.run(channels.shares.subscribe()) => match never {},
+            never = slice_fetcher.run(channels.slice_shares.subscribe()) => match never {},
         }
     }
 
@@ -96,10 +108,10 @@ impl Worker {
         &self,
         control: &mut Link,
         model: &Model,
-        shares: &watch::Sender<Option<Arc<Share>>>,
-        holdings_changed: &Notify,
-        accepted: &Notify,
+        channels: &Channels,
     ) -> Result<Infallible> {
+        let Channels { shares, slice_shares, held_slices, holdings_changed, accepted } = channels;
+        let mut held_slices = held_slices.subscribe();
         let mut leaving = self.leaving.clone();
         let mut reported = None;
         let mut pause = LEAST_REPORT_PAUSE;
@@ -119,10 +131,15 @@ impl Worker {
                     match message? {
                         Message::Ping(ping) => {
                             accepted.notify_one();
-                            Message::Pong(Pong { stamp: ping.stamp })
+                            Message::Pong(Pong { stamp: ping.stamp, padding: ping.padding.len() as u32 })
                         }
                         Message::Share(share) => {
                             shares.send_replace(Some(Arc::new(Share::check(share, &model.keys)?)));
+                            continue;
+                        }
+                        Message::SliceShare(share) => {
+                            let share = slices::fetch::Share::check(share, &model.slices)?;
+                            slice_shares.send_replace(Some(Arc::new(share)));
                             continue;
                         }
                         _ => bail!("the coordinator sent an unexpected message"),
@@ -141,6 +158,9 @@ impl Worker {
                     }
                     Message::Holdings(reported.insert(holdings).clone())
                 }
+                Ok(()) = held_slices.changed() => {
+                    Message::HeldSlices(held_slices.borrow_and_update().clone())
+                }
                 Ok(()) = leaving.changed() => Message::Leaving(Leaving {}),
             };
             control.sender.send(reply).await?;
@@ -148,8 +168,8 @@ impl Worker {
     }
 
     /// Runs the calls thread, which stops when this future is dropped.
-    async fn compute(&self, session: u64, model: Arc<Model>) -> anyhow::Error {
-        let (reactor, dialer) = (self.reactor.clone(), self.config.dialer.clone());
+    async fn compute(&self, dialer: Dialer, session: u64, model: Arc<Model>) -> anyhow::Error {
+        let reactor = self.reactor.clone();
         let (mut ended, outcome) = oneshot::channel();
         let thread = std::thread::Builder::new().name("calls".into()).spawn(move || {
             let Err(error) = calls::serve(&reactor, &dialer, session, &model, &mut ended);

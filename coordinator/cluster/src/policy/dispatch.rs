@@ -139,6 +139,7 @@ impl Dispatch {
         needs.iter().for_each(|&need| load += self.needs[need].load_on(member));
         let backlog = member.speed.seconds(load);
         member.backlog += backlog;
+        member.free_at = now + member.backlog;
         self.attempts.push(Attempt {
             member: index,
             needs,

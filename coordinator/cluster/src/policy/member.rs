@@ -52,6 +52,8 @@ pub struct Member {
     pub home: FixedBitSet,
     /// Seconds of work sent and not yet answered.
     pub backlog: f64,
+    /// When that work should be done.
+    pub free_at: f64,
     /// How long it kept a call waiting, if it has not been heard from since.
     pub overdue: f64,
     missed_heartbeats: u32,
@@ -76,6 +78,7 @@ impl Member {
             share: none(),
             home: none(),
             backlog: 0.0,
+            free_at: 0.0,
             overdue: 0.0,
             missed_heartbeats: 0,
         }
@@ -92,6 +95,11 @@ impl Member {
 
     pub fn holds_its_share(&self) -> bool {
         self.share.is_subset(&self.held)
+    }
+
+    /// The seconds for which new work would queue. Work that is late will hardly end this instant.
+    pub fn wait(&self, now: f64) -> f64 {
+        (self.free_at - now).min(self.backlog).max(self.backlog / 4.0)
     }
 
     /// Any message proves that it lives.

@@ -1,5 +1,5 @@
-//! The cluster's decisions: who stores an expert, who computes it in this call, and what happens
-//! when an answer does not come.
+//! The cluster's decisions: who stores an expert, who computes it in this call, what happens
+//! when an answer does not come, and who takes which rows of the dense matrices.
 //!
 //! Nothing here has a socket or a clock. Times are seconds from any fixed moment, experts are
 //! numbered through the whole model, and members are indices into a slice whose first entry is the
@@ -10,7 +10,10 @@ pub mod member;
 pub mod placement;
 pub mod routing;
 pub mod shares;
+pub mod slicing;
 pub mod speed;
+pub mod split;
+pub mod trial;
 
 #[cfg(test)]
 mod simulation;

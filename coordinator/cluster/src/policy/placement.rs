@@ -80,6 +80,23 @@ pub fn cache_order(member: &Member, heat: &[u32]) -> Vec<usize> {
     order
 }
 
+/// Experts in a worker's own copy of the model that are meant for absent workers alone. It is asked
+/// for them meanwhile, so they are worth whatever RAM it has left.
+pub fn orphans(members: &[Member], worker: usize) -> FixedBitSet {
+    let mut orphans = FixedBitSet::with_capacity(members[worker].own.len());
+    let workers = &members[COORDINATOR + 1..];
+    workers
+        .iter()
+        .filter(|other| other.standing == Standing::Absent)
+        .for_each(|other| orphans.union_with(&other.share));
+    workers
+        .iter()
+        .filter(|other| other.is_connected())
+        .for_each(|other| orphans.difference_with(&other.share));
+    orphans.intersect_with(&members[worker].own);
+    orphans
+}
+
 /// What a worker may delete to make room: experts outside its share whose new owners have them.
 pub fn spare(members: &[Member], worker: usize) -> FixedBitSet {
     let member = &members[worker];

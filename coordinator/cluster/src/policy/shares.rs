@@ -1,7 +1,7 @@
 //! What fraction of the model each worker should store.
 
 /// About how many experts a token takes from a layer. Only the order of magnitude matters.
-const ROUTED: f64 = 8.0;
+pub(super) const ROUTED: f64 = 8.0;
 /// Round trips this close to the best one count as equal.
 pub const SAME_DISTANCE: f64 = 2.5e-3;
 /// Speeds within this factor of the median count as equal, so that noise moves no weights.

@@ -48,12 +48,14 @@ pub fn scrape(observer: &Observer, server: &Server) -> Response {
 type WorkerReading = (MetricType, &'static str, &'static str, fn(&WorkerStatus) -> Option<f64>);
 
 #[rustfmt::skip]
-const WORKER_READINGS: [WorkerReading; 12] = [
+const WORKER_READINGS: [WorkerReading; 14] = [
     (Gauge, "worker_ready", "Whether it holds its share and answers heartbeats", |w| Some(f64::from(w.state == WorkerState::Ready))),
     (Gauge, "worker_round_trip_seconds", "Latency of its link", |w| Some(w.round_trip_seconds)),
     (Gauge, "worker_share_bytes", "Size of the experts assigned to it", |w| Some(w.share_bytes as f64)),
     (Gauge, "worker_held_bytes", "The part of its share that it has fetched", |w| Some(w.held_bytes as f64)),
     (Gauge, "worker_resident_bytes", "Size of the experts in its RAM", |w| Some(w.resident_bytes as f64)),
+    (Gauge, "worker_slice_bytes", "Size of the dense slices in its RAM", |w| Some(w.held_slice_bytes as f64)),
+    (Counter, "worker_dense_bytes_total", "Dense weights that it multiplied", |w| Some(w.counters.dense_bytes as f64)),
     (Gauge, "worker_hit_ratio", "Share of its expert uses that needed no disk read", |w| w.hit_rate),
     (Counter, "worker_expert_uses_total", "Experts that it computed", |w| Some(w.counters.expert_calls as f64)),
     (Counter, "worker_wait_seconds_total", "Time spent idle, waiting for it", |w| Some(w.counters.waited_seconds)),

@@ -65,6 +65,7 @@ function coordinator({ host, engine, cluster }) {
   const role = cluster ? "coordinator" : "this machine";
   const empty = { name: host, role, ram: 0, disk: 0, due: 0, figures: {} };
   if (!engine) return { ...empty, badge: ["loading", ""] };
+  const sliced = cluster?.dense_remote_share ?? 0;
   return {
     ...empty,
     badge: ["ready", "good"],
@@ -74,6 +75,7 @@ function coordinator({ host, engine, cluster }) {
       work: percent(1 - engine.remote_uses / engine.uses),
       [cluster ? "hits, all" : "hits"]: percent(engine.hit_rate),
       process: bytes(engine.rss_bytes),
+      ...(sliced > 0 && { "dense work": percent(1 - sliced) }),
     },
   };
 }
@@ -92,14 +94,15 @@ function member(worker, experts, engine) {
     name: worker.name,
     role: `${worker.address.replace(/:\d+$/, "")} · ${worker.transport}${failovers}`,
     badge: [worker.state + fetched, STATES[worker.state].tone],
-    ram: worker.resident_bytes,
+    ram: worker.resident_bytes + worker.held_slice_bytes,
     disk: Math.max(0, worker.held_bytes - worker.resident_bytes),
-    due: worker.share_bytes - worker.held_bytes,
+    due: worker.share_bytes - worker.held_bytes + worker.slice_bytes - worker.held_slice_bytes,
     figures: {
       share: percent(worker.share_experts / experts),
       work: percent(engine && worker.expert_calls / engine.uses),
       hits: percent(worker.hit_rate),
       latency: duration(worker.round_trip_seconds),
+      ...(worker.slice_bytes > 0 && { slices: bytes(worker.held_slice_bytes) }),
     },
     trouble: worker.trouble,
   };

@@ -47,6 +47,7 @@ export interface Scheduler {
 export interface Cluster {
   experts: number;
   missing_experts: number;
+  dense_remote_share: number;
   workers: Worker[];
   bottleneck: string;
 }
@@ -60,6 +61,8 @@ export interface Worker {
   share_bytes: number;
   held_bytes: number;
   resident_bytes: number;
+  slice_bytes: number;
+  held_slice_bytes: number;
   hit_rate: number | null;
   round_trip_seconds: number;
   trouble: string | null;
