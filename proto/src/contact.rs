@@ -78,7 +78,7 @@ impl Dialer {
         let mut failure = anyhow!("{} has no address", self.address);
         for address in addresses {
             match tokio::time::timeout(DIAL_TIMEOUT, self.connect(address)).await {
-                Ok(Ok(link)) => {
+                Ok(Ok(mut link)) => {
                     link.sender.send(Message::Hello(hello)).await?;
                     return Ok(link);
                 }

@@ -1,115 +1,95 @@
 //! Links as streaming gRPC calls, over TLS and TCP.
+//!
+//! A link is the only call on its connection, so it sits directly on HTTP/2. A gRPC library would
+//! add two tasks and a copy to every message, in every layer of a token.
 
 use std::io;
 use std::net::SocketAddr;
 
-use anyhow::{Context, Result, anyhow};
-use futures_util::StreamExt;
-use futures_util::stream::BoxStream;
-use hyper_util::rt::TokioIo;
+use anyhow::{Context, Result, anyhow, ensure};
+use http::header::{CONTENT_TYPE, TE};
+use socket2::{SockRef, TcpKeepalive};
+use tokio::io::BufReader;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::mpsc;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
-use tokio_stream::wrappers::ReceiverStream;
-use tonic::transport::{Endpoint, Server};
-use tonic::{Request, Response, Status, Streaming};
 
 use crate::admission::Admission;
-use crate::link::{FRAME_BYTES, outbox};
-use crate::socket::Socket;
+use crate::http2::{self, Driver};
+use crate::link::{Incoming, Outgoing};
 use crate::tls::{CERTIFICATE_ALERTS, PEER_NAME, wrong_token};
-use crate::wire::Frame;
-use crate::wire::cluster_client::ClusterClient;
-use crate::wire::cluster_server::{Cluster, ClusterServer};
-use crate::{Credentials, Link, Receiver, SILENCE_LIMIT, Transport, WINDOW_BYTES};
+use crate::{Credentials, Link, PAYLOAD_BYTES, SILENCE_LIMIT, WINDOW_BYTES};
 
-const ALPN: &[u8] = b"h2";
+pub(crate) const ALPN: &[u8] = b"h2";
+pub(crate) const METHOD: &str = "/coli.cluster.Cluster/Open";
+const GRPC: &str = "application/grpc";
+/// A message of bulk data fits one frame, and so is not copied together from several.
+const FRAME_BYTES: u32 = PAYLOAD_BYTES as u32 + (16 << 10);
+/// TLS asks for only 4 KiB at a time.
+const READ_BYTES: usize = 64 << 10;
+
+fn prepare(socket: TcpStream) -> io::Result<BufReader<TcpStream>> {
+    socket.set_nodelay(true)?;
+    // Only the control link has heartbeats, and the others must not outlive a peer that is cut off.
+    let probes = TcpKeepalive::new().with_time(SILENCE_LIMIT).with_interval(SILENCE_LIMIT / 5);
+    SockRef::from(&socket).set_tcp_keepalive(&probes)?;
+    Ok(BufReader::with_capacity(READ_BYTES, socket))
+}
+
+fn link((outgoing, incoming): (http2::Outgoing, http2::Incoming), peer: SocketAddr) -> Link {
+    Link::new(Outgoing::Grpc(outgoing), Incoming::Grpc(incoming), peer)
+}
 
 pub(crate) async fn dial(peer: SocketAddr, credentials: &Credentials) -> Result<Link> {
-    let socket = Socket::new(TcpStream::connect(peer).await?)?;
+    let socket = prepare(TcpStream::connect(peer).await?)?;
     let connector = TlsConnector::from(credentials.client(ALPN));
-    let mut stream = Some(connector.connect(PEER_NAME.try_into()?, socket).await.map_err(explain)?);
-    // The handshake is ours, so that its failure can be told apart; tonic gets the result once.
-    let connected = tower::service_fn(move |_| {
-        std::future::ready(stream.take().map(TokioIo::new).context("the connection closed"))
-    });
-    let channel = Endpoint::from_shared(format!("http://{PEER_NAME}"))?
-        .initial_stream_window_size(WINDOW_BYTES)
+    let stream = connector.connect(PEER_NAME.try_into()?, socket).await.map_err(explain)?;
+    let (client, connection) = h2::client::Builder::new()
+        .initial_window_size(WINDOW_BYTES)
         .initial_connection_window_size(WINDOW_BYTES)
-        .max_frame_size(FRAME_BYTES as u32)
-        .http2_keep_alive_interval(SILENCE_LIMIT)
-        .keep_alive_timeout(SILENCE_LIMIT)
-        .connect_with_connector(connected)
+        .max_frame_size(FRAME_BYTES)
+        .handshake(stream)
         .await?;
-    let (sender, queue) = outbox();
-    let mut client = ClusterClient::new(channel).max_decoding_message_size(FRAME_BYTES);
-    let frames = client.open(ReceiverStream::new(queue)).await.map_err(broken)?.into_inner();
-    Ok(Link { sender, receiver: receiver(frames), peer, transport: Transport::Grpc })
+    let driver = Driver::spawn(connection);
+    let request = http::Request::post(format!("https://{PEER_NAME}{METHOD}"));
+    let request = request.header(CONTENT_TYPE, GRPC).header(TE, "trailers").body(())?;
+    let (response, send) = client.ready().await?.send_request(request, false)?;
+    let response = response.await.context("the connection broke")?;
+    Ok(link(driver.share(send, response.into_body()), peer))
 }
 
 pub(crate) async fn serve(listener: TcpListener, credentials: Credentials, admission: Admission) {
     let acceptor = TlsAcceptor::from(credentials.server(ALPN));
-    let (secured, streams) = mpsc::channel(1);
-    let accept = async {
-        loop {
-            let Ok((socket, peer)) = listener.accept().await else {
-                // Out of descriptors, most likely; spinning would not free any.
-                tokio::time::sleep(SILENCE_LIMIT / 100).await;
-                continue;
-            };
-            let (acceptor, secured) = (acceptor.clone(), secured.clone());
-            admission.admit(peer, async move {
-                let stream = acceptor.accept(Socket::new(socket)?).await.map_err(explain)?;
-                secured.send(io::Result::Ok(stream)).await.map_err(|_| anyhow!("shutting down"))
-            });
-            // Lets a dropped handshake close its socket, and a worker's go on, during a burst.
-            tokio::task::yield_now().await;
-        }
-    };
-    let service =
-        ClusterServer::new(Service(admission.clone())).max_decoding_message_size(FRAME_BYTES);
-    let server = Server::builder()
-        .initial_stream_window_size(WINDOW_BYTES)
+    loop {
+        let Ok((socket, peer)) = listener.accept().await else {
+            // Out of descriptors, most likely; spinning would not free any.
+            tokio::time::sleep(SILENCE_LIMIT / 100).await;
+            continue;
+        };
+        let (acceptor, inner) = (acceptor.clone(), admission.clone());
+        admission.admit(peer, async move {
+            inner.enter(accept(&acceptor, socket, peer).await?).await;
+            Ok(())
+        });
+        // Lets a dropped handshake close its socket, and a worker's go on, during a burst.
+        tokio::task::yield_now().await;
+    }
+}
+
+async fn accept(acceptor: &TlsAcceptor, socket: TcpStream, peer: SocketAddr) -> Result<Link> {
+    let stream = acceptor.accept(prepare(socket)?).await.map_err(explain)?;
+    let mut connection = h2::server::Builder::new()
+        .initial_window_size(WINDOW_BYTES)
         .initial_connection_window_size(WINDOW_BYTES)
-        .max_frame_size(FRAME_BYTES as u32)
+        .max_frame_size(FRAME_BYTES)
         .max_concurrent_streams(1)
-        .http2_keepalive_interval(Some(SILENCE_LIMIT))
-        .http2_keepalive_timeout(Some(SILENCE_LIMIT))
-        .serve_with_incoming(service, ReceiverStream::new(streams));
-    tokio::select! {
-        () = accept => {}
-        Err(error) = server => tracing::error!("the cluster's gRPC server stopped: {error}"),
-    }
-}
-
-struct Service(Admission);
-
-#[tonic::async_trait]
-impl Cluster for Service {
-    type OpenStream = BoxStream<'static, Result<Frame, Status>>;
-
-    async fn open(
-        &self,
-        request: Request<Streaming<Frame>>,
-    ) -> Result<Response<Self::OpenStream>, Status> {
-        let peer = request.remote_addr().ok_or_else(|| Status::aborted("the connection closed"))?;
-        let (sender, queue) = outbox();
-        let receiver = receiver(request.into_inner());
-        self.0.enter(Link { sender, receiver, peer, transport: Transport::Grpc }).await;
-        Ok(Response::new(ReceiverStream::new(queue).map(Ok).boxed()))
-    }
-}
-
-fn receiver(frames: Streaming<Frame>) -> Receiver {
-    Receiver::new(frames.map(|frame| frame.map_err(broken)).boxed())
-}
-
-fn broken(status: Status) -> anyhow::Error {
-    tracing::debug!("gRPC stream ended: {status:?}");
-    match status.code() {
-        tonic::Code::OutOfRange => anyhow!("the peer sent a frame over {FRAME_BYTES} bytes"),
-        _ => anyhow!("the connection broke"),
-    }
+        .handshake(stream)
+        .await?;
+    let (request, mut responder) = connection.accept().await.context("no call was made")??;
+    ensure!(request.uri().path() == METHOD, "an unknown method was called");
+    let send = responder
+        .send_response(http::Response::builder().header(CONTENT_TYPE, GRPC).body(())?, false)?;
+    let driver = Driver::spawn(async move { while let Some(Ok(_)) = connection.accept().await {} });
+    Ok(link(driver.share(send, request.into_body()), peer))
 }
 
 fn explain(error: io::Error) -> anyhow::Error {

@@ -8,12 +8,12 @@ pub mod bits;
 mod contact;
 pub mod discovery;
 mod grpc;
+mod http2;
 mod link;
 mod listener;
 mod quic;
 mod reactor;
 mod slices;
-mod socket;
 mod tls;
 mod token;
 
@@ -34,7 +34,7 @@ pub use wire::frame::Message;
 
 /// The messages of `proto/cluster.proto`.
 pub mod wire {
-    tonic::include_proto!("coli.cluster");
+    include!(concat!(env!("OUT_DIR"), "/coli.cluster.rs"));
 }
 
 /// Raised whenever peers of two versions could misunderstand each other.
@@ -86,8 +86,7 @@ pub fn printable(text: &str, max_chars: usize) -> String {
 
 /// The size of a message on a link, before TLS and packet headers.
 pub fn wire_bytes(message: &Message) -> u64 {
-    const FRAMING: u64 = 5;
-    message.encoded_len() as u64 + FRAMING
+    (message.encoded_len() + link::PREFIX_BYTES) as u64
 }
 
 #[cfg(test)]

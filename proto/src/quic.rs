@@ -1,23 +1,18 @@
-//! Links as QUIC streams of length-prefixed frames.
+//! Links as QUIC streams.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
-use bytes::{BufMut, Bytes};
-use futures_util::{StreamExt, stream};
-use prost::Message as _;
+use anyhow::Result;
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use quinn::{ConnectionError, Endpoint, RecvStream, SendStream, TransportErrorCode};
 use ring::hmac;
-use tokio::io::AsyncReadExt;
 
 use crate::admission::Admission;
-use crate::link::{FRAME_BYTES, outbox};
+use crate::link::{Incoming, Outgoing};
 use crate::tls::{CERTIFICATE_ALERTS, PEER_NAME, wrong_token};
-use crate::wire::Frame;
-use crate::{Credentials, Link, Receiver, SILENCE_LIMIT, Transport, WINDOW_BYTES};
+use crate::{Credentials, Link, SILENCE_LIMIT, WINDOW_BYTES};
 
 const ALPN: &[u8] = b"coli";
 /// What fits a jumbo Ethernet frame. Each path is probed for how much of it gets through.
@@ -92,30 +87,11 @@ fn lan_settings() -> Result<Arc<quinn::TransportConfig>> {
     Ok(Arc::new(config))
 }
 
-fn link((mut send, recv): (SendStream, RecvStream), peer: SocketAddr) -> Link {
-    let (sender, mut queue) = outbox();
-    tokio::spawn(async move {
-        while let Some(frame) = queue.recv().await {
-            let len = frame.encoded_len();
-            let mut bytes = Vec::with_capacity(4 + len);
-            bytes.put_u32(len as u32);
-            if frame.encode(&mut bytes).is_err() || send.write_chunk(bytes.into()).await.is_err() {
-                break;
-            }
-        }
-    });
-    let frames = stream::try_unfold(recv, |mut recv| async move {
-        Ok(Some((read_frame(&mut recv).await?, recv)))
-    });
-    Link { sender, receiver: Receiver::new(frames.boxed()), peer, transport: Transport::Quic }
-}
-
-async fn read_frame(recv: &mut RecvStream) -> Result<Frame> {
-    let len = recv.read_u32().await.map_err(|_| anyhow::anyhow!("the connection closed"))? as usize;
-    ensure!(len <= FRAME_BYTES, "the peer sent a frame over {FRAME_BYTES} bytes");
-    let mut bytes = vec![0; len];
-    recv.read_exact(&mut bytes).await?;
-    Ok(Frame::decode(Bytes::from(bytes))?)
+fn link((send, recv): (SendStream, RecvStream), peer: SocketAddr) -> Link {
+    // Closing a connection may send nothing while its congestion window is full. This keeps it open
+    // until the peer has the end of the stream.
+    tokio::spawn(send.stopped());
+    Link::new(Outgoing::Quic(send), Incoming::Quic(recv), peer)
 }
 
 fn explain(error: ConnectionError) -> anyhow::Error {

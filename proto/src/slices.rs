@@ -6,7 +6,7 @@ use crate::wire::Slice;
 
 /// The most input and output, in bytes, that one round of a dense matmul has.
 pub const MATMUL_BYTES: usize = 32 << 20;
-/// They exist about this many times over: as frames, as one message, and as numbers.
+/// They exist about this many times over: in the transport, as a message, and as numbers.
 const COPIES: u64 = 4;
 
 /// How a worker divides the RAM that its expert cache would otherwise have.

@@ -42,8 +42,8 @@ fn call_of(bytes: usize) -> Message {
 #[tokio::test]
 async fn messages_of_any_size_arrive_whole_and_in_order() {
     for transport in TRANSPORTS {
-        let (_listener, mut near, far) = connected(transport).await;
-        let sizes = [0, PAYLOAD_BYTES, link::FRAME_BYTES, 6 << 20, 1];
+        let (_listener, mut near, mut far) = connected(transport).await;
+        let sizes = [0, PAYLOAD_BYTES, PAYLOAD_BYTES + 20_000, 6 << 20, 1];
         let send = async {
             for size in sizes {
                 far.sender.send(call_of(size)).await.unwrap();
@@ -59,9 +59,49 @@ async fn messages_of_any_size_arrive_whole_and_in_order() {
 }
 
 #[tokio::test]
+async fn a_sender_waits_for_a_peer_that_does_not_read() {
+    for transport in TRANSPORTS {
+        let (_listener, mut near, _far) = connected(transport).await;
+        let (message, mut sent) = (call_of(1 << 20), 0);
+        let pause = Duration::from_millis(100);
+        while tokio::time::timeout(pause, near.sender.send(message.clone())).await.is_ok() {
+            sent += 1;
+            assert!(sent < 12, "{transport}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_grpc_library_can_open_a_link() {
+    let (mut listener, dialer) = listener_and_dialer(Transport::Grpc).await;
+    let (address, tls) = (listener.address(), dialer.credentials.client(grpc::ALPN));
+    let connect = tower::service_fn(move |_| {
+        let connector = tokio_rustls::TlsConnector::from(tls.clone());
+        async move {
+            let socket = tokio::net::TcpStream::connect(address).await?;
+            let stream = connector.connect(tls::PEER_NAME.try_into().unwrap(), socket).await;
+            stream.map(hyper_util::rt::TokioIo::new)
+        }
+    });
+    let endpoint = tonic::transport::Endpoint::from_static("http://cluster.coli.invalid");
+    let mut client =
+        tonic::client::Grpc::new(endpoint.connect_with_connector(connect).await.unwrap());
+    client.ready().await.unwrap();
+    let frame = wire::Frame { message: Some(call_of(100_000)) };
+    let request = tonic::Request::new(tokio_stream::iter([frame.clone()]));
+    let codec = tonic_prost::ProstCodec::<wire::Frame, wire::Frame>::default();
+    let mut replies =
+        client.streaming(request, grpc::METHOD.parse().unwrap(), codec).await.unwrap();
+    let mut far = listener.accept().await.unwrap();
+    let message = far.receiver.recv().await.unwrap();
+    far.sender.send(message).await.unwrap();
+    assert!(replies.get_mut().message().await.unwrap() == Some(frame));
+}
+
+#[tokio::test]
 async fn a_message_over_the_limit_is_an_error() {
     for transport in TRANSPORTS {
-        let (_listener, near, mut far) = connected(transport).await;
+        let (_listener, mut near, mut far) = connected(transport).await;
         far.receiver.set_limit(300_000);
         near.sender.send(call_of(600_000)).await.unwrap();
         let error = far.receiver.recv().await.unwrap_err();

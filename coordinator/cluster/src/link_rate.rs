@@ -5,12 +5,14 @@ use std::time::Duration;
 use coli_proto::Message;
 use coli_proto::wire::Ping;
 
-/// The paddings of a joining worker's pings. TCP needs the first few to open its window.
-pub const PADDINGS: [usize; 5] = [32 << 10, 256 << 10, 1 << 20, 1 << 20, 1 << 20];
-/// No larger ping follows one that took this long beyond the round trip.
+/// The paddings of a joining worker's pings.
+pub const PADDINGS: [usize; 3] = [32 << 10, 256 << 10, 1 << 20];
+/// Each is sent so often, since TCP must open its window and a busy moment must not count.
+pub const TRIES: usize = 3;
+/// No larger pings follow some that took this long beyond the round trip.
 pub const SLOW_SECONDS: f64 = 0.02;
 /// A worker may have seemed slow only because it was busy, so an idle link is measured this often.
-pub const REPEAT: Duration = Duration::from_secs(45);
+pub const REPEAT: Duration = Duration::from_secs(20);
 
 pub fn ping(stamp: u64, padding: usize) -> Message {
     Message::Ping(Ping { stamp, padding: vec![0; padding].into() })

@@ -13,6 +13,7 @@ use coli_proto::{
     Sender,
 };
 use tokio::sync::{mpsc, oneshot, watch};
+use tokio::task::JoinSet;
 use tokio::time::{MissedTickBehavior, timeout};
 
 use super::policy::member::{HEARTBEAT, Standing};
@@ -127,12 +128,16 @@ async fn work_with(coordinator: &Arc<Coordinator>, mut control: Link) -> Result<
     tracing::info!("worker {name} joined from {address} over {transport}");
     coordinator.changed.notify_one();
 
-    let seat = Seat { coordinator, session };
+    let seat = Seat { coordinator: coordinator.clone(), session };
+    // Each direction of the calls link is a task, so that a message wakes nothing else.
+    let (mut calls, hearing) = (JoinSet::new(), seat.clone());
+    let Link { sender, receiver, .. } = link;
+    calls.spawn(hearing.hear_answers(receiver));
+    calls.spawn(forward(queued_calls, sender));
     let Err(error) = tokio::select! {
-        ended = seat.hear_answers(&mut link.receiver) => ended,
-        ended = forward(queued_calls, &link.sender) => ended,
+        Some(ended) = calls.join_next() => ended.unwrap_or_else(|error| Err(error.into())),
         ended = seat.hear_reports(&mut control.receiver) => ended,
-        ended = instruct(&seat, shares, slice_shares, &control.sender) => ended,
+        ended = instruct(&seat, shares, slice_shares, &mut control.sender) => ended,
         ended = seat.watch_over() => ended,
     };
     let was_leaving = seat.with(|state, worker| {
@@ -177,16 +182,18 @@ async fn measure(
         round_trips.push(round_trip(control, offer, 0).await?);
     }
     let bare = round_trips.iter().copied().fold(f64::INFINITY, f64::min);
-    let (mut link_rate, mut largest) = (1.0_f64, 0);
-    let most =
-        coordinator.config.matmul_rate.map_or(0, |_| coordinator.keys.catalog().resident_bytes());
-    for padding in link_rate::PADDINGS {
-        let seconds = round_trip(control, offer, padding).await?;
-        // A shaped link lets a small burst through at any speed, so only the largest pings count.
-        let rate = link_rate::rate(padding, seconds, bare);
-        link_rate = if padding > largest { rate } else { link_rate.max(rate) };
-        largest = padding;
-        if seconds - bare > link_rate::SLOW_SECONDS || 4 * padding as u64 > most {
+    let (mut link_rate, model_bytes) = (1.0, coordinator.keys.catalog().resident_bytes());
+    // A shaped link lets a small burst through at any speed, so only the largest pings count.
+    for padding in
+        link_rate::PADDINGS.into_iter().filter(|_| coordinator.config.matmul_rate.is_some())
+    {
+        let mut seconds = f64::INFINITY;
+        for _ in 0..link_rate::TRIES {
+            seconds = seconds.min(round_trip(control, offer, padding).await?);
+        }
+        link_rate = link_rate::rate(padding, seconds, bare);
+        // A tiny model sends no message as large as the next ping.
+        if seconds - bare > link_rate::SLOW_SECONDS || 64 * padding as u64 > model_bytes {
             break;
         }
     }
@@ -205,7 +212,10 @@ async fn round_trip(control: &mut Link, offer: &mut Offer, padding: usize) -> Re
     }
 }
 
-async fn forward(mut calls: mpsc::UnboundedReceiver<Message>, link: &Sender) -> Result<Infallible> {
+async fn forward(
+    mut calls: mpsc::UnboundedReceiver<Message>,
+    mut link: Sender,
+) -> Result<Infallible> {
     loop {
         link.send(calls.recv().await.context("it joined again")?).await?;
     }
@@ -213,13 +223,13 @@ async fn forward(mut calls: mpsc::UnboundedReceiver<Message>, link: &Sender) -> 
 
 /// Sends heartbeats, shares and slices.
 async fn instruct(
-    seat: &Seat<'_>,
+    seat: &Seat,
     mut shares: watch::Receiver<Option<wire::Share>>,
     mut slices: watch::Receiver<Option<wire::SliceShare>>,
-    control: &Sender,
+    control: &mut Sender,
 ) -> Result<Infallible> {
     let (mut heartbeats, mut measured_at) = (heartbeats(), Instant::now());
-    let coordinator = seat.coordinator;
+    let coordinator = &*seat.coordinator;
     let mut ping = || {
         let is_due =
             coordinator.config.matmul_rate.is_some() && measured_at.elapsed() > link_rate::REPEAT;
@@ -250,22 +260,23 @@ fn heartbeats() -> tokio::time::Interval {
 }
 
 /// A session's hold on its place among the members, which a newer session may take over.
-struct Seat<'a> {
-    coordinator: &'a Coordinator,
+#[derive(Clone)]
+struct Seat {
+    coordinator: Arc<Coordinator>,
     session: u64,
 }
 
-impl Seat<'_> {
+impl Seat {
     fn with<T>(&self, act: impl FnOnce(&mut State, usize) -> Result<T>) -> Result<T> {
         let mut state = self.coordinator.state.lock();
         let worker = state.worker_in(self.session).context("it joined again")?;
         act(&mut state, worker)
     }
 
-    async fn hear_answers(&self, link: &mut Receiver) -> Result<Infallible> {
+    async fn hear_answers(self, mut link: Receiver) -> Result<Infallible> {
         loop {
             let message = link.recv().await?;
-            let Coordinator { keys, .. } = self.coordinator;
+            let keys = &self.coordinator.keys;
             self.with(|state, worker| state.hear(worker, message, keys, self.coordinator.now()))?;
         }
     }

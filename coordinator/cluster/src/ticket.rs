@@ -86,7 +86,7 @@ impl Ticket {
         let hinting =
             deal_hints(coordinator, &mut state.members, &std::mem::take(&mut self.call.hints))?;
 
-        let mut own_part = None;
+        let (mut own_part, mut has_sent) = (None, false);
         for (index, member) in state.members.iter().enumerate() {
             let attempt = attempts.iter().position(|attempt| attempt.member == index);
             let needs = attempt.map_or(&[][..], |attempt| &attempts[attempt].needs);
@@ -101,13 +101,13 @@ impl Ticket {
                     attempt.map_or(0, |attempt| AttemptId { call: self.id, attempt }.to_wire());
                 let part = wire_part(&self.call, needs, hints, &coordinator.keys)?;
                 state.peers[index].send(Message::Call(wire::Call { id, ..part }));
+                has_sent = true;
             }
         }
         let deadline = call.dispatch.next_deadline(now);
-        let has_workers = state.members.len() > 1;
         drop(guard);
 
-        if has_workers {
+        if has_sent {
             self.cluster.reactor.flush_after(async {});
         }
         if let Some((attempt, part)) = own_part {

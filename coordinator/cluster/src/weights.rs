@@ -38,7 +38,7 @@ pub async fn serve(coordinator: &Arc<Coordinator>, mut link: Link) -> Result<()>
         let fetch = match link.receiver.recv().await? {
             Message::Fetch(fetch) => fetch,
             Message::FetchSlice(slice) => {
-                send(coordinator, &link.sender, coordinator.dense.panels(slice)?, None).await?;
+                send(coordinator, &mut link.sender, coordinator.dense.panels(slice)?, None).await?;
                 continue;
             }
             _ => bail!("not a fetch"),
@@ -53,7 +53,7 @@ pub async fn serve(coordinator: &Arc<Coordinator>, mut link: Link) -> Result<()>
                 timeout(SILENCE_LIMIT, link.sender.send(Message::Piece(piece))).await??;
             }
             Ok((checksum, record)) => {
-                send(coordinator, &link.sender, &record, Some(checksum)).await?
+                send(coordinator, &mut link.sender, &record, Some(checksum)).await?
             }
             Err(error) => {
                 let failure = Failure { id: fetch.expert.into(), reason: format!("{error:#}") };
@@ -65,7 +65,7 @@ pub async fn serve(coordinator: &Arc<Coordinator>, mut link: Link) -> Result<()>
 
 async fn send(
     coordinator: &Coordinator,
-    link: &Sender,
+    link: &mut Sender,
     mut record: &[u8],
     checksum: Option<u64>,
 ) -> Result<()> {

@@ -3,9 +3,17 @@
 use serde_json::Value;
 
 use super::harness::{Coordinator, Lan, Process, TRANSPORTS, eventually};
-use crate::support::{Outcome, fixture};
+use crate::support::Outcome;
 
-const LIMIT: [&str; 2] = ["--compute-limit", "0.002"];
+const LIMIT: [&str; 2] = ["--compute-limit", "0.0005"];
+
+/// A family's checkpoint, with few enough tokens for the limit.
+fn lan(family: &str) -> Lan {
+    let mut lan = Lan::default();
+    lan.model = lan.sandbox.copy(&[family], "model");
+    std::fs::write(lan.model.join("tokens.json"), format!("{:?}", Vec::from_iter(1..=16))).unwrap();
+    lan
+}
 
 struct Sliced<'a> {
     coordinator: Coordinator<'a>,
@@ -46,7 +54,7 @@ fn slices_change_no_bit_on_any_number_of_workers_in_any_format() {
     std::thread::scope(|scope| {
         for (family, count, flags) in cases {
             scope.spawn(move || {
-                let lan = Lan::new(fixture(family));
+                let lan = lan(family);
                 let sliced = start(&lan, count, count, &[], flags);
                 let share = share(&sliced.coordinator.gives_the_same_logits());
                 assert!(share > 0.1 && share < 0.9, "{family} on {count}: {share}");
@@ -88,8 +96,8 @@ fn the_rows_of_a_worker_that_is_killed_or_frozen_are_computed_at_home() {
             ["KILL", "STOP"].into_iter().flat_map(|signal| [(signal, 0), (signal, 1)])
         {
             scope.spawn(move || {
-                let lan = Lan::default();
-                let sliced = start(&lan, 2, transport, &[], &["--chunk", ["1", "2"][transport]]);
+                let lan = lan("granitemoe");
+                let sliced = start(&lan, 2, transport, &[], &["--chunk", "1"]);
                 let named = |status: &Value| {
                     status["workers"].as_array()?.iter().find(|w| w["name"] == "w0").cloned()
                 };

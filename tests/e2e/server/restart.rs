@@ -45,7 +45,9 @@ fn a_restart_with_a_worker_down_moves_no_expert_and_continues_from_the_saved_pre
     let essay = with(&saying(&"This is a fine topic. ".repeat(8)), json!({ "logprobs": true }));
     let expected = first.ask(CHAT, &essay)["choices"].take();
     eventually("a saved prefix", || super::prefixes::saved_files(&sandbox).pop());
-    eventually("the roster", || std::fs::read_dir(sandbox.path("state/members")).ok()?.next());
+    eventually("the roster", || {
+        std::fs::read_dir(sandbox.path("state/members")).ok()?.next()?.ok()
+    });
     let fetches = survivor.log().matches("fetched").count();
     drop((first, lost));
 

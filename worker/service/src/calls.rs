@@ -185,7 +185,7 @@ impl Server<'_> {
     }
 
     fn send(&mut self, messages: impl IntoIterator<Item = Message>) -> Result<()> {
-        let sender = &self.link.sender;
+        let sender = &mut self.link.sender;
         self.reactor.flush_after(while_alive(self.session_alive, async {
             for message in messages {
                 sender.send(message).await?;

@@ -87,6 +87,10 @@ impl Dispatch {
             attempt.needs.iter().for_each(|&need| covered[need] = true);
         }
         let wanted: Vec<usize> = (0..covered.len()).filter(|&need| !covered[need]).collect();
+        if wanted.is_empty() {
+            self.orphaned_at = None;
+            return Ok(self.attempts.len()..self.attempts.len());
+        }
         let needs: Vec<Need> = wanted.iter().map(|&need| self.needs[need]).collect();
         let allowed = |index: usize, member| self.may_ask(members, wanted[index], member, now);
         let choices = routing::choose(members, &needs, allowed);

@@ -1,6 +1,7 @@
 //! Deals the slices when the workers or their speeds change, and tells each worker its own.
 
 use std::collections::HashMap;
+use std::ops::RangeInclusive;
 
 use coli_device::{MatmulGroup, NumberedWeight};
 use coli_proto::wire;
@@ -16,7 +17,8 @@ use crate::state::State;
 /// For this many seconds, an absent worker's rows are kept for it and computed at home.
 const ABSENCE: f64 = 10.0;
 /// How often, in seconds, the deal is compared with one for the speeds that have been seen since.
-const REVIEW: f64 = 60.0;
+/// Machines are busy while they join, so the first reviews come soon, at doubling intervals.
+const REVIEWS: RangeInclusive<f64> = 0.5..=60.0;
 /// Slices move only for a deal that is predicted to cut their time to this share.
 const BETTER: f64 = 0.9;
 
@@ -26,6 +28,7 @@ pub(super) struct Deal {
     /// For each group, the fraction that each of `workers` holds.
     fractions: Vec<Vec<f64>>,
     reviewed_at: f64,
+    interval: f64,
 }
 
 impl Deal {
@@ -92,9 +95,10 @@ fn deal(coordinator: &Coordinator, model: &Model) -> bool {
     let (now, state) = (coordinator.now(), coordinator.state.lock());
     let workers = state.slice_workers(now);
     let current = state.current_deal(&workers);
-    if current.is_some_and(|deal| now < deal.reviewed_at + REVIEW) {
+    if current.is_some_and(|deal| now < deal.reviewed_at + deal.interval) {
         return false;
     }
+    let interval = current.map_or(*REVIEWS.start(), |deal| REVIEWS.end().min(2.0 * deal.interval));
     let (home, current) = (state.slicing.home.current, current.map(|deal| deal.fractions.clone()));
     let candidates: Vec<_> = workers.iter().map(|&w| candidate(coordinator, &state, w)).collect();
     let ids: Vec<u64> = workers.iter().map(|&worker| state.members[worker].id).collect();
@@ -120,8 +124,12 @@ fn deal(coordinator: &Coordinator, model: &Model) -> bool {
             tracing::info!("workers take slices of {share:.0}% of the dense matrices");
         }
     }
-    state.slicing.deal =
-        Some(Deal { workers: ids, fractions: kept.unwrap_or(fractions), reviewed_at: now });
+    state.slicing.deal = Some(Deal {
+        workers: ids,
+        fractions: kept.unwrap_or(fractions),
+        reviewed_at: now,
+        interval,
+    });
     has_changed
 }
 

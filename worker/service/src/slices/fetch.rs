@@ -113,7 +113,7 @@ impl Fetcher<'_> {
         }
         leave_room(bytes);
         if link.is_some() {
-            tracing::info!("holding {:.1} MB of dense slices", bytes as f64 / 1e6);
+            tracing::info!("holding {:.2} GB of dense slices", bytes as f64 / 1e9);
         }
         Ok(())
     }
