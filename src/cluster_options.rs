@@ -80,7 +80,7 @@ struct TokenArgs {
     cluster_token_file: Option<PathBuf>,
     /// Deriving keys is slow on purpose, so it is done once.
     #[arg(skip)]
-    derived: OnceLock<Credentials>,
+    derived: Arc<OnceLock<Credentials>>,
 }
 
 /// How to reach a coordinator.

@@ -28,6 +28,7 @@ pub(super) fn matmul_into(
 ) {
     let (heads, &Weight { rows: made, cols: taken, format, .. }) = (weights.len(), &weights[0]);
     let (head_dim, out_width) = (width / heads, output_width(weights, width));
+    let _throttled = cpu.charge(heads * format.matrix_bytes(made, taken));
     // Each head of each token is one row of this.
     let own = |row: usize| &input[row * head_dim..][..head_dim];
     let (form, count) = (format.input_form(cpu.exact), input.len() / head_dim);

@@ -16,7 +16,7 @@ impl Cpu {
     }
 
     /// Counts weights that an operation multiplies by itself, and holds it to the compute limit.
-    pub fn charge(&self, weight_bytes: usize) -> Option<Throttled<'_>> {
+    pub(super) fn charge(&self, weight_bytes: usize) -> Option<Throttled<'_>> {
         self.offload.iter().for_each(|offload| offload.count_local(weight_bytes));
         self.threads.throttle(weight_bytes)
     }
