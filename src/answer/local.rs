@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use coli_engine::generate::{Input, PartialReply, Request, generate};
 use coli_engine::scheduler::{Config, Finish, Scheduler, Spill, Turn};
 use coli_engine::{Engine, Stats, Weights};
+use coli_models::Blueprint;
 use coli_text::{Conversation, TextModel};
 
 use super::interrupt::Armed;
@@ -38,8 +39,7 @@ impl LocalModel {
         trial: Option<Conversation>,
         saves_prefixes: bool,
     ) -> Result<Self> {
-        // A folder that is no model at all is best described by what reads its weights.
-        let explain = |error| Weights::open(folder).err().unwrap_or(error);
+        let explain = |error| best_explanation(folder, error);
         let loading = {
             let (args, folder) = (args.clone(), folder.to_owned());
             std::thread::spawn(move || args.load(&folder))
@@ -77,6 +77,17 @@ impl LocalModel {
         let turn = end.context("the engine stopped without finishing the answer")?.turn;
         let report = report(&turn, self.engine().stats().since(&before));
         Ok(Answer { finish: turn.finish, tokens, report, partial: replies.into_partial() })
+    }
+}
+
+/// What is no model at all, or a GGUF of another architecture, is best described by what reads its
+/// weights, and not by the `error` of its tokenizer.
+pub fn best_explanation(folder: &Path, error: anyhow::Error) -> anyhow::Error {
+    match Weights::open(folder) {
+        Ok(Weights { dense, .. }) if dense.is_gguf() => {
+            Blueprint::new(&dense).err().unwrap_or(error)
+        }
+        opened => opened.err().unwrap_or(error),
     }
 }
 

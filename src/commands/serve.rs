@@ -15,6 +15,7 @@ use coli_text::TextModel;
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 
+use crate::answer::local::best_explanation;
 use crate::cluster_options::Link;
 use crate::options::EngineArgs;
 use crate::quantity::amount;
@@ -187,7 +188,8 @@ impl Args {
     ) -> Result<(Arc<Engine>, Arc<Scheduler>)> {
         let folder = self.engine.folder()?;
         // The tokenizer comes first, because it is quick and the weights may take minutes.
-        let text = Arc::new(TextModel::open(&folder)?);
+        let text = TextModel::open(&folder).map_err(|error| best_explanation(&folder, error))?;
+        let text = Arc::new(text);
         let watch = |link: &Link| link.cluster.iter().for_each(|c| observer.watch_cluster(c));
         let engine =
             self.engine.load_watched(&folder, |options| options.reserved = reserved, watch)?;

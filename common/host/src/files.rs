@@ -168,6 +168,18 @@ pub fn drop_cached(file: &File) -> bool {
     }
 }
 
+/// Opens a file of which scattered ranges are read, so that the system reads nothing beyond them.
+#[allow(unsafe_code)]
+pub fn open_scattered(path: &Path) -> io::Result<File> {
+    let file = File::open(path)?;
+    #[cfg(target_os = "linux")]
+    // SAFETY: the descriptor is open, and the advice changes no data.
+    unsafe {
+        libc::posix_fadvise(std::os::fd::AsRawFd::as_raw_fd(&file), 0, 0, libc::POSIX_FADV_RANDOM);
+    }
+    Ok(file)
+}
+
 fn read_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
     #[cfg(unix)]
     return std::os::unix::fs::FileExt::read_at(file, buffer, offset);

@@ -25,8 +25,8 @@ pub mod trace;
 pub use buffer::Buffer;
 pub use files::{
     DIRECT_ALIGN, default_state_dir, drop_cached, ensure_space, free_space, open_direct,
-    raise_descriptor_limit, read_at_least, read_exact_at, read_uncached, write_all_at,
-    write_atomic, write_private,
+    open_scattered, raise_descriptor_limit, read_at_least, read_exact_at, read_uncached,
+    write_all_at, write_atomic, write_private,
 };
 pub use memory::{
     available_memory, peak_rss_bytes, prepare_resident, release_free_memory, rss_bytes,

@@ -41,9 +41,11 @@ pub(crate) fn switch(header: &Header, key: &str) -> Option<bool> {
     Some(tokenizer_key(header, key)?.integer()? != 0)
 }
 
-/// Whether a prompt starts with BOS, as it does by default with SentencePiece.
+/// Whether a prompt starts with BOS, as it does by default with Llama's two tokenizers.
 pub(crate) fn adds_bos(header: &Header) -> bool {
-    switch(header, "add_bos_token").unwrap_or(header.text("tokenizer.ggml.model") == Some("llama"))
+    let is_llama = header.text("tokenizer.ggml.model") == Some("llama")
+        || header.text("tokenizer.ggml.pre") == Some("llama-bpe");
+    switch(header, "add_bos_token").unwrap_or(is_llama)
 }
 
 pub(crate) fn config(header: &Header) -> Value {

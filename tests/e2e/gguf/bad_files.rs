@@ -43,6 +43,10 @@ fn each_fault_is_named_with_the_file_and_a_remedy() {
         sandbox.save("bad.gguf", &bytes);
         sandbox.coli(["info", "bad.gguf"]).fails_with(&[&["bad.gguf"], phrases].concat());
     }
+    // This file has no tokenizer either, which is the lesser fault.
+    sandbox.save("bad.gguf", &with_key("general.architecture", "gpt-oss"));
+    sandbox.coli(["run", "bad.gguf", "hi"]).fails_with(&["\"gpt-oss\" is not supported"]);
+    sandbox.coli(["serve", "bad.gguf", "--port", "0"]).fails_with(&["is not supported"]);
     sandbox.coli(["info", "absent.gguf"]).fails_with(&["there is no file", "coli list"]);
 }
 

@@ -191,3 +191,50 @@ fn a_table_on_disk_and_a_small_tensor_may_be_quantised() {
     });
     assert!(plain == quantised);
 }
+
+/// Older files have `kv_b_proj` as the publisher does.
+#[test]
+fn mla_may_have_its_up_projections_in_one_tensor() {
+    let (mut file, whole) =
+        (load("gguf/glm-5.2.gguf"), Checkpoint::open(&fixture("glm-5.2")).unwrap());
+    file.tensors.retain(|tensor| !tensor.name.contains("_k_b.") && !tensor.name.contains("_v_b."));
+    for layer in 0..6 {
+        let name = format!("model.layers.{layer}.self_attn.kv_b_proj.weight");
+        let bytes = whole.read(whole.require(&name).unwrap().extent).unwrap();
+        let name = format!("blk.{layer}.attn_kv_b.weight");
+        file.tensors.push(Tensor { name, shape: vec![4 * (32 + 64), 32], type_id: 30, bytes });
+    }
+    assert_matches(&file, "glm-5.2");
+}
+
+#[test]
+fn each_nvfp4_expert_has_a_scale_of_its_own() {
+    const E2M1: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
+    let (name, shape) = ("blk.0.ffn_down_exps.weight", [8, 96, 64]);
+    let scales: Vec<_> = (1..=8).map(|expert| expert as f32 / 64.0).collect();
+    let codes: Vec<_> = (0..8 * 96 * 64_usize).map(|at| (at * at % 251 % 16) as u8).collect();
+    let value = |(at, &code): (usize, &u8)| {
+        let sign = if code < 8 { 1.0 } else { -1.0 };
+        sign * E2M1[usize::from(code % 8)] * scales[at / (96 * 64)]
+    };
+    let values: Vec<_> = codes.iter().enumerate().map(value).collect();
+    // A block has four scales, each of which is 1 here, and a byte has columns j and j + 8.
+    let block = |codes: &[u8]| {
+        let pairs = codes.chunks(16).flat_map(|run| (0..8).map(|j| run[j] | run[j + 8] << 4));
+        [0x38; 4].into_iter().chain(pairs).collect::<Vec<_>>()
+    };
+    let bytes = codes.chunks(64).flat_map(block).collect();
+    let quantised = vec![
+        Tensor { name: name.into(), shape: shape.into(), type_id: 40, bytes },
+        Tensor::floats("blk.0.ffn_down_exps.scale", &[8], &scales),
+        Tensor::floats("blk.0.ffn_down_exps.input_scale", &[8], &[9.0; 8]),
+    ];
+    let sandbox = Sandbox::new();
+    let [plain, quantised] = [vec![Tensor::floats(name, &shape, &values)], quantised].map(|own| {
+        let mut file = load("gguf/granitemoe.gguf");
+        file.tensors.retain(|tensor| tensor.name != name);
+        file.tensors.extend(own);
+        sandbox.logits_on(sandbox.save("model.gguf", &file.bytes()), "granitemoe", &["--exact"])
+    });
+    assert!(largest_difference(&plain, &quantised) <= 2e-3);
+}

@@ -4,7 +4,7 @@ use std::fs;
 
 use super::{GRANITE, chatty_granite, load};
 use crate::cluster::harness::Lan;
-use crate::support::{Outcome, Sandbox, fixture};
+use crate::support::{Outcome, Sandbox, bits, fixture};
 
 #[test]
 fn any_part_of_a_split_set_or_its_folder_names_the_model() {
@@ -31,6 +31,21 @@ fn it_chats_as_the_publishers_folder_does_and_needs_no_other_file() {
     let quantised = sandbox.answer("tiny.gguf", &["--quant", "int8"]);
     fs::remove_file(sandbox.path("tiny.gguf")).unwrap();
     assert_eq!(sandbox.answer("out", &[]), quantised);
+}
+
+/// Any 20 bytes after a scale are a block of Q5_0, which is smaller than int8.
+#[test]
+fn a_conversion_keeps_the_blocks_that_it_would_not_shrink() {
+    let (sandbox, mut file) = (Sandbox::new(), load(GRANITE));
+    for tensor in file.tensors.iter_mut().filter(|tensor| tensor.type_id == 30) {
+        let block = |weights: &[u8]| [&[0x00, 0x1c], &weights[..20]].concat();
+        (tensor.type_id, tensor.bytes) = (6, tensor.bytes.chunks(64).flat_map(block).collect());
+    }
+    sandbox.save("q5.gguf", &file.bytes());
+    sandbox.coli("convert --quant int8 --repo q5.gguf --model out".split(' ')).succeeds();
+    let logits = |model, flags| bits(&sandbox.logits_on(model, "granitemoe", flags));
+    let expected = logits("q5.gguf", &[]);
+    assert!(logits("out", &[]) == expected && logits("q5.gguf", &["--quant", "int8"]) == expected);
 }
 
 #[test]

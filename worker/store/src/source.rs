@@ -90,7 +90,7 @@ impl Reader {
         if direct && let Ok(file) = coli_host::open_direct(path).and_then(&mut read) {
             return Ok(file);
         }
-        let file = File::open(path).and_then(read)?;
+        let file = coli_host::open_scattered(path).and_then(read)?;
         if direct && !refuses.0.swap(true, Relaxed) {
             tracing::debug!("{} refuses direct I/O; using the page cache", path.display());
         }

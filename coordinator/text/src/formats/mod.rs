@@ -82,8 +82,12 @@ impl Format {
         let mut end_of_turn = None;
         if let Renderer::Jinja(template) = &mut renderer {
             let probe = Probe { template, vocabulary, syntax };
-            let (markers, instructions) = (probe.plain_role_markers(), probe.call_instructions());
+            let (mut markers, instructions) =
+                (probe.plain_role_markers(), probe.call_instructions());
             end_of_turn = probe.end_of_turn();
+            if folder.model_type() == "deepseek_v4" {
+                markers.extend(deepseek::RESULT_TAGS.map(String::from));
+            }
             template.call_instructions = instructions;
             vocabulary.set_plain_role_markers(&markers)?;
         }
