@@ -10,7 +10,6 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::{Column, Element, PANEL, UNIT, grids};
-use crate::cpu::vectorised;
 
 /// The columns in a block, which are also those of a block of activations.
 pub(crate) const PLANAR_BLOCK: usize = 32;
@@ -146,21 +145,14 @@ impl Planar {
 
     pub(super) fn decode_panel(self, panel: &[u8], columns: &mut [Column]) {
         let layout = self.layout();
-        vectorised(
-            #[inline(always)]
-            || {
-                for (index, columns) in columns.chunks_mut(PLANAR_BLOCK).enumerate() {
-                    let Block { values, scales, mins } = layout.decode_block(panel, index);
-                    for (at, (column, values)) in columns.iter_mut().zip(values).enumerate() {
-                        let span = usize::from(at >= layout.span);
-                        for row in 0..PANEL {
-                            column[row] =
-                                f32::from(values[row]) * scales[span][row] + mins[span][row];
-                        }
-                    }
-                }
-            },
-        );
+        for (index, columns) in columns.chunks_mut(PLANAR_BLOCK).enumerate() {
+            let Block { values, scales, mins } = layout.decode_block(panel, index);
+            for (at, (column, values)) in columns.iter_mut().zip(values).enumerate() {
+                let span = usize::from(at >= layout.span);
+                *column =
+                    from_fn(|row| f32::from(values[row]) * scales[span][row] + mins[span][row]);
+            }
+        }
     }
 }
 
@@ -260,7 +252,7 @@ impl Layout {
     }
 
     /// Decodes a panel's block. This is the reference for what its bytes mean.
-    #[inline(always)]
+    #[inline(never)]
     pub(crate) fn decode_block(&self, panel: &[u8], index: usize) -> Block {
         let (group, block) =
             (&panel[index / self.blocks() * self.group_bytes()..], index % self.blocks());
@@ -292,7 +284,7 @@ impl Layout {
     }
 
     /// Each row's field of this number.
-    #[inline(always)]
+    #[inline(never)]
     fn fields(&self, group: &[u8], field: usize) -> Column {
         if self.scale_bits == 0 {
             return [1.0; PANEL];
@@ -307,7 +299,7 @@ impl Layout {
     }
 
     /// The low and the high nibbles of a unit's codes.
-    #[inline(always)]
+    #[inline(never)]
     fn nibbles(&self, group: &[u8], block: usize, unit: usize) -> [Line; 2] {
         let lines = &group[self.blocks_at() + block * self.block_bytes()..];
         let grid = match self.codes {

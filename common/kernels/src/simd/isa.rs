@@ -19,7 +19,7 @@ pub(super) enum Dot {
 /// # Safety
 /// Every function needs a CPU with the set's features, and a pointer must be valid for one item
 /// for each lane. To be fast, the caller must be inlined into [`Isa::enter`].
-pub(super) trait Isa: 'static {
+pub(super) trait Isa: Copy + 'static {
     type Vector: Copy;
     const LANES: usize = size_of::<Self::Vector>() / 4;
     const DOT: Dot;
@@ -31,7 +31,9 @@ pub(super) trait Isa: 'static {
     unsafe fn prefetch(_at: *const u8) {}
 
     unsafe fn splat(word: u32) -> Self::Vector;
-    unsafe fn from_lanes(word: impl Fn(usize) -> u32) -> Self::Vector;
+    /// Loads each lane from `table`, by an index that lies four bytes after the last lane's. Plain
+    /// loads beat gather instructions for this.
+    unsafe fn gather(table: *const u32, indices: *const impl Into<usize>) -> Self::Vector;
     /// Loads a signed byte into each lane.
     unsafe fn bytes(at: *const u8) -> Self::Vector;
     /// Loads an element into each lane, as an f32.
@@ -68,6 +70,20 @@ pub(super) trait Isa: 'static {
     unsafe fn mul(a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// `a * b + c`, rounded once.
     unsafe fn fma(a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+}
+
+/// One lane of [`Isa::gather`]. Volatile loads stay in order, so no index waits in a register.
+///
+/// # Safety
+/// The lane's index must be readable, and its entry too.
+#[inline(always)]
+pub(super) unsafe fn entry(
+    table: *const u32,
+    indices: *const impl Into<usize>,
+    lane: usize,
+) -> u32 {
+    // SAFETY: the caller's promise is passed on.
+    unsafe { table.add(indices.byte_add(4 * lane).read_volatile().into()).read_volatile() }
 }
 
 /// Defines functions of [`Isa`] whose bodies are intrinsics.

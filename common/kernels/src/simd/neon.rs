@@ -3,7 +3,7 @@
 use std::arch::aarch64::*;
 use std::arch::asm;
 
-use super::isa::{Dot, Isa, operations};
+use super::isa::{Dot, Isa, entry, operations};
 use super::{KernelSet, Lanes, Panels, Tile, Tiling, float, int8};
 use crate::format::Element;
 
@@ -18,6 +18,7 @@ const TILING: Tiling = Tiling {
 };
 
 /// Only [`detect`] makes one, so holding it proves that the CPU has the features.
+#[derive(Clone, Copy)]
 struct Neon;
 
 pub(super) fn detect() -> Option<&'static dyn KernelSet> {
@@ -97,9 +98,11 @@ impl Isa for Neon {
 
     operations! {
         fn splat(word: u32) -> Vector { vdupq_n_u32(word) }
-        fn from_lanes(word: impl Fn(usize) -> u32) -> Vector {
-            let lanes = vsetq_lane_u32::<1>(word(1), vdupq_n_u32(word(0)));
-            vsetq_lane_u32::<3>(word(3), vsetq_lane_u32::<2>(word(2), lanes))
+        fn gather(table: *const u32, indices: *const impl Into<usize>) -> Vector {
+            let lanes = vdupq_n_u32(entry(table, indices, 0));
+            let lanes = vsetq_lane_u32::<1>(entry(table, indices, 1), lanes);
+            let lanes = vsetq_lane_u32::<2>(entry(table, indices, 2), lanes);
+            vsetq_lane_u32::<3>(entry(table, indices, 3), lanes)
         }
         fn bytes(at: *const u8) -> Vector { vreinterpretq_u32_s32(vmovl_s16(four_bytes(at))) }
         fn floats(element: Element, at: *const u8) -> Vector {

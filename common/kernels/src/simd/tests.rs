@@ -6,7 +6,7 @@ use rand_chacha::ChaCha8Rng;
 
 use super::{Kernel, Lanes, MAX_STREAMS};
 use crate::format::encoding::tests::{StoredMatrix, encoded, encodings, floats};
-use crate::format::{Element, PANEL};
+use crate::format::{BlockScale, Element, Encoding, Format, PANEL};
 use crate::matrix::tests::{assert_near_f64, bits, matmul};
 use crate::{Activations, Precision, Rows, ThreadPool};
 
@@ -68,6 +68,21 @@ fn every_kernel_gives_the_scalar_bits_in_shorter_blocks_and_long_batches() {
                 );
             }
         }
+    }
+}
+
+/// One way of widening FP8 scales the inputs up, and must notice when that overflows.
+#[test]
+fn fp8_weights_keep_their_bits_with_huge_and_tiny_inputs() {
+    let mut rng = ChaCha8Rng::seed_from_u64(7);
+    let stored = StoredMatrix::random(&mut rng, Encoding::Fp8(BlockScale::F32), 70, 200, None);
+    let panels = stored.panels();
+    for (tokens, size) in [(1, 6e4), (1, 7e4), (2, -1e20), (2, 1e-30), (1, 1e-42)] {
+        let mut input = Rows::from_values(200, floats(&mut rng, tokens * 200));
+        input[tokens - 1][130..140].fill(size);
+        let rounded = Activations::new(&ThreadPool::new(1), &input, Format::Fp8.input_form(true));
+        let run = |kernel| bits(matmul(kernel, stored.view(&panels), &rounded, 0..tokens).values());
+        assert!(Kernel::testable().into_iter().all(|kernel| run(kernel) == run(Kernel::SCALAR)));
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{FP8_BITS, widen_fp8};
+use super::{fp8, widen_fp8};
 use crate::format::{Element, PANEL};
 use crate::simd::{Lanes, Tile};
 
@@ -110,7 +110,7 @@ unsafe fn tile<const E: u8, const T: usize, const G: usize>(
         }
         let mut done = 0;
         if E == FP8 && T <= 2 && lanes.depth_stride == PANEL {
-            done = add_fp8_lines(lanes, at, inputs, &mut sums);
+            done = fp8::add_lines(lanes, at, inputs, &mut sums);
             at = at.wrapping_add(done * PANEL);
         }
         for step in done..lanes.depth {
@@ -130,62 +130,4 @@ unsafe fn tile<const E: u8, const T: usize, const G: usize>(
             outputs[t].write_unaligned(sums[t]);
         }
     }
-}
-
-/// Adds all whole cache lines of FP8 steps, and returns how many steps that was. With few tokens
-/// widening is the limit, and it is cheaper for the even and the odd lanes of two steps at once.
-///
-/// # Safety
-/// `lanes.depth` adjacent steps must be readable at each input, and from `at` in `G` groups.
-#[inline]
-#[target_feature(enable = "avx2,fma,f16c")]
-unsafe fn add_fp8_lines<const T: usize, const G: usize>(
-    lanes: &Lanes,
-    at: *const u8,
-    inputs: [*const f32; T],
-    sums: &mut [[[__m256; 2]; G]; T],
-) -> usize {
-    const LINE_STEPS: usize = 64 / PANEL;
-    let regroup =
-        |a, b| [_mm256_permute2f128_ps::<0x20>(a, b), _mm256_permute2f128_ps::<0x31>(a, b)];
-    let evens_first =
-        |sums| _mm256_permutevar8x32_ps(sums, _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7));
-    for sums in sums.as_flattened_mut() {
-        *sums = regroup(evens_first(sums[0]), evens_first(sums[1]));
-    }
-    let lines = lanes.depth / LINE_STEPS;
-    for first in (0..lines).map(|line| line * LINE_STEPS) {
-        for g in 0..G {
-            let group = at.wrapping_add(g * lanes.group_stride);
-            _mm_prefetch::<_MM_HINT_T0>(
-                group.wrapping_add(first * PANEL).wrapping_add(lanes.prefetch).cast(),
-            );
-            for step in [first, first + 2] {
-                // SAFETY: this step and the next are below `lanes.depth`.
-                unsafe {
-                    let bytes = _mm256_loadu_si256(group.add(step * PANEL).cast());
-                    let even = _mm256_maddubs_epi16(_mm256_set1_epi16(1 << 7), bytes);
-                    for (parity, shifted) in
-                        [even, _mm256_srai_epi16::<1>(bytes)].into_iter().enumerate()
-                    {
-                        let halves = _mm256_and_si256(shifted, _mm256_set1_epi16(FP8_BITS));
-                        // Reading the upper half from memory measures faster than extracting it.
-                        let upper = (&raw const halves).cast::<__m128i>().add(1).read_volatile();
-                        let now = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
-                        let next = _mm256_cvtph_ps(upper);
-                        for (sums, input) in sums.iter_mut().zip(inputs) {
-                            let sum = &mut sums[g][parity];
-                            *sum = _mm256_fmadd_ps(_mm256_set1_ps(*input.add(step)), now, *sum);
-                            *sum =
-                                _mm256_fmadd_ps(_mm256_set1_ps(*input.add(step + 1)), next, *sum);
-                        }
-                    }
-                }
-            }
-        }
-    }
-    for sums in sums.as_flattened_mut() {
-        *sums = regroup(_mm256_unpacklo_ps(sums[0], sums[1]), _mm256_unpackhi_ps(sums[0], sums[1]));
-    }
-    lines * LINE_STEPS
 }

@@ -1,6 +1,7 @@
 //! The kernel set for x86-64 with AVX2, FMA and F16C. A panel is two vectors wide.
 
 mod float;
+mod fp8;
 mod vector;
 
 use std::arch::x86_64::*;

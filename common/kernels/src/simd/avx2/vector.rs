@@ -6,16 +6,17 @@ use std::marker::PhantomData;
 
 use super::FP8_BITS;
 use crate::format::Element;
-use crate::simd::isa::{Dot, Isa, operations};
+use crate::simd::isa::{Dot, Isa, entry, operations};
 
 /// The parts of [`Isa`] with these names.
-pub(in crate::simd) trait DotProduct: 'static {
+pub(in crate::simd) trait DotProduct: Copy + 'static {
     const DOT: Dot;
     unsafe fn enter(work: impl FnOnce());
     unsafe fn dot(sum: __m256i, codes: __m256i, input: __m256i) -> __m256i;
 }
 
 /// AVX2's own dot product.
+#[derive(Clone, Copy)]
 pub(super) struct Pairs;
 
 impl DotProduct for Pairs {
@@ -37,12 +38,13 @@ impl DotProduct for Pairs {
 /// out of registers.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn pinned(mut value: __m256i) -> __m256i {
+pub(super) fn pinned(mut value: __m256i) -> __m256i {
     // SAFETY: the assembly is empty.
     unsafe { asm!("/* {0} */", inout(ymm_reg) value, options(nomem, nostack, preserves_flags)) };
     value
 }
 
+#[derive(Clone, Copy)]
 pub(in crate::simd) struct Ymm<D>(PhantomData<D>);
 
 impl<D: DotProduct> Isa for Ymm<D> {
@@ -53,11 +55,15 @@ impl<D: DotProduct> Isa for Ymm<D> {
         fn enter(work: impl FnOnce()) { D::enter(work) }
         fn prefetch(at: *const u8) { _mm_prefetch::<_MM_HINT_T0>(at.cast()) }
         fn splat(word: u32) -> __m256i { _mm256_set1_epi32(word as i32) }
-        fn from_lanes(word: impl Fn(usize) -> u32) -> __m256i {
-            _mm256_setr_epi32(
-                word(0) as i32, word(1) as i32, word(2) as i32, word(3) as i32,
-                word(4) as i32, word(5) as i32, word(6) as i32, word(7) as i32,
-            )
+        fn gather(table: *const u32, indices: *const impl Into<usize>) -> __m256i {
+            let mut halves = [_mm_setzero_si128(); 2];
+            for (lane, half) in [0, 4].into_iter().zip(&mut halves) {
+                *half = _mm_cvtsi32_si128(entry(table, indices, lane) as i32);
+                *half = _mm_insert_epi32::<1>(*half, entry(table, indices, lane + 1) as i32);
+                *half = _mm_insert_epi32::<2>(*half, entry(table, indices, lane + 2) as i32);
+                *half = _mm_insert_epi32::<3>(*half, entry(table, indices, lane + 3) as i32);
+            }
+            _mm256_set_m128i(halves[1], halves[0])
         }
         fn bytes(at: *const u8) -> __m256i { _mm256_cvtepi8_epi32(_mm_loadl_epi64(at.cast())) }
         fn floats(element: Element, at: *const u8) -> __m256i {

@@ -1,7 +1,7 @@
 //! The arithmetic of one block, which many formats share, and the activations as it reads them.
 
 use crate::format::{BLOCK_HEADER, Values};
-use crate::simd::isa::Dot;
+use crate::simd::isa::{Dot, Isa};
 
 /// How a block's dot products join a row's sum; `scalar.rs` defines each.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -74,6 +74,11 @@ impl Shape {
         matches!(self.fold, Fold::PlanarWithMin)
     }
 
+    /// Whether an instruction set multiplies the codes as signed bytes.
+    pub const fn is_signed(self, dot: Dot) -> bool {
+        matches!(dot, Dot::Signed) || self.run == 1
+    }
+
     /// Whether codes are their values plus an offset, which each run's first sum takes out again.
     pub const fn has_offset(self) -> bool {
         !self.has_min() && self.run > 1
@@ -105,14 +110,14 @@ impl Shape {
 pub(super) struct Raised {
     /// What each code exceeds its value by.
     pub offset: i32,
-    /// What to multiply for each stored code, unless it is the stored code itself.
-    pub table: Option<[i8; 16]>,
+    /// What to multiply for each stored code, if values come from a table.
+    pub table: [i8; 16],
 }
 
 impl Raised {
     pub const fn new(values: Values, signed: bool) -> Self {
         let mut table = match values {
-            Values::Offset(offset) => return Self { offset: offset as i32, table: None },
+            Values::Offset(offset) => return Self { offset: offset as i32, table: [0; 16] },
             Values::Table(table) => table,
         };
         let (offset, mut code) = (if signed { 0 } else { reach(values, 4) as i32 }, 0);
@@ -120,7 +125,7 @@ impl Raised {
             table[code] = (table[code] as i32 + offset) as i8;
             code += 1;
         }
-        Self { offset, table: Some(table) }
+        Self { offset, table }
     }
 }
 
@@ -145,9 +150,31 @@ pub(super) const fn reach(values: Values, bits: usize) -> usize {
     }
 }
 
-/// Writes the records of one token's activations.
+/// Writes the records of every token's activations, for codes that exceed their values by `offset`.
+///
+/// # Safety
+/// The CPU must have `I`'s features.
+pub(super) unsafe fn write_records<I: Isa, S: Shaped>(
+    offset: i32,
+    inputs: &[&[u32]],
+    records: &mut [u32],
+) {
+    let tokens = records.chunks_exact_mut(records.len() / inputs.len());
+    // SAFETY: the caller's promise is passed on.
+    unsafe {
+        I::enter(
+            #[inline(always)]
+            move || {
+                for (input, records) in inputs.iter().zip(tokens) {
+                    write_token::<S>(I::DOT, offset, input, records);
+                }
+            },
+        );
+    }
+}
+
 #[inline(always)]
-pub(super) fn write_records<S: Shaped>(dot: Dot, offset: i32, input: &[u32], records: &mut [u32]) {
+fn write_token<S: Shaped>(dot: Dot, offset: i32, input: &[u32], records: &mut [u32]) {
     let shape = S::SHAPE;
     let blocks = input.chunks_exact(BLOCK_HEADER + shape.words);
     for (block, record) in blocks.zip(records.chunks_exact_mut(shape.record_words())) {

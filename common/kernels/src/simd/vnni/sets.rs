@@ -7,6 +7,7 @@ use crate::simd::isa::{Dot, Isa, operations};
 use crate::simd::{KernelSet, Lanes, Panels, Tile, Tiling, float, int8};
 
 /// Only [`detect_avx_vnni`] makes one, so holding it proves that the CPU has the features.
+#[derive(Clone, Copy)]
 struct AvxVnni;
 
 pub(in crate::simd) fn detect_avx_vnni() -> Option<&'static dyn KernelSet> {
@@ -45,6 +46,7 @@ impl DotProduct for AvxVnni {
 }
 
 /// Only [`detect_avx512`] makes one, so holding it proves that the CPU has the features.
+#[derive(Clone, Copy)]
 struct Avx512;
 
 pub(in crate::simd) fn detect_avx512() -> Option<&'static dyn KernelSet> {
@@ -80,9 +82,9 @@ impl Isa for Avx512 {
         fn enter(work: impl FnOnce()) { with_avx512(work) }
         fn prefetch(at: *const u8) { _mm_prefetch::<_MM_HINT_T0>(at.cast()) }
         fn splat(word: u32) -> __m512i { _mm512_set1_epi32(word as i32) }
-        fn from_lanes(word: impl Fn(usize) -> u32) -> __m512i {
-            let low = Ymm::<AvxVnni>::from_lanes(&word);
-            let high = Ymm::<AvxVnni>::from_lanes(#[inline(always)] |lane| word(8 + lane));
+        fn gather(table: *const u32, indices: *const impl Into<usize>) -> __m512i {
+            let low = Ymm::<AvxVnni>::gather(table, indices);
+            let high = Ymm::<AvxVnni>::gather(table, indices.byte_add(32));
             _mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high)
         }
         fn bytes(at: *const u8) -> __m512i { _mm512_cvtepi8_epi32(_mm_loadu_si128(at.cast())) }

@@ -1,0 +1,78 @@
+//! The kernel for a few tokens, which wait for memory: it multiplies each block as it decodes it,
+//! from two distant panels by turns.
+
+use std::array::from_fn;
+use std::mem::MaybeUninit;
+
+use super::bands::{Band, Records, STREAMS};
+use super::decoder::Decoder;
+use super::fold::add_block;
+use crate::format::{LINE_BYTES, PANEL};
+use crate::simd::Panels;
+use crate::simd::isa::Isa;
+
+/// This is far enough to hide the latency of memory, and near enough to stay in the L1 cache.
+pub(in crate::simd) const PREFETCH_BYTES: usize = 768;
+
+/// Adds a band's products to the sums of `T` tokens, each of which has room for every stream.
+///
+/// # Safety
+/// As for [`super::matmul`], with a decoder and records that suit the weights.
+pub(super) unsafe fn stream<I: Isa, D: Decoder<I>, const G: usize, const T: usize>(
+    weights: &Panels,
+    band: Band,
+    records: Records,
+    sums: *mut [I::Vector; G],
+) {
+    let (start, blocks) = (D::new(weights, 0), weights.blocks());
+    let pace = weights.panel_bytes / blocks;
+    // SAFETY: the panels and the records have this many blocks. A prefetch may point anywhere.
+    unsafe {
+        I::enter(
+            #[inline(always)]
+            move || {
+                let mut decoder = start;
+                // A turn takes `G` vectors, which are one panel or both.
+                let turn_panels = G * I::LANES / PANEL;
+                let turns = &band.panels[..band.present.next_multiple_of(turn_panels)];
+                let mut staged = [[[const { MaybeUninit::uninit() }; 4]; G]; STREAMS];
+                let place = |panels: &[*const u8], g: usize| {
+                    (panels[g * I::LANES / PANEL], g * I::LANES % PANEL)
+                };
+                for (panels, staged) in turns.chunks_exact(turn_panels).zip(&mut staged) {
+                    for (g, staged) in staged.iter_mut().enumerate() {
+                        let (panel, lane) = place(panels, g);
+                        decoder.stage(panel, lane, staged);
+                    }
+                }
+                for block in 0..blocks {
+                    let (records, mut next) = (records.of::<D, T>(0, block), decoder);
+                    next.advance();
+                    for (turn, panels) in turns.chunks_exact(turn_panels).enumerate() {
+                        for panel in panels {
+                            let ahead = panel.wrapping_add(block * pace + PREFETCH_BYTES);
+                            for line in 0..D::LINES {
+                                I::prefetch(ahead.wrapping_add(line * LINE_BYTES));
+                            }
+                        }
+                        let staged = &mut staged[turn % STREAMS];
+                        let mut parts = [decoder.block(panels[0], 0, &staged[0]); G];
+                        for g in 1..G {
+                            let (panel, lane) = place(panels, g);
+                            parts[g] = decoder.block(panel, lane, &staged[g]);
+                        }
+                        let sums = from_fn(|t| sums.add(t * STREAMS / turn_panels + turn));
+                        add_block::<I, D, G, T>(&parts, records, sums);
+                        if block + 1 < blocks {
+                            for (g, staged) in staged.iter_mut().enumerate() {
+                                let (panel, lane) = place(panels, g);
+                                next.stage(panel, lane, staged);
+                            }
+                        }
+                    }
+                    decoder = next;
+                }
+            },
+        );
+    }
+}
