@@ -21,10 +21,19 @@ fn cpu(args: &Args, findings: &mut Findings) {
     let Some(kernel) = findings.unless_failed("cpu", Kernel::from_env()) else { return };
     let (name, cores) = (kernel.name(), coli_host::default_threads());
     let threads = args.resources.threads().unwrap_or(cores);
-    let kernels = Kernel::supported();
-    let fastest = kernels.last().map_or(name, |kernel| kernel.name());
-    let summary = format!("{threads} threads, {name} kernels");
-    if kernels.len() == 1 {
+    let (trials, fastest) = (Kernel::trials(), Kernel::fastest().name());
+    let timed = trials.iter().filter_map(|trial| {
+        Some(format!("{} {} µs", trial.kernel.name(), trial.time?.as_micros()))
+    });
+    let summary = match timed.collect::<Vec<_>>().join(", ") {
+        times if times.is_empty() => format!("{threads} threads, {name} kernels"),
+        times => format!("{threads} threads, {name} kernels (a sample took: {times})"),
+    };
+    if let Some(wrong) = trials.iter().find(|trial| !trial.agrees) {
+        let wrong = wrong.kernel.name();
+        let fault = "kernels give wrong results on this CPU and are not used; please report it";
+        findings.warning("cpu", format!("{summary}; the {wrong} {fault}"));
+    } else if trials.is_empty() {
         let advice = "without AVX2 or NEON dot products it is several times slower; in a virtual \
                       machine, pass the host's CPU through";
         findings.warning("cpu", format!("{summary}: {advice}"));
