@@ -5,7 +5,7 @@ use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use coli_engine::scheduler::Rejected;
 use coli_store::Unavailable;
-use coli_text::TooLong;
+use coli_text::{TooLong, Unenforceable};
 use serde_json::{Value, json};
 
 const RETRY_AFTER_SECONDS: u16 = 5;
@@ -101,6 +101,9 @@ impl From<anyhow::Error> for ApiError {
         }
         if error.is::<TooLong>() {
             return Self::too_long(error);
+        }
+        if error.is::<Unenforceable>() {
+            return Self::invalid(error);
         }
         tracing::error!("a request failed: {error:#}");
         match error.downcast_ref::<Unavailable>() {

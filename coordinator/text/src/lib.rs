@@ -33,7 +33,7 @@ use sampling::{Params, TokenMask};
 use syntax::Channel;
 use vocabulary::Vocabulary;
 
-pub use constraint::Constraint;
+pub use constraint::{Constraint, Unenforceable};
 pub use conversation::{
     Conversation, ConversationDraft, Effort, Message, ResponseFormat, Role, Tool, ToolCall,
     ToolChoice,

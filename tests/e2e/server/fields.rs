@@ -198,3 +198,13 @@ fn an_extreme_schema_is_enforced_or_refused_and_the_server_goes_on() {
     }
     server.ask(CHAT, &saying("Hi"));
 }
+
+#[test]
+fn a_format_that_comes_to_a_dead_end_is_the_requests_fault() {
+    let sandbox = Sandbox::new();
+    let server = Server::start(&sandbox, &[]);
+    // The tiny vocabulary has no token for the snowman's bytes.
+    let body = json!({ "prompt": "Hi", "guided_regex": "ab☃" });
+    let refusal = server.post(COMPLETIONS).json(&body).answers(400);
+    assert!(refusal["error"]["message"].as_str().unwrap().contains("cannot hold"), "{refusal}");
+}

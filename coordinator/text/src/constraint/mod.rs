@@ -5,6 +5,7 @@ mod gbnf;
 mod reply_grammar;
 mod size;
 
+use std::fmt;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -116,8 +117,25 @@ impl Constraint {
     }
 }
 
+/// A format that compiled has come to a dead end, or grown too costly, in the middle of a reply.
+#[derive(Debug)]
+pub struct Unenforceable(String);
+
+impl fmt::Display for Unenforceable {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(
+            out,
+            "cannot hold the reply to its format ({}); simplify it, and leave out values that the \
+             model's tokens or its syntax for calls cannot spell",
+            self.0
+        )
+    }
+}
+
+impl std::error::Error for Unenforceable {}
+
 fn gave_up(error: anyhow::Error) -> anyhow::Error {
-    anyhow!("cannot hold the reply to its format: {}", cause(&error))
+    Unenforceable(cause(&error)).into()
 }
 
 /// One line of llguidance's error. The others quote a grammar that the client may never have seen.
