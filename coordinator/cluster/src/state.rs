@@ -71,7 +71,7 @@ pub struct Peer {
     pub hits: u64,
     /// Messages heard on the control link.
     pub heard: u64,
-    /// Its round trip when storage was last placed.
+    /// The worker's round trip when the shares were last decided.
     pub placed_round_trip: f64,
     pub disk_limit: f64,
     pub compute_limit: f64,

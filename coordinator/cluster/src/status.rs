@@ -50,7 +50,7 @@ pub enum WorkerState {
     Joined,
     Fetching,
     Ready,
-    /// Not answering heartbeats.
+    /// The worker is connected, but does not answer heartbeats.
     Silent,
     Leaving,
     Absent,

@@ -40,7 +40,7 @@ impl Files for Staged {
 }
 
 struct Wanted<'a> {
-    /// Its number among the source's files.
+    /// The shard's number among the source's files.
     file: usize,
     name: &'a str,
     len: u64,

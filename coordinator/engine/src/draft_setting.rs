@@ -10,7 +10,7 @@ const MAX_FIXED_DEPTH: usize = 16;
 pub enum Draft {
     /// Always up to this many.
     Depth(usize),
-    /// As many as are expected to be fastest.
+    /// Each step drafts the number of tokens that is expected to be fastest.
     Auto,
 }
 

@@ -77,7 +77,7 @@ pub struct Ram {
     pub per_context_token: u64,
 }
 
-/// Bytes of disk.
+/// The bytes that a model takes on disk.
 #[derive(Debug, Serialize)]
 pub struct Disk {
     pub model: u64,
@@ -97,7 +97,7 @@ pub struct Forecast {
     pub prefill_tok_s: Range,
     /// The expected time of one decoded token.
     pub seconds: Split,
-    /// The largest of `seconds`.
+    /// The name of the part of `seconds` that takes longest.
     pub bottleneck: &'static str,
 }
 

@@ -9,7 +9,7 @@ const COST_PER_VALUE: usize = 192;
 /// The fields that are needed only until the prompt is tokenized.
 const PROMPT_KEYS: [&[u8]; 3] = [b"\"messages\"", b"\"system\"", b"\"prompt\""];
 
-/// Estimates in bytes.
+/// The bytes that each part of a request is expected to allocate.
 #[derive(Debug, Default, PartialEq)]
 pub struct Census {
     pub prompt: usize,

@@ -128,7 +128,7 @@ impl Disk {
         Ok(coli_host::free_space(&self.root)?.min(1 << 60))
     }
 
-    /// Those records, oldest first.
+    /// The records of other models, with the oldest first.
     fn others(&self) -> Result<Vec<Evictable>> {
         let mut others = Vec::new();
         for record in RecordFolder::of_all_models(&self.root)? {

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 pub(crate) struct Call {
     pub name: String,
-    /// JSON text.
+    /// The arguments, as the text of a JSON object.
     pub arguments: String,
 }
 

@@ -142,7 +142,7 @@ impl Batch {
 pub struct Policy {
     limits: Limits,
     queue: VecDeque<Request>,
-    /// Oldest first.
+    /// The admitted jobs, with the oldest first.
     running: Vec<Request>,
     decode: Option<Batch>,
     prefill: Option<Batch>,
