@@ -83,3 +83,15 @@ def glm_attention(setup: Setup) -> Iterator[Figure]:
     )
     detail = f"G multiply-adds/s: {rounds.describe()}"
     yield Figure("share of the f32 peak", rounds.ratio("attention", "peak"), 0.5, detail=detail)
+
+
+@benchmark
+def scaling(setup: Setup) -> Iterator[Figure]:
+    """A simulation of one period of each shape's layers at depth 4,096."""
+    for name, experts in ("glm-5.2", 16), ("kimi-k3", 16), ("qwen3.6", 32):
+        shape = ("--shape", name, "--shape-experts", experts)
+        for result in setup.result("bench", "scaling", *shape)["results"]:
+            what = f"{name}: simulated efficiency of {result['phase']} on {result['cores']} cores"
+            target = 0.85 if result["cores"] == 32 else 0.6
+            yield Figure(what, result["efficiency"], target, detail=f"work {result['work']:.2f}×")
+        shutil.rmtree(setup.scratch / "state")

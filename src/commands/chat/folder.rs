@@ -92,10 +92,6 @@ impl ChatFolder {
                 // The next server may want another key, and so another run.
                 self.write(&transcript)?;
             }
-            let is_stem = |key: &&str| Path::new(key).file_name() == Some(key.as_ref());
-            if let Some(key) = transcript.release_key.as_deref().filter(is_stem) {
-                scheduler::forget_unlabelled(&self.state_dir, key)?;
-            }
             self.remove_from_release_history(&transcript)?;
         }
         remove(&self.file(name, "json"))?;

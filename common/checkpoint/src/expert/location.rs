@@ -170,3 +170,42 @@ impl ExpertLayer {
         Ok(record)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use coli_kernels::Activation;
+    use coli_testkit::checkpoints::{Tensor, safetensors};
+
+    use super::*;
+
+    #[test]
+    fn an_expert_that_is_repacked_in_many_pieces_keeps_every_weight() {
+        let (width, inner, folder) = (700, 330, tempfile::tempdir().unwrap());
+        let tensor = |name, shape: [usize; 3]| {
+            let values = (0..shape.iter().product()).map(|index: usize| index as f32);
+            Tensor::new(name, "F32", &shape, values.flat_map(f32::to_le_bytes).collect())
+        };
+        let tensors = [tensor("gate_up", [1, 2 * inner, width]), tensor("down", [1, width, inner])];
+        std::fs::write(folder.path().join("model.safetensors"), safetensors(&tensors)).unwrap();
+        let config = r#"{"model_type": "test", "num_hidden_layers": 1}"#;
+        std::fs::write(folder.path().join(crate::CONFIG_FILE), config).unwrap();
+        let names = ExpertNames::Stacked {
+            gate_up: "gate_up".into(),
+            down: "down".into(),
+            interleaved: true,
+        };
+        let (activation, encodings) = (Activation::Silu, [Encoding::F32; 3]);
+        let layer = ExpertLayer { layer: 0, count: 1, width, inner, activation, names, encodings };
+
+        let record = layer.read(&Checkpoint::open(folder.path()).unwrap(), 0).unwrap();
+        let expert = layer.view(&record);
+        for (matrix, first, step) in [(expert.gate, 0, 2), (expert.up, 1, 2), (expert.down, 0, 1)] {
+            let mut values = vec![0.0; matrix.cols()];
+            for row in 0..matrix.rows() {
+                matrix.read_row(row, &mut values);
+                let start = (first + row * step) * values.len();
+                assert!(values.iter().zip(start..).all(|(&value, index)| value == index as f32));
+            }
+        }
+    }
+}

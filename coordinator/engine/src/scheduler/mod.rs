@@ -32,7 +32,7 @@ use reporter::Reporter;
 use runner::Runner;
 use task::Task;
 
-pub use cache::{Spill, forget, forget_unlabelled};
+pub use cache::{Spill, forget};
 pub use channel::{Canceller, Generation, MAX_UNREAD_BYTES};
 pub use job::{Caching, Event, Finish, Job, Rejected, Turn};
 pub use status::{CacheUse, Running, Status, Totals};

@@ -130,11 +130,6 @@ pub fn delete_outdated(state_dir: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Deletes a folder of release 0.1.0, whose files name no conversation.
-pub fn forget_unlabelled(state_dir: &Path, _key: &str) -> Result<()> {
-    delete_outdated(state_dir)
-}
-
 fn model_folders(state_dir: &Path) -> Result<Vec<PathBuf>> {
     Ok(list(&state_dir.join(ROOT))?.into_iter().filter(|path| path.is_dir()).collect())
 }

@@ -20,7 +20,7 @@ use index::{Cached, Index};
 use prefix::Prefix;
 
 pub use disk::{Loaded, Spill};
-pub use folder::{forget, forget_unlabelled};
+pub use folder::forget;
 pub use prefix::{Query, Reuse, Tags, hash_label, message_ends};
 
 const MAX_IN_MEMORY: usize = 32;
