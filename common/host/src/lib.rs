@@ -29,8 +29,8 @@ pub use files::{
     write_all_at, write_atomic, write_private,
 };
 pub use memory::{
-    available_memory, peak_rss_bytes, prepare_resident, release_free_memory, rss_bytes,
-    total_memory, tune_allocator,
+    available_memory, peak_rss_bytes, prepare_resident, prepare_scratch, release_free_memory,
+    rss_bytes, total_memory, tune_allocator,
 };
 pub use pages::Pages;
 pub use placement::{bind_thread, place, thread_time};

@@ -1,6 +1,14 @@
 //! How much memory there is, how much this process holds, and where its pages go.
 
+use std::mem::MaybeUninit;
+
 use sysinfo::{MemoryRefreshKind, Pid, ProcessRefreshKind, ProcessesToUpdate, System};
+
+#[cfg(target_os = "linux")]
+const HUGE_PAGE: usize = 2 << 20;
+/// `malloc` maps a block of this size on its own. It allows no higher limit.
+#[cfg(target_os = "linux")]
+const OWN_MAPPING_BYTES: usize = 32 << 20;
 
 /// Bytes that this process could still take without swapping or passing a cgroup limit.
 pub fn available_memory() -> u64 {
@@ -81,7 +89,6 @@ pub fn peak_rss_bytes() -> u64 {
 pub fn prepare_resident(bytes: &mut [u8]) {
     #[cfg(target_os = "linux")]
     {
-        const HUGE_PAGE: usize = 2 << 20;
         const MPOL_LOCAL: libc::c_long = 4;
         let (start, len) = (bytes.as_mut_ptr().cast::<libc::c_void>(), bytes.len());
         if len < HUGE_PAGE {
@@ -99,12 +106,27 @@ pub fn prepare_resident(bytes: &mut [u8]) {
     let _ = bytes;
 }
 
+/// Asks for huge pages for a new vector that is about to be filled whole, if it is large enough to
+/// be a mapping of its own. Its pages are then quick to fault in, and quick for one thread to free.
+pub fn prepare_scratch<T>(room: &mut [MaybeUninit<T>]) {
+    #[cfg(target_os = "linux")]
+    if size_of_val(room) >= OWN_MAPPING_BYTES {
+        let start = room.as_mut_ptr().cast::<u8>();
+        let skip = start.addr().wrapping_neg() % HUGE_PAGE;
+        let len = (size_of_val(room) - skip) / HUGE_PAGE * HUGE_PAGE;
+        // SAFETY: the range lies within `room`, and this advice leaves its contents alone.
+        unsafe { libc::madvise(start.add(skip).cast(), len, libc::MADV_HUGEPAGE) };
+    }
+    #[cfg(not(target_os = "linux"))]
+    let _ = room;
+}
+
 /// Makes `malloc` reuse freed scratch instead of unmapping it and faulting it in again at the
 /// next layer, in few enough arenas that what it keeps stays small. Call it first in `main`.
 pub fn tune_allocator() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     for (setting, value) in [
-        (libc::M_MMAP_THRESHOLD, 32 << 20),
+        (libc::M_MMAP_THRESHOLD, OWN_MAPPING_BYTES as libc::c_int),
         (libc::M_TRIM_THRESHOLD, 64 << 20),
         (libc::M_ARENA_MAX, 4),
     ] {

@@ -26,6 +26,7 @@ pub struct Product<'a, K, T> {
 }
 
 /// How many tokens, and how many of a matrix's rows, one task takes.
+#[derive(Clone, Copy)]
 struct TaskShape {
     tokens: usize,
     rows: usize,
@@ -114,7 +115,16 @@ impl Matrix<'_> {
         let (mut cuts, mut runs) =
             (Vec::with_capacity(products.len()), Vec::with_capacity(products.len()));
         for product in products {
-            let shape = product.matrix.task_shape(product.out.rows(), load, thread_pool.threads());
+            // The heads or experts of a decode step are all cut alike.
+            let size = |one: &Product<K, T>| {
+                (one.matrix.format, one.matrix.cols, one.out.rows(), one.out.cols())
+            };
+            let alike =
+                cuts.last().filter(|last: &&Cut<K, T>| size(&last.product) == size(&product));
+            let shape = alike.map_or_else(
+                || product.matrix.task_shape(product.out.rows(), load, thread_pool.threads()),
+                |last| last.shape,
+            );
             let cut =
                 Cut { token_parts: product.out.rows().div_ceil(shape.tokens), product, shape };
             cut.add_runs(cuts.len(), thread_pool.nodes(), &mut runs);

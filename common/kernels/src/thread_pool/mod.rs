@@ -182,7 +182,9 @@ impl ThreadPool {
         fill: impl Fn(usize, &mut [T]) + Sync,
     ) -> Vec<T> {
         let mut values = Vec::<T>::with_capacity(len);
-        let chunks = values.spare_capacity_mut()[..len].chunks_mut(chunk.max(1));
+        let room = &mut values.spare_capacity_mut()[..len];
+        coli_host::prepare_scratch(room);
+        let chunks = room.chunks_mut(chunk.max(1));
         self.for_each(chunks.enumerate(), |(index, chunk)| {
             chunk.iter_mut().for_each(|value| _ = value.write(T::zeroed()));
             // SAFETY: every value of the chunk has just been written.
