@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use coli_checkpoint::expert::{ExpertLayer, ExpertNames};
 use coli_host::Buffer;
-use coli_kernels::format::{BlockScale, Element, Encoding, Format, PANEL};
+use coli_kernels::format::{BlockScale, Element, Encoding, Format, Ggml, PANEL, Planar};
 use coli_kernels::simd::{Kernel, Lanes, Tile};
 use coli_kernels::{Activation, Activations, Load, Rows, ThreadPool};
 use serde::Serialize;
@@ -155,8 +155,9 @@ pub struct ExpertSpeed {
     pub multiply_adds_s: f64,
 }
 
-pub fn expert_formats() -> [Encoding; 8] {
+pub fn expert_formats() -> [Encoding; 12] {
     let colibri = |group| Encoding::Colibri { bits: 4, group };
+    let gguf = |planar| Encoding::Ggml(Ggml::Planar(planar));
     let (int4, int8) = (Encoding::Packed(Format::INT4), Encoding::Packed(Format::INT8));
     [
         int4,
@@ -167,6 +168,10 @@ pub fn expert_formats() -> [Encoding; 8] {
         int8,
         Encoding::Fp8(BlockScale::F32),
         Encoding::Bf16,
+        gguf(Planar::Q4K),
+        gguf(Planar::Iq4Xs),
+        gguf(Planar::Q2K),
+        gguf(Planar::Iq2Xs),
     ]
 }
 
