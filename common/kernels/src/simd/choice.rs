@@ -138,7 +138,7 @@ impl Sample {
         for input in &inputs {
             std::hint::black_box(self.quantised(kernel, Format::INT4, 6 * PANEL, input));
         }
-        std::hint::black_box(self.floats(kernel, Element::F16, 16, 4, 256));
+        std::hint::black_box(self.floats(kernel, Element::F16, 8, 4, 256));
         start.elapsed()
     }
 
@@ -179,14 +179,16 @@ impl Sample {
         let inputs: Vec<&[f32]> =
             bytemuck::cast_slice(&self.0).chunks(depth).take(tokens).collect();
         let mut out = vec![0.0; tokens * groups * PANEL];
-        kernel.accumulate(&lanes, &inputs, 0, &mut Tile::new(&mut out, groups * PANEL));
+        let tile = &mut Tile::new(&mut out, groups * PANEL);
+        kernel.accumulate(&lanes, &inputs, 0, tile);
+        kernel.add_panels(&lanes, &inputs, tile);
         out
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::super::{KernelSet, Panels, Tiling};
+    use super::super::{FloatProduct, KernelSet, Panels, Tiling};
     use super::*;
 
     /// The scalar set, but for one bit of the products in one format.
@@ -201,15 +203,9 @@ mod tests {
             Kernel::SCALAR.tiling()
         }
 
-        unsafe fn accumulate(
-            &self,
-            lanes: &Lanes,
-            inputs: &[&[f32]],
-            at: usize,
-            out: &mut Tile<f32>,
-        ) {
-            Kernel::SCALAR.accumulate(lanes, inputs, at, out);
-            self.spoil(self.0.element() == Some(lanes.element), out);
+        unsafe fn accumulate(&self, product: FloatProduct, out: &mut Tile<f32>) {
+            Kernel::SCALAR.float_matmul(product, out);
+            self.spoil(self.0.element() == Some(product.lanes.element), out);
         }
 
         unsafe fn matmul_int8(&self, weights: &Panels, inputs: &[&[u32]], mut out: Tile<f32>) {

@@ -29,13 +29,10 @@ use std::fmt;
 
 pub use choice::Trial;
 pub use operands::Lanes;
-use operands::Panels;
+use operands::{FloatProduct, Order, Panels};
 pub use tile::{Tile, TilePart};
 
-use crate::format::{Format, PANEL, PLANAR_BLOCK};
-
-/// The most panels that any kernel set may read side by side.
-pub(crate) const MAX_STREAMS: usize = 8;
+use crate::format::{FP8_GROUP, Format, PANEL, PLANAR_BLOCK};
 
 /// The kernels for one instruction set. An implementation keeps its type private, and hands out a
 /// value only on a CPU that can run it.
@@ -45,17 +42,11 @@ trait KernelSet: Sync {
 
     fn tiling(&self) -> &'static Tiling;
 
-    /// Computes [`Kernel::accumulate`].
+    /// Computes [`Kernel::float_matmul`].
     ///
     /// # Safety
     /// The arguments must have passed that function's checks.
-    unsafe fn accumulate(
-        &self,
-        lanes: &Lanes,
-        inputs: &[&[f32]],
-        start: usize,
-        out: &mut Tile<f32>,
-    );
+    unsafe fn accumulate(&self, product: FloatProduct, out: &mut Tile<f32>);
 
     /// Computes [`Kernel::matmul_int8`].
     ///
@@ -79,7 +70,7 @@ pub(crate) struct Tiling {
     pub integer_streams: usize,
     /// The most tokens that count as such a GEMV.
     pub integer_gemv_tokens: usize,
-    /// How far ahead of its reads a kernel prefetches weights.
+    /// How far ahead of its reads the float kernel prefetches weights.
     pub prefetch_bytes: usize,
 }
 
@@ -129,16 +120,30 @@ impl Kernel {
     /// Adds the matmul of f32 `inputs` and `lanes` to `out`. For each step `k` in order, it sets
     /// `out[t][lane] = fma(inputs[t][start + k], lanes[k][lane], out[t][lane])`.
     pub fn accumulate(self, lanes: &Lanes, inputs: &[&[f32]], start: usize, out: &mut Tile<f32>) {
+        self.float_matmul(FloatProduct { lanes, inputs, start, order: Order::Chain }, out);
+    }
+
+    /// Adds the matmul of f32 `inputs` and float panels to `out`, in runs of 128 columns.
+    pub(crate) fn add_panels(self, panels: &Lanes, inputs: &[&[f32]], out: &mut Tile<f32>) {
+        self.float_matmul(
+            FloatProduct { lanes: panels, inputs, start: 0, order: Order::Runs },
+            out,
+        );
+    }
+
+    fn float_matmul(self, product: FloatProduct, out: &mut Tile<f32>) {
+        let FloatProduct { lanes, inputs, start, order } = product;
         if lanes.depth == 0 || lanes.groups == 0 {
             return;
         }
-        let last = lanes.depth_stride.saturating_mul(lanes.depth - 1);
+        let scales = lanes.depth.div_ceil(FP8_GROUP).saturating_mul(lanes.scale_bytes(order));
+        let last = lanes.depth_stride.saturating_mul(lanes.depth - 1).saturating_add(scales);
         let last = last.saturating_add(lanes.group_stride.saturating_mul(lanes.groups - 1));
         assert!(last.saturating_add(PANEL * lanes.element.bytes()) <= lanes.bytes.len());
         assert!(inputs.iter().all(|input| input.len() >= start.saturating_add(lanes.depth)));
         assert!(out.rows() >= inputs.len() && out.cols() / PANEL >= lanes.groups);
         // SAFETY: the bounds were asserted above.
-        unsafe { self.0.accumulate(lanes, inputs, start, out) }
+        unsafe { self.0.accumulate(product, out) }
     }
 
     /// Sets `out` to the matmul of the quantised panels in `bytes` and `inputs`, which were

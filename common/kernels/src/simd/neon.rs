@@ -4,7 +4,7 @@ use std::arch::aarch64::*;
 use std::arch::asm;
 
 use super::isa::{Dot, Isa, entry, operations};
-use super::{KernelSet, Lanes, Panels, Tile, Tiling, float, int8};
+use super::{FloatProduct, KernelSet, Panels, Tile, Tiling, float, int8};
 use crate::format::Element;
 
 const TILING: Tiling = Tiling {
@@ -34,9 +34,9 @@ impl KernelSet for Neon {
         &TILING
     }
 
-    unsafe fn accumulate(&self, lanes: &Lanes, inputs: &[&[f32]], at: usize, out: &mut Tile<f32>) {
+    unsafe fn accumulate(&self, product: FloatProduct, out: &mut Tile<f32>) {
         // SAFETY: `self` proves the CPU's features, and the caller has checked the bounds.
-        unsafe { float::accumulate::<Self>(lanes, inputs, at, out) }
+        unsafe { float::accumulate::<Self>(product, out) }
     }
 
     unsafe fn matmul_int8(&self, weights: &Panels, inputs: &[&[u32]], out: Tile<f32>) {

@@ -1,6 +1,6 @@
 //! The weights' side of each matmul kernel.
 
-use crate::format::{BLOCK_HEADER, Element, Format};
+use crate::format::{BLOCK_HEADER, Element, FP8_GROUP, FP8_SCALE_BYTES, Format};
 
 /// A strided float matrix of `depth` steps of `groups` × 16 numbers, such as panels of weights or
 /// a page of the KV cache.
@@ -16,6 +16,56 @@ pub struct Lanes<'a> {
     pub group_stride: usize,
     /// The bytes from what is read now to what will be read soon. It is a hint, and may wrap.
     pub prefetch: usize,
+}
+
+/// How a float kernel orders a sum.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Order {
+    /// One chain of fused multiply-adds, from the value that the output has.
+    Chain,
+    /// A chain from zero for each [`Run`], which then joins the output. FP8 has sixteen scales
+    /// before each run, and its chains join by a fused multiply-add with those.
+    Runs,
+}
+
+/// The steps of one chain. One chain for a matmul's whole row would give a GPU too few threads.
+pub(super) struct Run {
+    pub first: usize,
+    pub depth: usize,
+    /// The bytes from a group's start to the run's first step.
+    pub at: usize,
+}
+
+impl Lanes<'_> {
+    /// The bytes that lie before each run's steps.
+    #[inline(always)]
+    pub(super) fn scale_bytes(&self, order: Order) -> usize {
+        if order == Order::Runs && self.element == Element::Fp8 { FP8_SCALE_BYTES } else { 0 }
+    }
+
+    #[inline(always)]
+    pub(super) fn runs(&self, order: Order) -> impl Iterator<Item = Run> + use<> {
+        let (Self { depth, depth_stride, .. }, scale_bytes) = (*self, self.scale_bytes(order));
+        let (count, longest) = match order {
+            Order::Chain => (1, depth),
+            Order::Runs => (depth.div_ceil(FP8_GROUP), FP8_GROUP),
+        };
+        (0..count).map(move |index| {
+            let first = index * longest;
+            let at = first * depth_stride + (index + 1) * scale_bytes;
+            Run { first, depth: longest.min(depth - first), at }
+        })
+    }
+}
+
+/// The arguments of a float kernel, which have passed the checks of `Kernel::float_matmul`.
+#[derive(Clone, Copy)]
+pub(super) struct FloatProduct<'a> {
+    pub lanes: &'a Lanes<'a>,
+    pub inputs: &'a [&'a [f32]],
+    /// The first of each input's values that is used.
+    pub start: usize,
+    pub order: Order,
 }
 
 /// Quantised panels, and how their activations are cut.

@@ -1,9 +1,10 @@
 //! The kernel set that runs anywhere. It defines the bits that every other set must give.
 
-use super::{KernelSet, Lanes, Panels, Tile, Tiling};
+use super::{FloatProduct, KernelSet, Order, Panels, Tile, Tiling};
 use crate::format::{
-    BLOCK_HEADER, Column, Format, Integer, Layout, PANEL, PLANAR_BLOCK, UNIT, UNIT_ORDER,
+    BLOCK_HEADER, Column, Element, Format, Integer, Layout, PANEL, PLANAR_BLOCK, UNIT, UNIT_ORDER,
 };
+use crate::vector::add_products;
 
 /// These kernels keep no sums in registers, so the sizes only decide how tasks are cut.
 const TILING: Tiling = Tiling {
@@ -26,22 +27,37 @@ impl KernelSet for Scalar {
         &TILING
     }
 
-    unsafe fn accumulate(
-        &self,
-        lanes: &Lanes,
-        inputs: &[&[f32]],
-        start: usize,
-        out: &mut Tile<f32>,
-    ) {
-        let mut weights = [0.0; PANEL];
-        for group in 0..lanes.groups {
-            for step in 0..lanes.depth {
-                let at = group * lanes.group_stride + step * lanes.depth_stride;
-                lanes.element.decode(&lanes.bytes[at..], &mut weights);
-                for (token, input) in inputs.iter().enumerate() {
-                    for (sum, weight) in out.row(token)[group * PANEL..].iter_mut().zip(weights) {
-                        *sum = input[start + step].mul_add(weight, *sum);
+    unsafe fn accumulate(&self, product: FloatProduct, out: &mut Tile<f32>) {
+        let FloatProduct { lanes, inputs, start, order } = product;
+        let (mut weights, mut scales) = ([0.0; PANEL], [1.0; PANEL]);
+        let mut chains = vec![[0.0; PANEL]; inputs.len()];
+        for (group, run) in
+            (0..lanes.groups).flat_map(|group| lanes.runs(order).map(move |run| (group, run)))
+        {
+            let (bytes, cols) =
+                (&lanes.bytes[group * lanes.group_stride..], group * PANEL..(group + 1) * PANEL);
+            for (token, chain) in chains.iter_mut().enumerate() {
+                match order {
+                    Order::Chain => chain.copy_from_slice(&out.row(token)[cols.clone()]),
+                    Order::Runs => chain.fill(0.0),
+                }
+            }
+            for step in 0..run.depth {
+                lanes.element.decode(&bytes[run.at + step * lanes.depth_stride..], &mut weights);
+                for (chain, input) in chains.iter_mut().zip(inputs) {
+                    for (sum, weight) in chain.iter_mut().zip(weights) {
+                        *sum = input[start + run.first + step].mul_add(weight, *sum);
                     }
+                }
+            }
+            if lanes.scale_bytes(order) > 0 {
+                Element::F32.decode(&bytes[run.at - lanes.scale_bytes(order)..], &mut scales);
+            }
+            for (token, chain) in chains.iter().enumerate() {
+                let sums = &mut out.row(token)[cols.clone()];
+                match order {
+                    Order::Chain => sums.copy_from_slice(chain),
+                    Order::Runs => add_products(sums, chain, &scales),
                 }
             }
         }

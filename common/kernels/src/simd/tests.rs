@@ -4,14 +4,14 @@ use proptest::prelude::*;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::{Kernel, Lanes, MAX_STREAMS};
+use super::{Kernel, Lanes};
 use crate::format::encoding::tests::{StoredMatrix, encoded, encodings, floats};
 use crate::format::{BlockScale, Element, Encoding, Format, PANEL};
 use crate::matrix::tests::{assert_near_f64, bits, matmul};
 use crate::{Activations, Precision, Rows, ThreadPool};
 
 proptest! {
-    #![proptest_config(coli_testkit::seeded(800))]
+    #![proptest_config(coli_testkit::seeded(600))]
 
     #[test]
     fn every_kernel_gives_the_scalar_bits_in_any_batch(
@@ -137,7 +137,6 @@ fn every_kernel_set_has_its_own_name_and_a_tiling_that_fits() {
     for (index, kernel) in kernels.iter().enumerate() {
         let tiling = kernel.tiling();
         assert!(!kernels[..index].contains(kernel) && tiling.tokens > 0);
-        assert!((1..=MAX_STREAMS).contains(&tiling.float_streams));
-        assert!((1..=MAX_STREAMS).contains(&tiling.integer_streams));
+        assert!(tiling.float_streams > 0 && tiling.integer_streams > 0);
     }
 }

@@ -1,10 +1,11 @@
 //! The AVX2 matmul kernel for f32 activations, which attention uses too.
+#![allow(clippy::needless_range_loop, reason = "one index serves several arrays of registers")]
 
 use std::arch::x86_64::*;
 
 use super::{fp8, widen_fp8};
-use crate::format::{Element, PANEL};
-use crate::simd::{Lanes, Tile};
+use crate::format::{Element, FP8_SCALE_BYTES, PANEL};
+use crate::simd::{FloatProduct, Lanes, Order, Tile};
 
 const F32: u8 = Element::F32 as u8;
 const F16: u8 = Element::F16 as u8;
@@ -12,32 +13,23 @@ const BF16: u8 = Element::Bf16 as u8;
 const FP8: u8 = Element::Fp8 as u8;
 
 /// # Safety
-/// The arguments must pass the checks of `Kernel::accumulate`.
+/// The arguments must pass the checks of `Kernel::float_matmul`.
 #[target_feature(enable = "avx2,fma,f16c")]
-pub(in crate::simd) unsafe fn accumulate(
-    lanes: &Lanes,
-    inputs: &[&[f32]],
-    start: usize,
-    out: &mut Tile<f32>,
-) {
-    let run = match lanes.element {
+pub(in crate::simd) unsafe fn accumulate(product: FloatProduct, out: &mut Tile<f32>) {
+    let run = match product.lanes.element {
         Element::F32 => all_tokens::<F32>,
         Element::F16 => all_tokens::<F16>,
         Element::Bf16 => all_tokens::<BF16>,
         Element::Fp8 => all_tokens::<FP8>,
     };
     // SAFETY: the caller's promise is passed on.
-    unsafe { run(lanes, inputs, start, out) }
+    unsafe { run(product, out) }
 }
 
 /// Fewer tokens take more lanes at once, so that eight or more sums are always in flight.
 #[target_feature(enable = "avx2,fma,f16c")]
-unsafe fn all_tokens<const E: u8>(
-    lanes: &Lanes,
-    inputs: &[&[f32]],
-    start: usize,
-    out: &mut Tile<f32>,
-) {
+unsafe fn all_tokens<const E: u8>(product: FloatProduct, out: &mut Tile<f32>) {
+    let FloatProduct { lanes, inputs, .. } = product;
     let mut token = 0;
     while token < inputs.len() {
         let tokens = match inputs.len() - token {
@@ -46,7 +38,7 @@ unsafe fn all_tokens<const E: u8>(
         };
         let mut group = 0;
         while group < lanes.groups {
-            let (run, groups): (unsafe fn(&_, &_, _, _, _, &mut _), _) =
+            let (run, groups): (unsafe fn(_, _, _, &mut _), _) =
                 match (tokens, lanes.groups - group) {
                     (1, 4..) => (tile::<E, 1, 4>, 4),
                     (1, 2..) => (tile::<E, 1, 2>, 2),
@@ -59,7 +51,7 @@ unsafe fn all_tokens<const E: u8>(
                     _ => (tile::<E, 6, 1>, 1),
                 };
             // SAFETY: the tile's tokens and groups are among those that the caller checked.
-            unsafe { run(lanes, inputs, start, token, group, out) };
+            unsafe { run(product, token, group, out) };
             group += groups;
         }
         token += tokens;
@@ -89,45 +81,66 @@ unsafe fn load<const E: u8>(at: *const u8) -> [__m256; 2] {
 /// The microkernel: it multiplies `T` tokens from `token` by `G` groups of lanes from `group`.
 #[target_feature(enable = "avx2,fma,f16c")]
 unsafe fn tile<const E: u8, const T: usize, const G: usize>(
-    lanes: &Lanes,
-    inputs: &[&[f32]],
-    start: usize,
+    product: FloatProduct,
     token: usize,
     group: usize,
     out: &mut Tile<f32>,
 ) {
+    let FloatProduct { lanes, inputs, start, order } = product;
     let inputs: [*const f32; T] = std::array::from_fn(|t| inputs[token + t][start..].as_ptr());
     let outputs: [*mut [[__m256; 2]; G]; T] = std::array::from_fn(|t| {
         out.row(token + t)[group * PANEL..][..G * PANEL].as_mut_ptr().cast()
     });
-    let mut at = lanes.bytes[group * lanes.group_stride..].as_ptr();
+    let first = lanes.bytes[group * lanes.group_stride..].as_ptr();
+    let Lanes { depth_stride, group_stride, prefetch, .. } = *lanes;
     // SAFETY: the outputs were sliced to size above. The caller checked that `depth` steps of the
     // inputs and of these groups are in bounds. A prefetch may point anywhere.
     unsafe {
-        let mut sums = [[[_mm256_setzero_ps(); 2]; G]; T];
-        for t in 0..T {
-            sums[t] = outputs[t].read_unaligned();
-        }
-        let mut done = 0;
-        if E == FP8 && T <= 2 && lanes.depth_stride == PANEL {
-            done = fp8::add_lines(lanes, at, inputs, &mut sums);
-            at = at.wrapping_add(done * PANEL);
-        }
-        for step in done..lanes.depth {
-            for g in 0..G {
-                let source = at.add(g * lanes.group_stride);
-                _mm_prefetch::<_MM_HINT_T0>(source.wrapping_add(lanes.prefetch).cast());
-                let weights = load::<E>(source);
-                for (sums, input) in sums.iter_mut().zip(inputs) {
-                    let input = _mm256_set1_ps(*input.add(step));
-                    sums[g][0] = _mm256_fmadd_ps(input, weights[0], sums[g][0]);
-                    sums[g][1] = _mm256_fmadd_ps(input, weights[1], sums[g][1]);
+        for run in lanes.runs(order) {
+            let mut sums = [[[_mm256_setzero_ps(); 2]; G]; T];
+            if order == Order::Chain {
+                for t in 0..T {
+                    sums[t] = outputs[t].read_unaligned();
                 }
             }
-            at = at.wrapping_add(lanes.depth_stride);
-        }
-        for t in 0..T {
-            outputs[t].write_unaligned(sums[t]);
+            let (mut at, mut done) = (first.add(run.at), 0);
+            if E == FP8 && T <= 2 && depth_stride == PANEL {
+                let inputs = inputs.map(|input| input.add(run.first));
+                done = fp8::add_lines(&Lanes { depth: run.depth, ..*lanes }, at, inputs, &mut sums);
+                at = at.wrapping_add(done * PANEL);
+            }
+            for step in run.first + done..run.first + run.depth {
+                for g in 0..G {
+                    let source = at.add(g * group_stride);
+                    _mm_prefetch::<_MM_HINT_T0>(source.wrapping_add(prefetch).cast());
+                    let weights = load::<E>(source);
+                    for (sums, input) in sums.iter_mut().zip(inputs) {
+                        let input = _mm256_set1_ps(*input.add(step));
+                        sums[g][0] = _mm256_fmadd_ps(input, weights[0], sums[g][0]);
+                        sums[g][1] = _mm256_fmadd_ps(input, weights[1], sums[g][1]);
+                    }
+                }
+                at = at.wrapping_add(depth_stride);
+            }
+            for g in 0..G {
+                for half in 0..2 {
+                    let scales = match (E, order) {
+                        (FP8, Order::Runs) => {
+                            let scales = first.add(g * group_stride + run.at - FP8_SCALE_BYTES);
+                            _mm256_loadu_ps(scales.cast::<f32>().add(8 * half))
+                        }
+                        _ => _mm256_set1_ps(1.0),
+                    };
+                    for t in 0..T {
+                        let (out, mut sum) =
+                            ((&raw mut (*outputs[t])[g][half]).cast(), sums[t][g][half]);
+                        if order == Order::Runs {
+                            sum = _mm256_fmadd_ps(sum, scales, _mm256_loadu_ps(out));
+                        }
+                        _mm256_storeu_ps(out, sum);
+                    }
+                }
+            }
         }
     }
 }

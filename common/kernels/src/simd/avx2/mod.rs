@@ -10,7 +10,7 @@ pub(super) use float::accumulate;
 use vector::Pairs;
 pub(super) use vector::{DotProduct, Ymm};
 
-use super::{KernelSet, Lanes, Panels, Tile, Tiling, int8};
+use super::{FloatProduct, KernelSet, Panels, Tile, Tiling, int8};
 
 pub(super) const TILING: Tiling = Tiling {
     // The float kernel takes up to six tokens at once, and the integer kernel four.
@@ -20,7 +20,8 @@ pub(super) const TILING: Tiling = Tiling {
     float_gemv_tokens: 2,
     integer_streams: int8::STREAMS,
     integer_gemv_tokens: 8,
-    prefetch_bytes: int8::PREFETCH_BYTES,
+    // This is far enough to hide the latency of memory, and near enough to stay in the L1 cache.
+    prefetch_bytes: 768,
 };
 
 /// Where an FP8 byte lies in an f16, once it is sign-extended and shifted left by seven.
@@ -42,15 +43,9 @@ impl KernelSet for Avx2 {
         &TILING
     }
 
-    unsafe fn accumulate(
-        &self,
-        lanes: &Lanes,
-        inputs: &[&[f32]],
-        start: usize,
-        out: &mut Tile<f32>,
-    ) {
+    unsafe fn accumulate(&self, product: FloatProduct, out: &mut Tile<f32>) {
         // SAFETY: `self` proves the CPU's features, and the caller has checked the bounds.
-        unsafe { accumulate(lanes, inputs, start, out) }
+        unsafe { accumulate(product, out) }
     }
 
     unsafe fn matmul_int8(&self, weights: &Panels, inputs: &[&[u32]], out: Tile<f32>) {

@@ -8,7 +8,8 @@ use super::decoder::Block;
 use super::shape::{Fold, Shape, Shaped};
 use crate::simd::isa::{Dot, Isa};
 
-/// Adds a block to the sums of `T` tokens and `G` vectors of rows.
+/// Adds a block to the sums of `T` tokens and `G` vectors of rows. `before_unit` is told the number
+/// of each unit as it comes up.
 ///
 /// # Safety
 /// As for [`Isa`]. The blocks and the records must be of this shape, and the sums valid.
@@ -17,13 +18,14 @@ pub(super) unsafe fn add_block<I: Isa, S: Shaped, const G: usize, const T: usize
     weights: &[impl Block<I>; G],
     records: [*const u32; T],
     sums: [*mut [I::Vector; G]; T],
+    before_unit: impl Fn(usize) + Copy,
 ) {
     let Shape { spans, fold, .. } = S::SHAPE;
     // SAFETY: every index lies within a block or a record of this shape.
     unsafe {
         let mut terms = [[I::splat(0); G]; T];
         for span in 0..spans {
-            let dots = span_dots::<I, S, G, T>(weights, records, span);
+            let dots = span_dots::<I, S, G, T>(weights, records, span, before_unit);
             let [mut scales, mut mins] = [[I::splat(0); G]; 2];
             for g in 0..G {
                 scales[g] = weights[g].scale(span, false);
@@ -67,6 +69,7 @@ unsafe fn span_dots<I: Isa, S: Shaped, const G: usize, const T: usize>(
     weights: &[impl Block<I>; G],
     records: [*const u32; T],
     span: usize,
+    before_unit: impl Fn(usize),
 ) -> [[I::Vector; G]; T] {
     // Runs of one word are taken two at a time, since that is how they are decoded.
     let units = const { S::SHAPE.run.div_ceil(2) };
@@ -84,6 +87,7 @@ unsafe fn span_dots<I: Isa, S: Shaped, const G: usize, const T: usize>(
             }
             for unit in 0..units {
                 let unit = run * units + unit;
+                before_unit(unit);
                 let mut codes = [[I::splat(0); 2]; G];
                 for g in 0..G {
                     codes[g] = weights[g].unit(unit);

@@ -21,8 +21,6 @@ use decoder::Decoder;
 use integer::{BYTES, IntegerDecoder, NIBBLES, TABLE};
 use planar::PlanarDecoder;
 use shape::{Listed, SHAPES, Shape, Shaped, WHOLE_SPAN_SHAPES, write_records};
-#[cfg(target_arch = "x86_64")]
-pub(super) use stream::PREFETCH_BYTES;
 use stream::stream;
 use tiles::{STRETCH_VECTORS, STRETCH_WEIGHTS, Stretch, TILE_TOKENS};
 

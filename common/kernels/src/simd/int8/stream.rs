@@ -12,7 +12,7 @@ use crate::simd::Panels;
 use crate::simd::isa::Isa;
 
 /// This is far enough to hide the latency of memory, and near enough to stay in the L1 cache.
-pub(in crate::simd) const PREFETCH_BYTES: usize = 768;
+const PREFETCH_BYTES: usize = 1024;
 
 /// Adds a band's products to the sums of `T` tokens, each of which has room for every stream.
 ///
@@ -49,12 +49,7 @@ pub(super) unsafe fn stream<I: Isa, D: Decoder<I>, const G: usize, const T: usiz
                     let (records, mut next) = (records.of::<D, T>(0, block), decoder);
                     next.advance();
                     for (turn, panels) in turns.chunks_exact(turn_panels).enumerate() {
-                        for panel in panels {
-                            let ahead = panel.wrapping_add(block * pace + PREFETCH_BYTES);
-                            for line in 0..D::LINES {
-                                I::prefetch(ahead.wrapping_add(line * LINE_BYTES));
-                            }
-                        }
+                        let ahead = block * pace + PREFETCH_BYTES;
                         let staged = &mut staged[turn % STREAMS];
                         let mut parts = [decoder.block(panels[0], 0, &staged[0]); G];
                         for g in 1..G {
@@ -62,7 +57,13 @@ pub(super) unsafe fn stream<I: Isa, D: Decoder<I>, const G: usize, const T: usiz
                             parts[g] = decoder.block(panel, lane, &staged[g]);
                         }
                         let sums = from_fn(|t| sums.add(t * STREAMS / turn_panels + turn));
-                        add_block::<I, D, G, T>(&parts, records, sums);
+                        add_block::<I, D, G, T>(
+                            &parts,
+                            records,
+                            sums,
+                            #[inline(always)]
+                            |unit| prefetch::<I, D>(panels, ahead, unit),
+                        );
                         if block + 1 < blocks {
                             for (g, staged) in staged.iter_mut().enumerate() {
                                 let (panel, lane) = place(panels, g);
@@ -74,5 +75,22 @@ pub(super) unsafe fn stream<I: Isa, D: Decoder<I>, const G: usize, const T: usiz
                 }
             },
         );
+    }
+}
+
+/// Prefetches a unit's share of the block at `ahead`. In one burst, they would wait for each other.
+///
+/// # Safety
+/// The CPU must have `I`'s features.
+#[inline(always)]
+unsafe fn prefetch<I: Isa, D: Decoder<I>>(panels: &[*const u8], ahead: usize, unit: usize) {
+    let units = D::SHAPE.words / 2;
+    let (each, spare) = (D::LINES / units, D::LINES % units);
+    for panel in panels {
+        let first = panel.wrapping_add(ahead + (unit * each + unit.min(spare)) * LINE_BYTES);
+        for line in 0..each + usize::from(unit < spare) {
+            // SAFETY: the caller's promise is passed on.
+            unsafe { I::prefetch(first.wrapping_add(line * LINE_BYTES)) };
+        }
     }
 }

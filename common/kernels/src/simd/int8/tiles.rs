@@ -165,7 +165,7 @@ unsafe fn tile<I: Isa, S: Shaped, const G: usize, const T: usize>(
                 let at = (block * G + g) * const { S::SHAPE.vectors() };
                 Decoded(stretch.decoded.add(at), PhantomData)
             });
-            add_block::<I, S, G, T>(&parts, records.of::<S, T>(token, block), sums);
+            add_block::<I, S, G, T>(&parts, records.of::<S, T>(token, block), sums, |_| {});
         }
     }
 }

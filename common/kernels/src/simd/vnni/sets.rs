@@ -4,7 +4,7 @@ use super::instructions::*;
 use crate::format::Element;
 use crate::simd::avx2::{self, DotProduct, FP8_BITS, TILING, Ymm};
 use crate::simd::isa::{Dot, Isa, operations};
-use crate::simd::{KernelSet, Lanes, Panels, Tile, Tiling, float, int8};
+use crate::simd::{FloatProduct, KernelSet, Panels, Tile, Tiling, float, int8};
 
 /// Only [`detect_avx_vnni`] makes one, so holding it proves that the CPU has the features.
 #[derive(Clone, Copy)]
@@ -23,9 +23,9 @@ impl KernelSet for AvxVnni {
         &TILING
     }
 
-    unsafe fn accumulate(&self, lanes: &Lanes, inputs: &[&[f32]], at: usize, out: &mut Tile<f32>) {
+    unsafe fn accumulate(&self, product: FloatProduct, out: &mut Tile<f32>) {
         // SAFETY: `self` proves that the CPU has AVX2, and the caller has checked the bounds.
-        unsafe { avx2::accumulate(lanes, inputs, at, out) }
+        unsafe { avx2::accumulate(product, out) }
     }
 
     unsafe fn matmul_int8(&self, weights: &Panels, inputs: &[&[u32]], out: Tile<f32>) {
@@ -63,9 +63,9 @@ impl KernelSet for Avx512 {
         &Tiling { float_gemv_tokens: 11, ..TILING }
     }
 
-    unsafe fn accumulate(&self, lanes: &Lanes, inputs: &[&[f32]], at: usize, out: &mut Tile<f32>) {
+    unsafe fn accumulate(&self, product: FloatProduct, out: &mut Tile<f32>) {
         // SAFETY: `self` proves the CPU's features, and the caller has checked the bounds.
-        unsafe { float::accumulate::<Self>(lanes, inputs, at, out) }
+        unsafe { float::accumulate::<Self>(product, out) }
     }
 
     unsafe fn matmul_int8(&self, weights: &Panels, inputs: &[&[u32]], out: Tile<f32>) {

@@ -7,7 +7,7 @@ use std::array::from_fn;
 
 use super::super::{PanelRows, nvfp4};
 use super::Ggml;
-use super::transpose::{Order, transpose};
+use super::transpose::{AS_STORED, EVEN_ODD, NIBBLES, StoredRows};
 use crate::cpu::vectorised;
 use crate::format::planar::{Line, add_shifted};
 use crate::format::{LINE_BYTES, PANEL, Planar};
@@ -25,7 +25,7 @@ const FOUR_HIGH_BITS: [(u32, u32); 2] = [(2, 4), (3, 4)];
 
 pub(super) fn pack_panel(ggml: Ggml, rows: &PanelRows, panel: &mut [u8]) {
     let groups = if ggml == Ggml::Nvfp4 { nvfp4::write_header(rows.factor, panel) } else { panel };
-    let mut block = Repacker { rows: &rows.weights, start: 0, out: groups };
+    let mut block = Repacker { rows: &StoredRows::new(rows.weights), start: 0, out: groups };
     let block_bytes = ggml.kind().block_bytes;
     vectorised(
         #[inline(always)]
@@ -40,7 +40,7 @@ pub(super) fn pack_panel(ggml: Ggml, rows: &PanelRows, panel: &mut [u8]) {
 
 /// Reads one stored block of each row, and appends to a panel.
 struct Repacker<'a> {
-    rows: &'a [&'a [u8]; PANEL],
+    rows: &'a StoredRows<'a>,
     /// Where the block starts in each row.
     start: usize,
     /// The part of the panel that is not written yet.
@@ -53,15 +53,15 @@ impl Repacker<'_> {
         match ggml {
             Ggml::Q8_0 => {
                 self.copy_halves(0);
-                self.push(&self.read(2, Order::EvenOdd));
-                self.push(&self.read(18, Order::EvenOdd));
+                self.push(&self.read::<EVEN_ODD>(2));
+                self.push(&self.read::<EVEN_ODD>(18));
             }
             Ggml::Q4_0 | Ggml::Planar(Planar::Iq4Nl) => {
                 self.copy_halves(0);
                 self.push(&self.nibbles(2));
             }
             Ggml::Mxfp4 => {
-                self.push_bytes(self.rows.map(|row| row[self.start].into()));
+                self.push(&self.rows.items::<u8>(self.start));
                 self.push(&self.nibbles(1));
             }
             Ggml::Nvfp4 => self.nvfp4(),
@@ -125,7 +125,8 @@ impl Repacker<'_> {
         let head = self.words(68)[3];
         self.push_scale_and_subtracted_min(head);
         self.push_fields(&self.words(0), 0);
-        self.push_planes(&[Plane { at: 16, bits: 2, run: 32 }]);
+        let blocks = self.take_blocks(2);
+        self.write_plane::<2, 32>(16, blocks, 0);
     }
 
     #[inline(always)]
@@ -138,7 +139,9 @@ impl Repacker<'_> {
             })
         });
         self.push_fields(&scales, 32);
-        self.push_planes(&[Plane { at: 32, bits: 2, run: 32 }, Plane { at: 0, bits: 1, run: 32 }]);
+        let blocks = self.take_blocks(3);
+        self.write_plane::<2, 32>(32, blocks, 0);
+        self.write_plane::<1, 32>(0, blocks, 2);
     }
 
     #[inline(always)]
@@ -158,18 +161,20 @@ impl Repacker<'_> {
                 self.push_bytes(each(mins, |word| word >> (8 * byte)));
             }
         }
-        let planes = [
-            Plane { at: if fifth_bit { 48 } else { 16 }, bits: 4, run: 32 },
-            Plane { at: 16, bits: 1, run: 32 },
-        ];
-        self.push_planes(&planes[..1 + usize::from(fifth_bit)]);
+        let blocks = self.take_blocks(4 + usize::from(fifth_bit));
+        self.write_plane::<4, 32>(if fifth_bit { 48 } else { 16 }, blocks, 0);
+        if fifth_bit {
+            self.write_plane::<1, 32>(16, blocks, 4);
+        }
     }
 
     #[inline(always)]
     fn q6_k(&mut self) {
         self.copy_halves(208);
         self.push_fields(&self.words(192), 0);
-        self.push_planes(&[Plane { at: 0, bits: 4, run: 64 }, Plane { at: 128, bits: 2, run: 32 }]);
+        let blocks = self.take_blocks(6);
+        self.write_plane::<4, 64>(0, blocks, 0);
+        self.write_plane::<2, 32>(128, blocks, 4);
     }
 
     #[inline(always)]
@@ -229,7 +234,7 @@ impl Repacker<'_> {
     fn iq2_xs(&mut self) {
         self.copy_halves(0);
         self.push_fields(&self.words(58)[2..], 0);
-        let lines: [Quad; 4] = from_fn(|pair| self.read(2 + 16 * pair, Order::EvenOdd));
+        let lines: [Quad; 4] = from_fn(|pair| self.read::<EVEN_ODD>(2 + 16 * pair));
         let blocks = lines.as_flattened().as_chunks::<2>().0;
         let mut high = [0; PANEL];
         for (block, &[_, upper]) in blocks.iter().enumerate() {
@@ -288,24 +293,15 @@ impl Repacker<'_> {
     }
 }
 
-/// A stored field of 256 codes. Each run of bytes gives first the lowest bits of every byte, then
-/// the next bits of every byte, and so on.
-struct Plane {
-    at: usize,
-    bits: usize,
-    /// The bytes in a run: 32, or 64 for four bits.
-    run: usize,
-}
-
 impl<'a> Repacker<'a> {
     #[inline(always)]
-    fn read(&self, at: usize, order: Order) -> Quad {
-        transpose(self.rows, self.start + at, order)
+    fn read<const ORDER: u8>(&self, at: usize) -> Quad {
+        self.rows.lines::<ORDER>(self.start + at)
     }
 
     #[inline(always)]
     fn words(&self, at: usize) -> Quad {
-        self.read(at, Order::AsStored)
+        self.read::<AS_STORED>(at)
     }
 
     #[inline(always)]
@@ -315,7 +311,7 @@ impl<'a> Repacker<'a> {
 
     #[inline(always)]
     fn nibbles(&self, at: usize) -> Quad {
-        self.read(at, Order::Nibbles)
+        self.read::<NIBBLES>(at)
     }
 
     #[inline(always)]
@@ -342,10 +338,7 @@ impl<'a> Repacker<'a> {
 
     #[inline(always)]
     fn copy_halves(&mut self, at: usize) {
-        let (rows, at) = (self.rows, self.start + at);
-        for (half, row) in self.take(2 * PANEL).chunks_exact_mut(2).zip(rows) {
-            half.copy_from_slice(&row[at..at + 2]);
-        }
+        self.push(&self.rows.items::<u16>(self.start + at));
     }
 
     /// A panel's minimum is always added, so one that ggml subtracts changes its sign.
@@ -373,35 +366,34 @@ impl<'a> Repacker<'a> {
         }
     }
 
-    /// Appends eight blocks, each with its lines of every plane.
+    /// Makes room for a group's eight blocks, of this many lines each.
     #[inline(always)]
-    fn push_planes(&mut self, planes: &[Plane]) {
-        let block_lines: usize = planes.iter().map(|plane| plane.bits).sum();
-        let out: &mut [[u8; LINE_BYTES]] =
-            self.take(8 * block_lines * LINE_BYTES).as_chunks_mut().0;
-        let mut first_line = 0;
-        for &Plane { at, bits, run } in planes {
-            // Each 32 stored bytes hold one field of several blocks.
-            for chunk in 0..bits {
-                let (front, back) =
-                    (self.nibbles(at + 32 * chunk), self.nibbles(at + 32 * chunk + 16));
-                for field in 0..8 / bits {
-                    let block = match run {
-                        32 => chunk * 8 / bits + field,
-                        _ => chunk / 2 * 4 + field * 2 + chunk % 2,
-                    };
-                    let (nibble, shift) = (field * bits / 4 * 2, field * bits % 4);
-                    let units =
-                        [&front[nibble], &front[nibble + 1], &back[nibble], &back[nibble + 1]];
-                    let lines = &mut out[block * block_lines + first_line..];
-                    match bits {
-                        4 => join_units::<4>(units, 0, lines),
-                        2 => join_units::<2>(units, shift, lines),
-                        _ => join_units::<1>(units, shift, lines),
-                    }
-                }
+    fn take_blocks(&mut self, lines: usize) -> &'a mut [[u8; LINE_BYTES]] {
+        self.take(8 * lines * LINE_BYTES).as_chunks_mut().0
+    }
+
+    /// Fills each block's lines from `first_line` with a stored field of 256 codes. Each run of `RUN`
+    /// stored bytes gives first the lowest bits of every byte, then their next bits, and so on.
+    #[inline(always)]
+    fn write_plane<const BITS: usize, const RUN: usize>(
+        &self,
+        at: usize,
+        blocks: &mut [[u8; LINE_BYTES]],
+        first_line: usize,
+    ) {
+        let block_lines = blocks.len() / 8;
+        // Each 32 stored bytes hold one field of several blocks.
+        for chunk in 0..BITS {
+            let (front, back) = (self.nibbles(at + 32 * chunk), self.nibbles(at + 32 * chunk + 16));
+            for field in 0..8 / BITS {
+                let block = match RUN {
+                    32 => chunk * 8 / BITS + field,
+                    _ => chunk / 2 * 4 + field * 2 + chunk % 2,
+                };
+                let (nibble, shift) = (field * BITS / 4 * 2, field * BITS % 4);
+                let units = [&front[nibble], &front[nibble + 1], &back[nibble], &back[nibble + 1]];
+                join_units::<BITS>(units, shift, &mut blocks[block * block_lines + first_line..]);
             }
-            first_line += bits;
         }
     }
 }
