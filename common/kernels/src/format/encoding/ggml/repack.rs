@@ -8,7 +8,7 @@ use std::array::from_fn;
 use super::super::{PanelRows, nvfp4};
 use super::Ggml;
 use super::transpose::{AS_STORED, EVEN_ODD, NIBBLES, StoredRows};
-use crate::cpu::vectorised;
+use crate::cpu::{prefetch, vectorised};
 use crate::format::planar::{Line, add_shifted};
 use crate::format::{LINE_BYTES, PANEL, Planar};
 
@@ -27,10 +27,15 @@ pub(super) fn pack_panel(ggml: Ggml, rows: &PanelRows, panel: &mut [u8]) {
     let groups = if ggml == Ggml::Nvfp4 { nvfp4::write_header(rows.factor, panel) } else { panel };
     let mut block = Repacker { rows: &StoredRows::new(rows.weights), start: 0, out: groups };
     let block_bytes = ggml.kind().block_bytes;
+    // Rows that were just read from a disk are in no cache, and the CPU cannot foresee the turns
+    // among sixteen of them. So each block fetches its share of the next panel, and of the output.
+    let (next_rows, share) = (rows.weights[PANEL - 1].as_ptr_range().end, PANEL * block_bytes);
     vectorised(
         #[inline(always)]
         || {
             while !block.out.is_empty() {
+                prefetch(next_rows.wrapping_add(PANEL * block.start), share);
+                prefetch(block.out.as_ptr().wrapping_add(4096), share);
                 block.repack(ggml);
                 block.start += block_bytes;
             }
