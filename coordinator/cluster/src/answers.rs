@@ -64,9 +64,11 @@ impl State {
         let counts = [work.hits, work.misses, work.bytes_read];
         ensure!(counts.iter().all(|&count| count < MOST_REPORTED), "its counters are impossible");
         let experts = keys.range(work.layer)?;
-        let resident = bits::decode(&work.resident, experts.len())?;
-        for (index, expert) in experts.enumerate() {
-            self.members[worker].resident.set(expert, resident.contains(index));
+        if !work.resident.is_empty() {
+            let resident = bits::decode(&work.resident, experts.len())?;
+            for (index, expert) in experts.enumerate() {
+                self.members[worker].resident.set(expert, resident.contains(index));
+            }
         }
         let (peer, uses) = (&mut self.peers[worker], work.hits + work.misses);
         peer.hits += work.hits;

@@ -1,6 +1,6 @@
 //! Answering calls, on the thread that computes them.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -39,8 +39,9 @@ pub fn serve(
     let mut link = reactor.block_on(dialer.dial(Purpose::Calls, session))?;
     link.receiver.set_limit(MAX_CALL_BYTES);
     let reported = model.store.stats();
-    let (queue, matmul) = (VecDeque::new(), None);
-    let mut server = Server { reactor, model, link, session_alive, queue, matmul, reported };
+    let (queue, matmul, listed_at) = Default::default();
+    let mut server =
+        Server { reactor, model, link, session_alive, queue, matmul, reported, listed_at };
     loop {
         server.answer_matmul()?;
         match server.queue.pop_front() {
@@ -75,6 +76,8 @@ struct Server<'a> {
     /// The coordinator has at most one open.
     matmul: Option<wire::Matmul>,
     reported: ExpertStats,
+    /// For each layer, the bytes that had been read when its cached experts were last listed.
+    listed_at: HashMap<u32, u64>,
 }
 
 impl Server<'_> {
@@ -156,7 +159,9 @@ impl Server<'_> {
         let store = &self.model.store;
         let earlier = std::mem::replace(&mut self.reported, store.stats());
         let done = self.reported.since(&earlier);
-        let count = self.model.keys.range(layer)?.len();
+        let read = self.reported.bytes_read;
+        let has_read = self.listed_at.insert(layer, read) != Some(read);
+        let count = if has_read { self.model.keys.range(layer)?.len() } else { 0 };
         let mut resident = FixedBitSet::with_capacity(count);
         resident
             .extend((0..count).filter(|&e| store.is_cached(ExpertId { layer, expert: e as u32 })));
