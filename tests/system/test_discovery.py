@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 from cluster import Scoring
 from processes import background
-from support import Coli, run
+from support import Coli, eventually, run
 
 NEAR, FAR = (f"coli-mdns-{side}-{os.getpid()}" for side in ["near", "far"])
 # Prints each mDNS answer that reaches the far side, and sends nothing.
@@ -47,6 +47,9 @@ def namespaces() -> Iterator[None]:
             run(*f"ip -n {side} address add 10.78.0.{number}/24 dev wire".split())
             run(*f"ip -n {side} link set lo up".split())
             run(*f"ip -n {side} link set wire up".split())
+        # A link takes a moment to come up, and mDNS passes over it until then.
+        show = ["link", "show", "wire"]
+        eventually(lambda: all("state UP" in run("ip", "-n", side, *show) for side in [NEAR, FAR]))
         yield
 
 

@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::harness::{Coordinator, Lan, Process, TRANSPORTS, eventually};
 use crate::support::Outcome;
 
-const LIMIT: [&str; 2] = ["--compute-limit", "0.0005"];
+const LIMIT: [&str; 2] = ["--compute-limit", "0.001"];
 
 /// A family's checkpoint, with few enough tokens for the limit.
 fn lan(family: &str) -> Lan {
@@ -65,11 +65,11 @@ fn slices_change_no_bit_on_any_number_of_workers_in_any_format() {
 
 #[test]
 fn nothing_is_sliced_when_that_is_off_or_the_coordinator_is_much_faster() {
-    let lan = Lan::default();
-    let off = start(&lan, 1, 0, &["--dense-slices", "off"], &[]);
+    let first = lan("granitemoe");
+    let off = start(&first, 1, 0, &["--dense-slices", "off"], &[]);
     assert_eq!(share(&off.coordinator.gives_the_same_logits()), 0.0);
 
-    let lan = Lan::default();
+    let lan = lan("granitemoe");
     let coordinator = lan.coordinator(1, &[]);
     let worker = lan.start(coordinator.worker("w").args(LIMIT));
     assert_eq!(share(&coordinator.gives_the_same_logits()), 0.0);
