@@ -8,22 +8,21 @@ import os
 import secrets
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 from cluster import Scoring
+from namespaces import FAR, NEAR, inside, joined
 from processes import background
-from support import Coli, eventually, run
+from support import Coli
 
-NEAR, FAR = (f"coli-mdns-{side}-{os.getpid()}" for side in ["near", "far"])
 # Prints each mDNS answer that reaches the far side, and sends nothing.
 LISTENER = """
 import socket, sys
 ear = socket.socket(type=socket.SOCK_DGRAM)
 ear.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
 ear.bind(("", 5353))
-group = socket.inet_aton("224.0.0.251") + socket.inet_aton("10.78.0.2")
+group = socket.inet_aton("224.0.0.251") + socket.inet_aton("10.77.0.2")
 ear.setsockopt(socket.IPPROTO_IP, socket.IP_ADD_MEMBERSHIP, group)
 print("listening", file=sys.stderr, flush=True)
 while packet := ear.recv(9000):
@@ -32,24 +31,9 @@ while packet := ear.recv(9000):
 """
 
 
-def inside(side: str) -> list[str]:
-    return ["ip", "netns", "exec", side]
-
-
 @pytest.fixture(autouse=True)
-def namespaces() -> Iterator[None]:
-    with ExitStack() as stack:
-        for side in NEAR, FAR:
-            run("ip", "netns", "add", side)
-            stack.callback(run, "ip", "netns", "delete", side)
-        run(*f"ip -n {NEAR} link add name wire type veth peer name wire netns {FAR}".split())
-        for number, side in enumerate([NEAR, FAR], start=1):
-            run(*f"ip -n {side} address add 10.78.0.{number}/24 dev wire".split())
-            run(*f"ip -n {side} link set lo up".split())
-            run(*f"ip -n {side} link set wire up".split())
-        # A link takes a moment to come up, and mDNS passes over it until then.
-        show = ["link", "show", "wire"]
-        eventually(lambda: all("state UP" in run("ip", "-n", side, *show) for side in [NEAR, FAR]))
+def wire() -> Iterator[None]:
+    with joined():
         yield
 
 
@@ -62,7 +46,7 @@ def test_a_worker_joins_only_the_coordinator_with_its_token(coli: Coli, tiny: Pa
         worker = coli.start("worker", "--threads", 1, prefix=inside(FAR))
         worker.logged(r"(1 answered, but with another cluster token).*--coordinator")
 
-        for listen in ["0.0.0.0:0", "10.78.0.1:0"]:
+        for listen in ["0.0.0.0:0", "10.77.0.1:0"]:
             scoring = Scoring(coli, tiny, 4, listen, inside(NEAR), first_id=1)
             scoring.start(1)
             assert scoring.finish() == 1, listen

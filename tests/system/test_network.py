@@ -1,17 +1,9 @@
 """int4 Granite across two network namespaces, which need root. Nothing outside them is touched."""
 
-import os
-from contextlib import ExitStack
-
 import pytest
 from cluster import Scoring
+from namespaces import FAR, NEAR, inside, joined
 from support import run
-
-NEAR, FAR = (f"coli-{side}-{os.getpid()}" for side in ["near", "far"])
-
-
-def inside(side):
-    return ["ip", "netns", "exec", side]
 
 
 def iptables(*words):
@@ -21,14 +13,8 @@ def iptables(*words):
 
 @pytest.fixture
 def gigabit_link():
-    with ExitStack() as stack:
+    with joined():
         for side in NEAR, FAR:
-            run("ip", "netns", "add", side)
-            stack.callback(run, "ip", "netns", "delete", side)
-        run(*f"ip -n {NEAR} link add name wire type veth peer name wire netns {FAR}".split())
-        for number, side in enumerate([NEAR, FAR], start=1):
-            run(*f"ip -n {side} address add 10.77.0.{number}/24 dev wire".split())
-            run(*f"ip -n {side} link set lo up".split())
             # Packets go one at a time, so that a drop loses one packet and not a batch.
             run(*f"ip -n {side} link set wire gso_max_segs 1 up".split())
             shaping = "root tbf rate 1gbit burst 128kb latency 10ms"
