@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use serde_json::{Map, Value};
 
-use crate::gguf_settings;
 use crate::sampling::Params;
+use crate::{gguf_settings, model_cards};
 
 pub(crate) struct Folder {
     /// This is a file for a GGUF that is read in place, so no other file is found in it.
@@ -93,9 +93,8 @@ impl Folder {
             params.temperature = temperature.unwrap_or(1.0);
             params.top_p = top_p.unwrap_or(1.0);
             params.top_k = top_k.unwrap_or_default() as usize;
-        } else if self.model_type() == "kimi_k3" {
-            // Its publisher gives these only on the model card.
-            (params.temperature, params.top_p) = (1.0, 0.95);
+        } else if let Some(recommended) = model_cards::sampling(self.model_type()) {
+            params = recommended;
         }
         let samples = &self.generation_config["do_sample"];
         let says_no =

@@ -50,6 +50,10 @@ pub(crate) fn adds_bos(header: &Header) -> bool {
 
 pub(crate) fn config(header: &Header) -> Value {
     let architecture = header.text(ARCHITECTURE_KEY).unwrap_or_default();
+    // Kimi K2 shares DeepSeek V3's architecture.
+    if architecture == "deepseek2" && header.text("tokenizer.ggml.pre") == Some("kimi-k2") {
+        return json!({ "model_type": "kimi_k2" });
+    }
     let known = MODEL_TYPES.iter().find(|(name, _)| *name == architecture);
     json!({ "model_type": known.map_or(architecture, |(_, model_type)| model_type) })
 }

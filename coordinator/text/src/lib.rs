@@ -8,6 +8,7 @@ mod formats;
 mod gguf_settings;
 mod grammar;
 mod length;
+mod model_cards;
 mod python_json;
 mod reply;
 pub mod sampling;

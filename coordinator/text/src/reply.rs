@@ -94,12 +94,13 @@ impl ReplyParser {
             };
             applies.then_some(Transition { from, delimiter, to })
         });
+        let begins_with_layout = prompt.channel == Channel::Reasoning || !syntax.lead.is_empty();
         Self {
             syntax,
             transitions: transitions.collect(),
             single_call: conversation.single_call,
             channel: prompt.channel,
-            after_delimiter: prompt.channel == Channel::Reasoning && !conversation.continue_last,
+            after_delimiter: begins_with_layout && !conversation.continue_last,
             drop_first_space: self.vocabulary.prefixes_a_space() && !conversation.continue_last,
             ..self
         }

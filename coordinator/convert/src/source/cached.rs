@@ -134,7 +134,7 @@ fn looks_whole(folder: &Path) -> bool {
         index.and_then(|index| choose_shards(&[], Some(&index)))
     };
     has(CONFIG_FILE)
-        && (has("tokenizer.json") || has("tiktoken.model"))
+        && ["tokenizer.json", "tiktoken.model", "qwen.tiktoken"].into_iter().any(has)
         && (is_full_set(&shards_in(folder))
             || indexed().is_ok_and(|names| names.iter().all(|name| has(name))))
 }

@@ -14,7 +14,7 @@ pub(super) const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja
 pub(crate) const STAGING_FOLDER: &str = "coli-shards";
 
 /// What the engine and the text layer read beside the weights, where a model has them.
-pub(crate) const SUPPORT_FILES: [&str; 11] = [
+pub(crate) const SUPPORT_FILES: [&str; 12] = [
     CONFIG_FILE,
     "generation_config.json",
     "tokenizer.json",
@@ -24,6 +24,7 @@ pub(crate) const SUPPORT_FILES: [&str; 11] = [
     "chat_template.json",
     TOOL_TEMPLATE,
     "tiktoken.model",
+    "qwen.tiktoken",
     "encoding/encoding_dsv4.py",
     KEYS_FILE,
 ];

@@ -37,7 +37,7 @@ pub(crate) fn for_chat(
     let mut grammar = Grammar::new(vocabulary);
     let answer = answer(&mut grammar, conversation, syntax)?;
     let (open, close) = (syntax.reasoning.open, syntax.reasoning.close);
-    let gap = if close == "</think>" { r"/\n\n?/?" } else { "" };
+    let gap = if close == "</think>" { r"/\n{1,3}/?" } else { "" };
     let reasoning = if prompt.channel == Channel::Reasoning {
         format!("{} {gap}", grammar.until(close))
     } else if vocabulary.marker(open).is_some() && syntax.thinks(conversation) {
@@ -45,7 +45,11 @@ pub(crate) fn for_chat(
     } else {
         String::new()
     };
-    Ok(grammar.finish(&format!("{reasoning} ({answer})")))
+    let lead = match syntax.lead {
+        lead if lead.is_empty() || prompt.channel == Channel::Reasoning => String::new(),
+        lead => format!("{}?", grammar::text(lead)),
+    };
+    Ok(grammar.finish(&format!("{lead} {reasoning} ({answer})")))
 }
 
 /// What follows the reasoning.

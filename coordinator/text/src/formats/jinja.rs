@@ -1,5 +1,6 @@
 //! A model's own chat template, run as `transformers` runs it.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
@@ -7,11 +8,12 @@ use anyhow::{Result, anyhow, ensure};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Serde};
 use minijinja::{Environment, Error, ErrorKind};
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
+use super::messages::{CallShape, MessageWriter, add_to_system, quote_all, recast_system};
 use crate::conversation::{Conversation, Effort, Message, Role, Tool};
 use crate::folder::Folder;
-use crate::python_json::{self, Style};
+use crate::python_json::Style;
 use crate::syntax::Syntax;
 use crate::vocabulary::Vocabulary;
 
@@ -59,6 +61,9 @@ pub(super) struct Template {
     writes_calls: BTreeMap<&'static str, bool>,
     /// How to call tools, where the template leaves that out of a client's own system prompt.
     pub call_instructions: Option<String>,
+    pub call_shape: CallShape,
+    /// Whether it leaves out, without a word, a system message that is not the first.
+    pub drops_late_system: bool,
 }
 
 impl Template {
@@ -84,7 +89,15 @@ impl Template {
             .into_iter()
             .filter_map(|key| Some((key.to_owned(), folder.special_token(key)?.into())))
             .collect();
-        Ok(Self { environment, special_tokens, knows_tools, writes_calls, call_instructions: None })
+        Ok(Self {
+            environment,
+            special_tokens,
+            knows_tools,
+            writes_calls,
+            call_instructions: None,
+            call_shape: CallShape::default(),
+            drops_late_system: false,
+        })
     }
 
     pub fn render(
@@ -93,26 +106,44 @@ impl Template {
         vocabulary: &Vocabulary,
         syntax: &Syntax,
     ) -> Result<String> {
+        let has_tools = !conversation.offered_tools().is_empty();
+        let describe = syntax.describe_tools.filter(|_| has_tools && !self.knows_tools);
+        let description = describe.map(|write| write(conversation.offered_tools(), vocabulary));
         ensure!(
-            self.knows_tools || conversation.offered_tools().is_empty(),
+            self.knows_tools || !has_tools || description.is_some(),
             "this model's chat template has no place for tools; send the request without them"
         );
-        let has_tools = !conversation.offered_tools().is_empty();
         let name = if has_tools { TOOL_USE } else { DEFAULT };
-        let writer = MessageWriter { vocabulary, syntax, writes_calls: self.writes_calls[name] };
+        let writer = MessageWriter {
+            vocabulary,
+            syntax,
+            writes_calls: self.writes_calls[name],
+            call_shape: self.call_shape,
+        };
         let variables = self.variables(conversation, vocabulary, syntax);
         let variables: BTreeMap<_, _> =
             variables.into_iter().map(|(key, value)| (key, for_template(&value))).collect();
         let render = |messages: &[Message]| {
             let mut instructions = self.call_instructions.as_deref().filter(|_| has_tools);
             let messages = messages.iter().map(|one| writer.write(one, instructions.take()));
-            let messages: Vec<_> = messages.map(|message| for_template(&message)).collect();
+            let mut messages: Vec<_> = messages.collect();
+            if let Some(description) = &description {
+                add_to_system(&mut messages, description);
+            }
+            let messages: Vec<_> = messages.into_iter().map(|one| for_template(&one)).collect();
             let mut variables = variables.clone();
             variables.insert("messages".into(), messages.into());
             self.environment.get_template(name)?.render(variables)
         };
+        let mut messages = Cow::from(&conversation.messages);
+        if let Some(adapt) = syntax.adapt_messages {
+            adapt(messages.to_mut());
+        }
         // Clients send system messages anywhere; some templates take one at the start, or none.
-        let messages = &conversation.messages;
+        if self.drops_late_system && messages.iter().skip(1).any(|one| one.role == Role::System) {
+            messages = recast_system(&messages, true).into();
+        }
+        let messages = &*messages;
         render(messages)
             .or_else(|refusal| {
                 let recast = |keep_first| render(&recast_system(messages, keep_first));
@@ -155,60 +186,6 @@ impl Template {
     }
 }
 
-/// Gives messages the shape that templates expect, with the client's text quoted.
-struct MessageWriter<'a> {
-    vocabulary: &'a Vocabulary,
-    syntax: &'a Syntax,
-    writes_calls: bool,
-}
-
-impl MessageWriter<'_> {
-    /// A system prompt gets the `call_instructions`, unless it has some of its own.
-    fn write(&self, message: &Message, call_instructions: Option<&str>) -> Value {
-        let Self { vocabulary, syntax, .. } = self;
-        let mut fields = json!({ "role": message.role.as_str(), "content": message.text() });
-        let optional = [
-            ("name", message.name.clone()),
-            ("reasoning_content", message.reasoning.clone()),
-            ("tool_call_id", message.tool_call_id.as_deref().map(syntax.call_id)),
-        ];
-        for (key, value) in optional {
-            if let Some(value) = value {
-                fields[key] = value.into();
-            }
-        }
-        let mut fields = quote_all(fields, vocabulary);
-        let opener = syntax.call_opener();
-        if message.role == Role::System && !self.writes_calls {
-            // Such a template leaves it to the system prompt to name the marker that begins a call.
-            let text = vocabulary.quote(&message.text());
-            let mut text = text.replace(&vocabulary.quote(opener), opener);
-            if let Some(instructions) = call_instructions.filter(|_| !text.contains(opener)) {
-                text = format!("{text}\n\n{instructions}");
-            }
-            fields["content"] = text.into();
-        }
-        if message.tool_calls.is_empty() {
-            return fields;
-        }
-        let functions = message.tool_calls.iter().map(|call| {
-            quote_all(json!({ "name": call.name, "arguments": call.argument_map() }), vocabulary)
-        });
-        if self.writes_calls {
-            let calls = message.tool_calls.iter().zip(functions).map(|(call, function)| {
-                let id = vocabulary.quote(&(syntax.call_id)(&call.id));
-                json!({ "id": id, "type": "function", "function": function })
-            });
-            fields["tool_calls"] = calls.collect();
-        } else {
-            let text = vocabulary.quote(&message.text());
-            let calls = python_json::dumps(&functions.collect());
-            fields["content"] = format!("{text}{opener}{calls}").into();
-        }
-        fields
-    }
-}
-
 fn for_template(value: &Value) -> minijinja::Value {
     Serde(value).into()
 }
@@ -225,38 +202,6 @@ fn prepare(source: &str) -> String {
         }
     }
     source
-}
-
-/// Turns system messages into user text, but for the leading ones if `keep_first`, and joins
-/// neighbours so that roles still alternate.
-fn recast_system(messages: &[Message], keep_first: bool) -> Vec<Message> {
-    let mut recast: Vec<Message> = Vec::new();
-    let mut leading = keep_first;
-    for mut message in messages.iter().cloned() {
-        leading &= message.role == Role::System;
-        if message.role == Role::System && !leading {
-            message.role = Role::User;
-        }
-        let joins = matches!(message.role, Role::System | Role::User);
-        match recast.last_mut().filter(|last| joins && last.role == message.role) {
-            Some(last) => last.parts.extend(["\n\n".to_owned(), message.text()]),
-            None => recast.push(message),
-        }
-    }
-    recast
-}
-
-/// Quotes every string in `value`, keys included.
-fn quote_all(value: Value, vocabulary: &Vocabulary) -> Value {
-    match value {
-        Value::String(text) => vocabulary.quote(&text).into(),
-        Value::Array(items) => items.into_iter().map(|item| quote_all(item, vocabulary)).collect(),
-        Value::Object(map) => map
-            .into_iter()
-            .map(|(key, item)| (vocabulary.quote(&key), quote_all(item, vocabulary)))
-            .collect(),
-        scalar => scalar,
-    }
 }
 
 fn invalid(message: impl ToString) -> Error {

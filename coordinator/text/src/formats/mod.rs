@@ -4,6 +4,7 @@ mod deepseek;
 mod glm;
 mod jinja;
 mod kimi;
+mod messages;
 mod probe;
 
 use std::borrow::Cow;
@@ -81,10 +82,12 @@ impl Format {
         };
         let mut end_of_turn = None;
         if let Renderer::Jinja(template) = &mut renderer {
+            probe::fit_messages(template, vocabulary, syntax);
             let probe = Probe { template, vocabulary, syntax };
             let (mut markers, instructions) =
                 (probe.plain_role_markers(), probe.call_instructions());
             end_of_turn = probe.end_of_turn();
+            markers.extend(syntax.plain_markers.iter().map(|&marker| marker.to_owned()));
             if folder.model_type() == "deepseek_v4" {
                 markers.extend(deepseek::RESULT_TAGS.map(String::from));
             }
@@ -156,18 +159,18 @@ fn encode(
         if syntax.thinks(conversation) {
             channel = Channel::Reasoning;
         } else {
-            // Some templates have no switch for this.
-            text.push_str("</think>");
+            // Some templates have no switch for this. Those that break the line also do so after it.
+            text.push_str(if text.ends_with('\n') { "\n</think>\n\n" } else { "</think>" });
         }
     }
     if let Some(reasoning) = conversation.opening_reasoning() {
         if channel != Channel::Reasoning {
-            text.push_str(syntax.reasoning.open);
+            text.extend([syntax.lead, syntax.reasoning.open]);
         }
         text.push_str(&vocabulary.quote(reasoning));
         channel = Channel::Reasoning;
     } else if !conversation.opening().is_empty() {
-        text.push_str(syntax.content.open);
+        text.extend([syntax.lead, syntax.content.open]);
         text.push_str(&vocabulary.quote(&conversation.opening()));
         channel = Channel::Content;
     }

@@ -1,7 +1,8 @@
 //! What a chat template shows of itself when it renders small conversations.
 
 use super::jinja::Template;
-use crate::conversation::{ConversationDraft, Message, Role, Tool};
+use super::messages::CallShape;
+use crate::conversation::{ConversationDraft, Message, Role, Tool, ToolCall};
 use crate::syntax::Syntax;
 use crate::vocabulary::{Piece, Vocabulary};
 
@@ -16,19 +17,51 @@ pub(super) struct Probe<'a> {
     pub syntax: &'a Syntax,
 }
 
+/// Tells `template` how it must be given calls and system messages, so that it loses none.
+pub(super) fn fit_messages(template: &mut Template, vocabulary: &Vocabulary, syntax: &Syntax) {
+    let shapes = [CallShape::Object, CallShape::Text, CallShape::TextWithoutContent];
+    let fitting = shapes.into_iter().find(|&shape| {
+        template.call_shape = shape;
+        Probe { template, vocabulary, syntax }.shows_calls()
+    });
+    template.call_shape = fitting.unwrap_or_default();
+    template.drops_late_system = Probe { template, vocabulary, syntax }.drops_late_system();
+}
+
 impl Probe<'_> {
-    /// The empty text stands for a conversation that the template refuses.
     fn render(&self, roles: &[Role], with_tool: bool) -> String {
+        self.render_messages(
+            roles.iter().map(|&role| Message::new(role, CONTENT)).collect(),
+            with_tool,
+        )
+    }
+
+    /// The empty text stands for a conversation that the template refuses.
+    fn render_messages(&self, messages: Vec<Message>, with_tool: bool) -> String {
         let parameters = serde_json::json!({ "type": "object", "properties": {} });
         let tool = serde_json::json!({ "name": "f", "description": "", "parameters": parameters });
         let draft = ConversationDraft {
-            messages: roles.iter().map(|&role| Message::new(role, CONTENT)).collect(),
+            messages,
             tools: Tool::new(tool).into_iter().filter(|_| with_tool).collect(),
             ..Default::default()
         };
         let render =
             |conversation| self.template.render(&conversation, self.vocabulary, self.syntax);
         draft.check().and_then(render).unwrap_or_default()
+    }
+
+    fn shows_calls(&self) -> bool {
+        let mut messages =
+            [Role::User, Role::Assistant, Role::Tool].map(|role| Message::new(role, ""));
+        let arguments = format!(r#"{{"a": "{CONTENT}"}}"#);
+        messages[1].tool_calls = vec![ToolCall { id: "1".into(), name: "f".into(), arguments }];
+        messages[2].tool_call_id = Some("1".into());
+        self.render_messages(messages.into(), true).contains(CONTENT)
+    }
+
+    fn drops_late_system(&self) -> bool {
+        let text = self.render(&[Role::User, Role::Assistant, Role::System, Role::User], false);
+        text.matches(CONTENT).count() == 3
     }
 
     /// The marker that follows an assistant's content.

@@ -25,6 +25,27 @@ pub(super) const WITH_LOW_EFFORT: Syntax = Syntax {
     ..SYNTAX
 };
 
+/// GLM-4.5 and 4.6 put each part of a reply on a line of its own.
+pub(super) const ON_LINES: Syntax = Syntax {
+    lead: "\n",
+    calls: Some(Calls {
+        list: UNDELIMITED,
+        separator: "\n",
+        parse,
+        grammar: |grammar, tool| {
+            let values = ARGUMENT_ON_LINES.grammar(grammar, tool)?;
+            Ok(grammar.between(&format!("<tool_call>{}\n", tool.name()), &values, "</tool_call>"))
+        },
+    }),
+    ..SYNTAX
+};
+
+const ARGUMENT_ON_LINES: Layout = Layout {
+    before_value: |_| "</arg_key>\n<arg_value>".into(),
+    after_value: "</arg_value>\n",
+    ..ARGUMENT
+};
+
 const ARGUMENT: Layout = Layout {
     before_key: "<arg_key>",
     escape_key: str::to_owned,

@@ -11,7 +11,7 @@ use super::{
     Call, Calls, Channel, Delimiters, PLAIN, Syntax, THINK_TAGS, TOOL_CALL_TAGS, UNDELIMITED, qwen,
     rule,
 };
-use crate::conversation::Tool;
+use crate::conversation::{Message, Tool};
 use crate::grammar::Grammar;
 use crate::schema::{Allowance, Purpose, Schema};
 use crate::stream::Cursor;
@@ -37,13 +37,20 @@ pub(super) const MISTRAL: Syntax = Syntax {
         parse,
         grammar: plain_object,
     }),
-    // The template refuses any id that is not nine letters and digits.
-    call_id: |id| match id.len() {
-        9 if id.bytes().all(|byte| byte.is_ascii_alphanumeric()) => id.to_owned(),
-        _ => format!("{:09x}", xxhash_rust::xxh3::xxh3_64(id.as_bytes()) >> 28),
-    },
+    adapt_messages: Some(shorten_ids),
     ..PLAIN
 };
+
+/// Mistral's template refuses any id that is not nine letters and digits.
+fn shorten_ids(messages: &mut [Message]) {
+    for Message { tool_calls, tool_call_id, .. } in messages {
+        for id in tool_calls.iter_mut().map(|call| &mut call.id).chain(tool_call_id) {
+            if id.len() != 9 || !id.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+                *id = format!("{:09x}", xxhash_rust::xxh3::xxh3_64(id.as_bytes()) >> 28);
+            }
+        }
+    }
+}
 
 /// One object in each `<tool_call>` element, as in Qwen3.
 pub(super) const TAGGED: Syntax = Syntax {
@@ -98,9 +105,15 @@ fn quoted(tool: &Tool) -> Value {
     tool.name().into()
 }
 
-fn arguments(grammar: &mut Grammar, tool: &Tool) -> Result<String> {
+pub(super) fn arguments(grammar: &mut Grammar, tool: &Tool) -> Result<String> {
     let schema = grammar.schema(tool.parameters(), Purpose::Tool);
     Ok(grammar.json(schema.simplify(&schema.objects()?)?, Purpose::Tool))
+}
+
+/// A call of `name`, whose arguments are the JSON object that comes next.
+pub(super) fn call_with_object(name: &str, text: &mut Cursor) -> Option<Call> {
+    let object = JsonText::parse(&text.json()?).filter(|json| json.value.is_object())?;
+    Call::with_json(name, object.text)
 }
 
 fn plain_object(grammar: &mut Grammar, tool: &Tool) -> Result<String> {

@@ -5,17 +5,22 @@
 
 mod arguments;
 mod call;
+mod deepseek_v3;
 pub(super) mod dsml;
 pub(super) mod glm;
 pub(super) mod json;
 pub(super) mod kimi;
+mod kimi_k2;
+mod minimax;
 pub(super) mod qwen;
 
 use anyhow::Result;
+use serde_json::Value;
 
-use crate::conversation::{Conversation, Effort, Tool};
+use crate::conversation::{Conversation, Effort, Message, Tool};
 use crate::grammar::Grammar;
 use crate::stream::Cursor;
+use crate::vocabulary::Vocabulary;
 
 pub(super) use call::Call;
 
@@ -54,6 +59,8 @@ pub(super) struct Syntax {
     /// The channel of a reply whose prompt does not open the reasoning.
     pub start: Channel,
     pub rules: &'static [&'static [Rule]],
+    /// The layout with which the model begins its turn, and its content after the reasoning.
+    pub lead: &'static str,
     pub reasoning: Delimiters,
     pub content: Delimiters,
     pub calls: Option<Calls>,
@@ -63,8 +70,14 @@ pub(super) struct Syntax {
     pub effort: fn(Effort) -> Option<&'static str>,
     /// A lower effort than this turns reasoning off.
     pub least_effort: Effort,
-    /// A call's id in the form that the template accepts.
-    pub call_id: fn(&str) -> String,
+    /// The tags around tools' results that are not tokens.
+    pub plain_markers: &'static [&'static str],
+    /// Gives ids and names the form that the template and the model expect.
+    pub adapt_messages: Option<fn(&mut [Message])>,
+    /// The end of the system prompt, for a template that never prints the tools.
+    pub describe_tools: Option<fn(&[Tool], &Vocabulary) -> String>,
+    /// Writes an earlier turn's calls for a template that does not, unless they are a JSON list.
+    pub write_calls: Option<fn(&[Value]) -> String>,
 }
 
 pub(super) struct Calls {
@@ -104,13 +117,17 @@ pub(super) fn low_high_or_max(effort: Effort) -> Option<&'static str> {
 pub(super) const PLAIN: Syntax = Syntax {
     start: Channel::Content,
     rules: &[THINK_TAGS],
+    lead: "",
     reasoning: Delimiters { open: "<think>", close: "</think>" },
     content: UNDELIMITED,
     calls: None,
     stops: &["<|im_end|>"],
     effort: |effort| (effort != Effort::None).then(|| effort.as_str()),
     least_effort: Effort::Minimal,
-    call_id: str::to_owned,
+    plain_markers: &[],
+    adapt_messages: None,
+    describe_tools: None,
+    write_calls: None,
 };
 
 impl Syntax {
@@ -118,10 +135,16 @@ impl Syntax {
     pub fn of_template(source: &str) -> &'static Self {
         let knows_low_effort = source.contains("'low'") || source.contains("\"low\"");
         let glm = if knows_low_effort { &glm::WITH_LOW_EFFORT } else { &glm::SYNTAX };
-        let signs: [(_, &'static Self); 8] = [
+        let is_fenced = source.contains("```json");
+        let deepseek = if is_fenced { &deepseek_v3::FENCED } else { &deepseek_v3::BARE };
+        let signs: [(_, &'static Self); 12] = [
+            ("</arg_key>\n<arg_value>", &glm::ON_LINES),
             ("<arg_key>", glm),
             ("<function=", &qwen::SYNTAX),
             ("｜DSML｜", &dsml::SYNTAX),
+            (deepseek_v3::AFTER_NAME, deepseek),
+            ("<|im_middle|>", &kimi_k2::SYNTAX),
+            ("<minimax:tool_call>", &minimax::SYNTAX),
             ("<|message_model|>", &json::INKLING),
             ("[TOOL_CALLS]", &json::MISTRAL),
             ("<|tool_call|>", &json::GRANITE),

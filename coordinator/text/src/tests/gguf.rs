@@ -57,6 +57,16 @@ fn every_way_of_splitting_gives_the_ids_of_llama_cpp() {
 }
 
 #[test]
+fn a_file_without_sampling_keys_gets_its_familys() {
+    let cases = [("kimi-k2", (0.6, 1.0)), ("deepseek-v3", (0.6, 0.95))];
+    for (splitting, expected) in cases {
+        let keys = json!({ "general.architecture": "deepseek2", "tokenizer.ggml.pre": splitting });
+        let params = open(&file(&reference()["bpe"], keys)).unwrap().sampling_defaults();
+        assert_eq!((params.temperature, params.top_p), expected);
+    }
+}
+
+#[test]
 fn glm_takes_a_word_that_no_merge_makes() {
     let keys = json!({ "model": "gpt2", "tokens": ["a", "b", "ab", "aab"], "merges": ["a b"] });
     let ids = |pre: &str| {

@@ -3,6 +3,7 @@
 mod constraints;
 mod gguf;
 mod prompts;
+mod publishers;
 mod replies;
 mod schemas;
 
@@ -60,11 +61,12 @@ fn signed(markers: &str, sign: &str, end: &str) -> TextModel {
     templated(markers, &format!("{{{{ tools | tojson }}}}{sign}{{{{ messages[0].content }}}}{end}"))
 }
 
-fn glm() -> TextModel {
-    let markers = "<|endoftext|> [gMASK] <sop> <|system|> <|user|> <|assistant|> <|observation|> \
+const GLM_MARKERS: &str = "<|endoftext|> [gMASK] <sop> <|system|> <|user|> <|assistant|> <|observation|> \
         <think> </think> <tool_call> </tool_call> <tool_response> </tool_response> <arg_key> \
         </arg_key> <arg_value> </arg_value>";
-    byte_model("glm_moe_dsa", markers, &[])
+
+fn glm() -> TextModel {
+    byte_model("glm_moe_dsa", GLM_MARKERS, &[])
 }
 
 fn deepseek() -> TextModel {
@@ -82,6 +84,14 @@ fn granite() -> TextModel {
     TextModel::open(&fixture("tiny-chat")).unwrap()
 }
 
+const DEEPSEEK_V3_MARKERS: &str = "<｜end▁of▁sentence｜> <｜begin▁of▁sentence｜> <｜User｜> <｜Assistant｜> \
+    <think> </think> <｜tool▁calls▁begin｜> <｜tool▁calls▁end｜> <｜tool▁call▁begin｜> <｜tool▁call▁end｜> \
+    <｜tool▁sep｜> <｜tool▁outputs▁begin｜> <｜tool▁outputs▁end｜> <｜tool▁output▁begin｜> <｜tool▁output▁end｜>";
+const KIMI_K2_MARKERS: &str = "[EOS] <|im_end|> <|im_user|> <|im_assistant|> <|im_system|> \
+    <|im_middle|> <|tool_calls_section_begin|> <|tool_calls_section_end|> <|tool_call_begin|> \
+    <|tool_call_argument_begin|> <|tool_call_end|>";
+const MINIMAX_MARKERS: &str =
+    "[e~[ ]~!b[ ]~b] <think> </think> <minimax:tool_call> </minimax:tool_call>";
 const QWEN_MARKERS: &str = "<|im_end|> <think> </think> <tool_call> </tool_call>";
 
 /// A model, and a reply of its that thinks `thought`, says `Hi.` and calls [`weather`] twice.
@@ -206,6 +216,80 @@ fn families() -> Vec<Family> {
              <|close|>call<|sep|><|close|>tools<|sep|><|close|>message<|sep|>",
             ],
             "<|close|>response<|sep|><|close|>message<|sep|>",
+        ),
+        family(
+            "glm-4.5",
+            signed(GLM_MARKERS, "</arg_key>\n<arg_value>", ""),
+            "Hm é",
+            [
+                "\n<think>Hm é</think>\n",
+                "",
+                "\n",
+                "<tool_call>weather\n<arg_key>zip</arg_key>\n<arg_value>02134</arg_value>\n\
+             <arg_key>days</arg_key>\n<arg_value>2</arg_value>\n</tool_call>\n<tool_call>weather\n\
+             <arg_key>zip</arg_key>\n<arg_value>7</arg_value>\n<arg_key>at</arg_key>\n\
+             <arg_value>[1.5]</arg_value>\n</tool_call>",
+            ],
+            "",
+        ),
+        family(
+            "deepseek-r1",
+            signed(DEEPSEEK_V3_MARKERS, "<｜tool▁sep｜>```json", "<think>\n"),
+            "Hm é",
+            [
+                "Hm é\n</think>\n\n",
+                "",
+                "",
+                "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>weather\n```json\n\
+             {\"zip\": \"02134\", \"days\": 2}\n```<｜tool▁call▁end｜>\n<｜tool▁call▁begin｜>function\
+             <｜tool▁sep｜>weather\n```json\n{\"zip\": \"7\", \"at\": [1.5]}\n```<｜tool▁call▁end｜>\
+             <｜tool▁calls▁end｜>",
+            ],
+            "",
+        ),
+        family(
+            "deepseek-v3.1",
+            signed(DEEPSEEK_V3_MARKERS, "<｜tool▁sep｜>", "<think>"),
+            "Hm é",
+            [
+                "Hm é</think>",
+                "",
+                "",
+                "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>weather<｜tool▁sep｜>\
+             {\"zip\": \"02134\", \"days\": 2}<｜tool▁call▁end｜><｜tool▁call▁begin｜>weather\
+             <｜tool▁sep｜>{\"zip\": \"7\", \"at\": [1.5]}<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+            ],
+            "",
+        ),
+        family(
+            "kimi-k2",
+            signed(KIMI_K2_MARKERS, "", "<|im_middle|>"),
+            "",
+            [
+                "",
+                "",
+                "",
+                "<|tool_calls_section_begin|><|tool_call_begin|>functions.weather:0\
+             <|tool_call_argument_begin|>{\"zip\": \"02134\", \"days\": 2}<|tool_call_end|>\
+             <|tool_call_begin|>functions.weather:1<|tool_call_argument_begin|>\
+             {\"zip\":\"7\",\"at\":[1.5]}<|tool_call_end|><|tool_calls_section_end|>",
+            ],
+            "",
+        ),
+        family(
+            "minimax",
+            signed(MINIMAX_MARKERS, "<minimax:tool_call>", "<think>\n"),
+            "Hm é",
+            [
+                "Hm é\n</think>\n\n\n",
+                "",
+                "\n",
+                "<minimax:tool_call>\n<invoke name=\"weather\">\n<parameter name=\"zip\">02134</parameter>\n\
+             <parameter name=\"days\">2</parameter>\n</invoke>\n<invoke name=\"weather\">\n\
+             <parameter name=\"zip\">7</parameter>\n<parameter name=\"at\">[1.5]</parameter>\n\
+             </invoke>\n</minimax:tool_call>",
+            ],
+            "",
         ),
         family(
             "inkling",

@@ -1,6 +1,6 @@
 use super::*;
 
-fn text(model: &TextModel, draft: ConversationDraft) -> String {
+pub(super) fn text(model: &TextModel, draft: ConversationDraft) -> String {
     model.decode(&render(model, draft).unwrap().tokens)
 }
 
@@ -50,7 +50,7 @@ fn request(json: &Value) -> ConversationDraft {
 }
 
 /// Two calls, answered in the other order. `word` is in every place that a client controls.
-fn tool_round(word: &str) -> ConversationDraft {
+pub(super) fn tool_round(word: &str) -> ConversationDraft {
     let arguments = json!({ "s": format!("x {word}"), "n": [1, true] }).to_string();
     request(&json!({
         "tools": [
@@ -178,6 +178,7 @@ fn the_assistants_turn_begins_before_any_think_marker() {
         ("A\n<think>\n", question(), "<think>\n"),
         ("A\n<think>\n\n</think>\n\n", direct(), "<think>\n\n</think>\n\n"),
         ("A<think>", direct(), "<think></think>"),
+        ("A<think>\n", direct(), "<think>\n\n</think>\n\n"),
         ("A\n", question(), ""),
     ];
     for (end, draft, turn) in cases {

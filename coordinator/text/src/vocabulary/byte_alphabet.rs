@@ -14,7 +14,7 @@ pub(crate) fn encode(bytes: &[u8]) -> String {
 }
 
 /// `None` if `token` has a character from outside the alphabet.
-pub(super) fn decode(token: &str) -> Option<Vec<u8>> {
+pub(crate) fn decode(token: &str) -> Option<Vec<u8>> {
     let byte = |character: char| match u32::from(character) {
         code @ 0x100..=0x120 => Some((code - 0x100) as u8),
         code @ 0x121..=0x142 => Some((code - 0x121) as u8 + 0x7f),

@@ -62,14 +62,13 @@ impl Vocabulary {
             };
             return read().with_context(|| format!("cannot use {}", folder.path.display()));
         }
-        let (json, ranks) =
-            (folder.path.join("tokenizer.json"), folder.path.join("tiktoken.model"));
+        let json = folder.path.join("tokenizer.json");
         let (path, tokenizer) = if json.exists() {
             let parsed = coli_host::text::read(&json)?.parse().map_err(|error| anyhow!("{error}"));
             let broken = || format!("{} is not a tokenizer; fetch the file again", json.display());
-            (&json, parsed.with_context(broken)?)
-        } else if ranks.exists() {
-            (&ranks, tiktoken::read(&ranks, &folder.tokenizer_config)?)
+            (json.clone(), parsed.with_context(broken)?)
+        } else if let Some(ranks) = tiktoken::find(&folder.path) {
+            (ranks.clone(), tiktoken::read(&ranks, folder)?)
         } else {
             bail!(
                 "{} has no tokenizer.json or tiktoken.model; copy the publisher's there",
