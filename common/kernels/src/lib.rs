@@ -13,7 +13,6 @@ mod rows;
 mod scratch;
 pub mod simd;
 mod thread_pool;
-mod throttle;
 pub mod vector;
 
 pub use activations::Activations;
@@ -23,8 +22,7 @@ pub use matrix::{Matrix, Product};
 pub use rate::MatmulRate;
 pub use rows::Rows;
 pub use scratch::{AlignedScratch, Scratch};
-pub use thread_pool::{Load, Region, SiteTime, ThreadPool, Trace, TunedThreads};
-pub use throttle::Throttled;
+pub use thread_pool::{Load, Region, SiteTime, ThreadPool, Throttled, Trace, TunedThreads};
 
 /// Rises whenever the bits of any result change, so that machines and saved state of different
 /// releases are never mixed.

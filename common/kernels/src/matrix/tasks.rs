@@ -166,6 +166,16 @@ impl Matrix<'_> {
         });
         outputs
     }
+
+    /// As [`Self::matmul_all`], within the pool's compute limit.
+    pub fn matmul_all_throttled(
+        pool: &ThreadPool,
+        products: &[(Matrix, &Activations)],
+    ) -> Vec<Rows> {
+        let _throttled =
+            pool.throttle(products.iter().map(|(matrix, _)| matrix.bytes().len()).sum());
+        Self::matmul_all(pool, products)
+    }
 }
 
 #[cfg(test)]

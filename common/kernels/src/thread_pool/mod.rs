@@ -8,6 +8,7 @@ mod layout;
 mod queues;
 #[cfg(test)]
 mod tests;
+mod throttle;
 mod trace;
 mod tuner;
 
@@ -29,6 +30,7 @@ use queues::{Queues, Task};
 use trace::Recorder;
 use tuner::Tuner;
 
+pub use throttle::Throttled;
 pub use trace::{Region, SiteTime, Trace};
 
 /// Fewer bytes than this are zeroed sooner than they are handed to another thread.
@@ -44,7 +46,7 @@ pub struct ThreadPool {
     threads: AtomicUsize,
     /// Whoever holds this runs a region.
     turn: Mutex<Turn>,
-    pub(crate) throttle: Option<crate::throttle::Throttle>,
+    throttle: Option<throttle::Throttle>,
 }
 
 struct Turn {

@@ -4,12 +4,12 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::{Activations, Matrix, Rows, ThreadPool};
+use super::ThreadPool;
 
 /// A sleep that lasts too long is made up for by the next, but by no more than this.
 const MOST_CREDIT: Duration = Duration::from_millis(1);
 
-pub(crate) struct Throttle {
+pub(super) struct Throttle {
     bytes_per_second: f64,
     ledger: Mutex<Ledger>,
 }
@@ -64,18 +64,6 @@ impl ThreadPool {
         let throttle = self.throttle.as_ref()?;
         let cost = Duration::from_secs_f64(weight_bytes as f64 / throttle.bytes_per_second);
         Some(Throttled { throttle, until: throttle.ledger.lock().charge(cost, Instant::now()) })
-    }
-}
-
-impl Matrix<'_> {
-    /// As [`Self::matmul_all`], within the pool's compute limit.
-    pub fn matmul_all_throttled(
-        pool: &ThreadPool,
-        products: &[(Matrix, &Activations)],
-    ) -> Vec<Rows> {
-        let _throttled =
-            pool.throttle(products.iter().map(|(matrix, _)| matrix.bytes().len()).sum());
-        Self::matmul_all(pool, products)
     }
 }
 
