@@ -19,11 +19,27 @@ pub fn unsupported_quant_method(config: &Value) -> Option<String> {
         }
         Some("fp8" | "mxfp4") => None,
         Some("compressed-tensors") if format.starts_with("mxfp4") => None,
+        Some("compressed-tensors") if has_readable_groups(block, format) => None,
         Some(method) if format.is_empty() => Some(format!("{method:?}")),
         Some(method) => Some(format!("{method:?} in the format {format:?}")),
         None if config["quantization"].is_object() => Some("of MLX".to_owned()),
         None => None,
     }
+}
+
+/// Whether compressed-tensors has made every matrix symmetric int4, or FP8 by rows or blocks.
+fn has_readable_groups(block: &Value, format: &str) -> bool {
+    let is_readable = |group: &Value| {
+        let weights = &group["weights"];
+        let scheme = (format, weights["num_bits"].as_u64(), weights["strategy"].as_str());
+        let is_known = matches!(
+            scheme,
+            ("pack-quantized", Some(4), Some("group" | "channel"))
+                | ("float-quantized", Some(8), Some("channel" | "block"))
+        );
+        is_known && weights["symmetric"] != false && weights["actorder"] != "group"
+    };
+    block["config_groups"].as_object().is_some_and(|groups| groups.values().all(is_readable))
 }
 
 impl Checkpoint {

@@ -44,8 +44,11 @@ impl Checkpoint {
         let unused = ["input_amax", "original_shape"].into_iter().filter(|_| encoding.has_factor());
         let unused = unused.filter_map(|suffix| self.tensor(&format!("{}.{suffix}", slice.tensor)));
         let of_inputs = encoding.has_factor().then(|| self.beside(&slice.tensor, "input_scale"));
+        // compressed-tensors records the unpacked shape, which the config implies too.
+        let is_packed = matches!(encoding, Encoding::CompressedInt4 { .. });
+        let shape = is_packed.then(|| self.tensor(&format!("{}_shape", slice.tensor)));
         let all =
-            tensors.into_array().into_iter().flatten().chain(unused).chain(of_inputs.flatten());
+            tensors.into_array().into_iter().chain(of_inputs).chain(shape).flatten().chain(unused);
         let whole = Stored {
             encoding,
             rows: slice.shape.0,
@@ -91,13 +94,18 @@ impl Checkpoint {
         }))
     }
 
-    /// The names of a matrix's weights and scales, in the publishers' three conventions.
+    /// The names of a matrix's weights and scales, in the publishers' conventions.
     fn tensor_names(&self, name: &str) -> [String; 2] {
         let present = |name: &String| self.tensor(name).is_some();
         if self.tensor(name).is_none()
             && let Some(packed) = Some(format!("{name}_packed")).filter(present)
         {
             return [packed, format!("{name}_scale")];
+        }
+        if self.tensor(name).is_some_and(|weights| weights.dtype == Dtype::E4m3)
+            && let Some(scales) = Some(format!("{name}_scale")).filter(present)
+        {
+            return [name.to_owned(), scales];
         }
         let beside = || format!("{}.scale", name.trim_end_matches(".weight"));
         [name.to_owned(), Some(format!("{name}_scale_inv")).filter(present).unwrap_or_else(beside)]
@@ -146,10 +154,7 @@ impl Checkpoint {
             return Ok(Encoded { encoding: recognise(Evidence::Sizes(sizes))?, tensors });
         }
         let scales = self.tensor(&scale_name);
-        let encoding = recognise(Evidence::Dtypes {
-            weights: weights.dtype,
-            scales: scales.map(|scales| scales.dtype),
-        })?;
+        let encoding = recognise(evidence(slice, weights, scales))?;
         let shaped = |name, dtype: Dtype, rows, row_bytes: usize| {
             self.shaped(name, &slice.stacked(rows, row_bytes / dtype.bytes().unwrap_or(1) as usize))
         };
@@ -170,4 +175,19 @@ impl Checkpoint {
         }
         Ok(Encoded { encoding, tensors })
     }
+}
+
+/// The types decide, but for FP8 and packed integers, whose scales' shape tells what each covers.
+fn evidence(slice: &Slice, weights: &Tensor, scales: Option<&Tensor>) -> Evidence<'static> {
+    let ((rows, cols), weights) = (slice.shape, weights.dtype);
+    let of_rows = |scales: &Tensor| {
+        let group = match (weights, &scales.shape[..]) {
+            (Dtype::E4m3 | Dtype::I32, &[.., own, 1]) if own == rows => 0,
+            (Dtype::I32, &[.., own, groups]) if own == rows => cols.checked_div(groups)?,
+            _ => return None,
+        };
+        Some(Evidence::RowScales { weights, scales: scales.dtype, group })
+    };
+    let by_type = Evidence::Dtypes { weights, scales: scales.map(|scales| scales.dtype) };
+    scales.and_then(of_rows).unwrap_or(by_type)
 }

@@ -55,6 +55,9 @@ impl fmt::Display for Dtype {
 pub enum Evidence<'a> {
     /// Publishers give each encoding its own pair of types.
     Dtypes { weights: Dtype, scales: Option<Dtype> },
+    /// compressed-tensors gives each row its own scales, one for every `group` columns. 0 is the
+    /// whole row.
+    RowScales { weights: Dtype, scales: Dtype, group: usize },
     /// colibri stores every encoding as flat bytes and f32 scales, so only the sizes differ.
     Sizes(FlatSizes<'a>),
 }
@@ -91,7 +94,8 @@ impl Evidence<'_> {
             Self::Dtypes { weights, scales: None } => {
                 format!("it is {weights}, and its scales are missing")
             }
-            Self::Dtypes { weights, scales: Some(scales) } => {
+            Self::Dtypes { weights, scales: Some(scales) }
+            | Self::RowScales { weights, scales, .. } => {
                 format!("it is {weights} with {scales} scales, which is not supported")
             }
             Self::Sizes(FlatSizes { stamp: Some(stamp @ "int4-rans256-g0"), .. }) => format!(

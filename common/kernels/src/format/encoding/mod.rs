@@ -5,6 +5,7 @@
 //! [`Encoding`], and list it in [`RECOGNISERS`] and in the tests' `encodings`.
 
 mod colibri;
+mod compressed;
 mod e8;
 mod evidence;
 mod float;
@@ -35,6 +36,7 @@ const RECOGNISERS: &[fn(&Evidence) -> Option<Encoding>] = &[
     float::recognise,
     e8::recognise,
     colibri::recognise,
+    compressed::recognise,
     fp8::recognise,
     mxfp4::recognise,
     nvfp4::recognise,
@@ -49,6 +51,12 @@ pub enum Encoding {
     Bf16,
     /// E4M3 with a scale for each 128 × 128 weights.
     Fp8(BlockScale),
+    /// E4M3 with a scale for each row.
+    Fp8Rows(BlockScale),
+    /// compressed-tensors' 4-bit integers, with a bf16 scale for each group of columns.
+    CompressedInt4 {
+        group: u16,
+    },
     /// E2M1 nibbles with a power-of-two scale for each 32 columns.
     Mxfp4,
     /// E2M1 nibbles with an E4M3 scale for each 16 columns, and one f32 for the matrix.
@@ -154,7 +162,9 @@ impl Encoding {
             Self::F32 => call(&float::Float(Format::F32)),
             Self::F16 => call(&float::Float(Format::F16)),
             Self::Bf16 => call(&float::Float(Format::Bf16)),
-            Self::Fp8(scale) => call(&fp8::Fp8(scale)),
+            Self::Fp8(scale) => call(&fp8::Fp8 { scale, by_row: false }),
+            Self::Fp8Rows(scale) => call(&fp8::Fp8 { scale, by_row: true }),
+            Self::CompressedInt4 { group } => call(&compressed::CompressedInt4 { group }),
             Self::Mxfp4 => call(&mxfp4::Mxfp4),
             Self::Nvfp4 => call(&nvfp4::Nvfp4),
             Self::Colibri { bits, group } => call(&colibri::Colibri { bits, group }),

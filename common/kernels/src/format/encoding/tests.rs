@@ -25,6 +25,8 @@ pub fn encodings() -> Vec<Encoding> {
         Encoding::Fp8(BlockScale::F32),
         Encoding::Fp8(BlockScale::Bf16),
         Encoding::Fp8(BlockScale::E8m0),
+        Encoding::Fp8Rows(BlockScale::F32),
+        Encoding::CompressedInt4 { group: 32 },
         Encoding::Mxfp4,
         Encoding::Nvfp4,
         Encoding::E8,
@@ -120,7 +122,7 @@ impl StoredMatrix {
             Encoding::Mxfp4 | Encoding::Nvfp4 | Encoding::Fp8(BlockScale::E8m0) => {
                 (0..scale_bytes).map(|_| rng.random_range(112..127)).collect()
             }
-            Encoding::Fp8(BlockScale::Bf16) => {
+            Encoding::Fp8(BlockScale::Bf16) | Encoding::CompressedInt4 { .. } => {
                 encoded(Element::Bf16, &floats(rng, scale_bytes / 2))
             }
             _ => encoded(Element::F32, &floats(rng, scale_bytes / 4)),
