@@ -1,8 +1,10 @@
 //! One harness for every family's tiny checkpoint.
 
 mod colibri;
+mod configs;
 mod downloads;
 mod drafter;
+pub mod encodings;
 mod forced;
 mod indexer;
 mod pinned;
@@ -150,7 +152,9 @@ macro_rules! families {
 }
 
 families! {
+    deepseek_v3: "deepseek-v3",
     deepseek_v4: "deepseek-v4-flash",
+    glm_4_5: "glm-4.5",
     glm_5_2: "glm-5.2",
     glm_5_2_fp8: "glm-5.2-fp8",
     glm_5_2_g64: "glm-5.2-colibri-g64",
@@ -158,10 +162,14 @@ families! {
     glm_5_3: "glm-5.3-flash",
     granitemoe: "granitemoe",
     inkling: "inkling",
+    kimi_k2: "kimi-k2",
     kimi_k3: "kimi-k3",
+    minimax_m2: "minimax-m2",
     mixtral: "mixtral",
     olmoe: "olmoe",
     qwen3_6: "qwen3.6",
     qwen3_8: "qwen3.8-flash-next",
     qwen3_moe: "qwen3-moe",
+    qwen3_next: "qwen3-next",
+    qwen4: "qwen4",
 }

@@ -59,6 +59,15 @@ pub fn text_config(json: &Value) -> &Value {
     json.get("text_config").filter(|text| text.is_object()).unwrap_or(json)
 }
 
+/// The config with `defaults` for the keys that it leaves out, where a family's are not its
+/// relative's.
+pub fn with_defaults(json: &Value, mut defaults: Value) -> Value {
+    for (key, value) in json.as_object().into_iter().flatten() {
+        defaults[key] = value.clone();
+    }
+    defaults
+}
+
 /// Refuses a number that would be divided by, looped over or multiplied out of all bounds.
 pub fn within(key: &str, value: usize, range: RangeInclusive<usize>) -> Result<usize> {
     let (least, most) = (range.start(), range.end());

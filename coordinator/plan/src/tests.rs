@@ -55,6 +55,12 @@ fn shapes_have_the_published_counts_of_routed_parameters() {
         ("deepseek-v4-flash", 277.03),
         ("glm-5.3-flash", 304.41),
         ("inkling", 927.71),
+        ("qwen3-next", 77.31),
+        ("glm-4.5-air", 99.66),
+        ("glm-4.7", 335.96),
+        ("deepseek-v3", 653.91),
+        ("kimi-k2", 1014.69),
+        ("minimax-m2", 224.68),
     ];
     assert_eq!(billions.len(), Shape::all().count());
     for (name, expected) in billions {

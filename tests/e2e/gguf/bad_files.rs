@@ -31,7 +31,7 @@ fn each_fault_is_named_with_the_file_and_a_remedy() {
         (changed(|file| file.tensors[0].shape = vec![1 << 40; 2]), &["token_embd", "cannot be"]),
         (changed(|file| file.tensors[1].type_id = 139), &["ffn_gate_exps", "IQ4_K"]),
         (changed(|file| file.tensors[1].name = "blk.0.x".into()), &["ffn_gate_exps", "missing"]),
-        (with_key("general.architecture", "gpt-oss"), &["\"gpt-oss\" is not supported", "olmoe"]),
+        (with_key("general.architecture", "gpt-oss"), &["\"gpt-oss\" is not supported", "nearest"]),
         (with_key("general.architecture", "clip"), &["vision or audio tower"]),
         (with_key("general.type", "adapter"), &["no model", "\"adapter\""]),
         (with_key("granitemoe.expert_count", 0), &["without experts"]),

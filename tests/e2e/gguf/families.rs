@@ -5,7 +5,7 @@ use coli_testkit::gguf::{Gguf, Tensor};
 use serde_json::json;
 
 use super::{experts_of, load};
-use crate::families::{errors, largest_difference, median_error};
+use crate::families::{encodings, errors, largest_difference, median_error};
 use crate::support::{Outcome, Sandbox, bits, fixture};
 
 /// A file that was committed without its experts, with those of the fixture `name`.
@@ -91,9 +91,8 @@ fn renamed(name: &str, names: &str) -> Vec<Tensor> {
             let found = checkpoint
                 .tensors()
                 .find(|(name, _)| name.ends_with(theirs) && !name.contains("mtp."));
-            let Some((_, tensor)) = found else { continue };
-            let mut values = vec![0.0; tensor.shape.iter().product()];
-            tensor.element().unwrap().decode(&checkpoint.read(tensor.extent).unwrap(), &mut values);
+            let Some((theirs_in_full, tensor)) = found else { continue };
+            let values = encodings::values(&checkpoint, theirs_in_full);
             let (parts, cols) = (ours.split('|').count(), *tensor.shape.last().unwrap());
             let mut shape: Vec<_> = tensor.shape.iter().map(|&size| size as u64).collect();
             shape.iter_mut().rev().skip(1).take(1).for_each(|rows| *rows /= parts as u64);
@@ -114,6 +113,54 @@ fn with_keys(architecture: &str, keys: serde_json::Value, tensors: Vec<Tensor>) 
     let keys = Gguf::new(keys, Vec::new()).keys.into_iter();
     file.keys.extend(keys.map(|(key, value)| (format!("{architecture}.{key}"), value)));
     file
+}
+
+/// A file that was committed without its large matrices, with those of the fixture `name`.
+/// `own` adds to the names that most families have.
+fn refilled(name: &str, layers: usize, own: &str) -> Gguf {
+    let common = "lm_head.weight=output.weight
+        .*.self_attn.q_proj.weight=attn_q.weight .*.self_attn.k_proj.weight=attn_k.weight
+        .*.self_attn.v_proj.weight=attn_v.weight .*.self_attn.o_proj.weight=attn_output.weight
+        .*.mlp.gate_proj.weight=ffn_gate.weight .*.mlp.up_proj.weight=ffn_up.weight
+        .*.mlp.down_proj.weight=ffn_down.weight
+        .*.mlp.shared_experts.gate_proj.weight=ffn_gate_shexp.weight
+        .*.mlp.shared_experts.up_proj.weight=ffn_up_shexp.weight
+        .*.mlp.shared_experts.down_proj.weight=ffn_down_shexp.weight";
+    let (mut file, draft) = (load(&format!("gguf/{name}.small.gguf")), format!("blk.{layers}."));
+    let tensors = renamed(name, &format!("{common} {own}"));
+    file.tensors.extend(tensors.into_iter().filter(|tensor| !tensor.name.starts_with(&draft)));
+    file
+}
+
+#[test]
+fn glm_4_5() {
+    assert_matches(&refilled("glm-4.5", 3, ""), "glm-4.5");
+}
+
+#[test]
+fn minimax_m2() {
+    assert_matches(&refilled("minimax-m2", 3, ""), "minimax-m2");
+}
+
+#[test]
+fn deepseek_v3() {
+    let names = ".*.self_attn.q_a_proj.weight=attn_q_a.weight
+        .*.self_attn.q_b_proj.weight=attn_q_b.weight .*.self_attn.kv_b_proj.weight=attn_kv_b.weight
+        .*.self_attn.kv_a_proj_with_mqa.weight=attn_kv_a_mqa.weight";
+    assert_matches(&refilled("deepseek-v3", 3, names), "deepseek-v3");
+}
+
+#[test]
+fn qwen3_next_in_the_newer_layout_and_the_older() {
+    let names = ".*.linear_attn.out_proj.weight=ssm_out.weight
+        .*.mlp.shared_expert.gate_proj.weight=ffn_gate_shexp.weight
+        .*.mlp.shared_expert.up_proj.weight=ffn_up_shexp.weight
+        .*.mlp.shared_expert.down_proj.weight=ffn_down_shexp.weight";
+    assert_matches(&refilled("qwen3-next", 4, names), "qwen3-next");
+    let names = format!("{names} .*.linear_attn.in_proj_qkvz.weight=ssm_in.weight");
+    let mut older = refilled("qwen3-next", 4, &names);
+    older.tensors.retain(|it| !it.name.contains("attn_qkv") && !it.name.contains("attn_gate"));
+    assert_matches(&older, "qwen3-next");
 }
 
 #[test]

@@ -19,7 +19,7 @@ pub const SINGLE: &str = "test/model:Q8_0";
 pub fn hub() -> MockHub {
     let mut files = BTreeMap::from_iter(chatty_granite().split("Q4_K_M/tiny-Q4_K_M", 12));
     let mut other = load(GRANITE);
-    other.keys["general.architecture"] = "minimax-m2".into();
+    other.keys["general.architecture"] = "gemma3".into();
     files.insert("tiny-Q8_0.gguf".into(), chatty_granite().bytes());
     files.insert("tiny-UD-Q4_K_M.gguf".into(), other.bytes());
     files.insert("mmproj-Q8_0.gguf".into(), vec![0; 100]);
@@ -40,7 +40,7 @@ fn a_tag_fetches_its_own_files_once() {
     let (sandbox, hub) = (Sandbox::new(), hub());
     let pull = |id: &str| online(sandbox.coli(["pull", id]), &hub);
     pull("test/model:Q2_K").fails_with(&["no Q2_K", "Q4_K_M, Q8_0, UD-Q4_K_M"]);
-    pull("test/model:UD-Q4_K_M").fails_with(&["\"minimax-m2\" is not supported"]);
+    pull("test/model:UD-Q4_K_M").fails_with(&["\"gemma3\" is not supported"]);
     assert!(std::mem::take(&mut hub.state().weight_bytes) <= HEADERS);
 
     let first = PathBuf::from(pull("hf.co/test/model:q4_k_m").succeeds().stdout.trim());

@@ -22,6 +22,10 @@ pub struct Variant {
     pub query_key_norm: QueryKeyNorm,
     /// The rows of queries and keys are so ordered that RoPE pairs neighbours.
     pub pairs_neighbours: bool,
+    /// RoPE turns this share of a head unless the config gives another. Without it, it turns all.
+    pub rotated_share: Option<f64>,
+    /// The config's `attention_bias` covers the output projection too.
+    pub output_bias: bool,
     /// A bound on queries, keys and values.
     pub clip: Option<f32>,
     pub window: Option<usize>,
@@ -34,6 +38,8 @@ impl Variant {
         default_theta: 10_000.0,
         query_key_norm: QueryKeyNorm::None,
         pairs_neighbours: false,
+        rotated_share: None,
+        output_bias: true,
         clip: None,
         window: None,
         multipliers: Multipliers {
@@ -83,7 +89,11 @@ pub fn declare<F: Into<FeedForward>>(
     shape.scale = multipliers.attention.unwrap_or(shape.scale);
     // A window that no sequence can outgrow would only stop sequences from being cut.
     shape.window = variant.window.filter(|&window| Some(window) < base.max_position_embeddings);
-    let rope = rope.scaled(shape.head_dim, rope.base(variant.default_theta))?;
+    let rotated = match variant.rotated_share {
+        Some(share) => rope.partial_width(shape.head_dim, share)?,
+        None => shape.head_dim,
+    };
+    let rope = rope.scaled(rotated, rope.base(variant.default_theta))?;
 
     let model = root.at("model");
     let blocks = model.at("layers").layers(base.num_hidden_layers, |layer, scope| {
@@ -100,6 +110,7 @@ pub fn declare<F: Into<FeedForward>>(
             k_norm: head_norm("k_norm", shape.kv_heads),
             clip: variant.clip.map(f32::abs),
             gated: false,
+            output_bias: variant.output_bias,
         };
         let mixer = Gqa::new(&own, &attention, gqa, dense_attention(&own, shape, Element::F16)?)?;
         let pre_norm = |name| PreNorm {

@@ -1,12 +1,12 @@
-//! What GLM-5.2 and GLM-5.3-Flash have in common: their MLPs, their routing, and the rule by which
-//! layers share indexers.
+//! What the GLM families have in common: the MLPs and the routing, which are DeepSeek V3's too, and
+//! the rule by which layers share indexers.
 
 use anyhow::{Result, bail, ensure};
 use coli_kernels::Activation;
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::config::{of_layer, only, parse};
+use crate::config::{of_layer, only, parse, with_defaults};
 use crate::layers::mlp::{Mlp, MlpNames};
 use crate::layers::moe::Moe;
 use crate::layers::router::{Choice, Router, Routing, Scoring};
@@ -60,9 +60,9 @@ pub struct GlmConfig {
 impl GlmConfig {
     pub fn parse(json: &Value) -> Result<Self> {
         only(json, "hidden_act", "silu")?;
-        only(json, "attention_bias", false)?;
         only(json, "scoring_func", "sigmoid")?;
-        parse(json)
+        // Newer versions of `transformers` save this count under another name.
+        parse(&with_defaults(json, json!({ "num_nextn_predict_layers": json["num_mtp_layers"] })))
     }
 
     pub fn epsilon(&self) -> f32 {

@@ -40,6 +40,7 @@ struct Config {
 
 pub fn declare(json: &Value, root: &Scope) -> Result<Model> {
     let json = text_config(json);
+    only(json, "attention_bias", false)?;
     only(json, "qk_rope_head_dim", 0)?;
     only(json, "mhc", true)?;
     only(json, "index_kpool_compress", true)?;

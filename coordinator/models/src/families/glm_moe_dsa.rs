@@ -27,6 +27,7 @@ struct Config {
 }
 
 pub fn declare(json: &Value, root: &Scope) -> Result<Model> {
+    only(json, "attention_bias", false)?;
     only(json, "rope_interleave", true)?;
     only(json, "indexer_rope_interleave", true)?;
     let mla: MlaConfig = parse(json)?;

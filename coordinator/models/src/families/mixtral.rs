@@ -38,9 +38,12 @@ pub fn declare(json: &Value, root: &Scope) -> Result<Model> {
         ..Variant::PLAIN
     };
     decoder::declare(json, root, &variant, |layer, scope| {
-        // `transformers` has its own name for this part, which it keeps in some exports.
-        let renamed = scope.has("mlp.gate.weight") == Some(true);
-        let scope = scope.at(if renamed { "mlp" } else { "block_sparse_moe" });
+        let scope = moe_scope(scope);
         experts.declare(&scope, layer, "gate", MlpNames::NUMBERED.experts(&scope))
     })
+}
+
+/// `transformers` has its own name for a layer's MoE, which it keeps in some exports.
+pub fn moe_scope<'a>(layer: &Scope<'a>) -> Scope<'a> {
+    layer.at(if layer.has("mlp.gate.weight") == Some(true) { "mlp" } else { "block_sparse_moe" })
 }

@@ -1,20 +1,25 @@
 //! Model architectures. Each is one module: its config, its tensor names and its layer order.
 
 mod decoder;
+mod deepseek_v3;
 mod deepseek_v4;
 pub mod gguf;
 mod glm;
+mod glm4_moe;
 mod glm5_next;
 mod glm_moe_dsa;
 mod granitemoe;
 mod inkling;
 mod kimi_k3;
+mod minimax_m2;
 mod mixtral;
 mod olmoe;
 mod qwen;
 mod qwen3_5_moe;
 mod qwen3_moe;
+mod qwen3_next;
 mod qwen4_exp;
+mod qwen4_moe;
 
 use anyhow::{Result, bail};
 use serde_json::Value;
@@ -40,19 +45,28 @@ impl From<Transformer> for Model {
 
 type Declare = fn(&Value, &Scope) -> Result<Model>;
 
+/// How many supported types an unknown one's error lists.
+const NEAREST: usize = 3;
+
 /// Each family under the `model_type` of its config.
 const FAMILIES: &[(&str, Declare)] = &[
+    ("deepseek_v3", deepseek_v3::declare),
     ("deepseek_v4", deepseek_v4::declare),
+    ("glm4_moe", glm4_moe::declare),
     ("glm5_next", glm5_next::declare),
     ("glm_moe_dsa", glm_moe_dsa::declare),
     ("granitemoe", granitemoe::declare),
     ("inkling_mm_model", inkling::declare),
+    ("kimi_k2", deepseek_v3::declare),
     ("kimi_k3", kimi_k3::declare),
+    ("minimax_m2", minimax_m2::declare),
     ("mixtral", mixtral::declare),
     ("olmoe", olmoe::declare),
     ("qwen3_5_moe", qwen3_5_moe::declare),
     ("qwen3_moe", qwen3_moe::declare),
+    ("qwen3_next", qwen3_next::declare),
     ("qwen4_exp", qwen4_exp::declare),
+    ("qwen4_moe", qwen4_moe::declare),
 ];
 
 pub fn declare(model_type: &str, config: &Value, root: &Scope) -> Result<Model> {
@@ -60,13 +74,20 @@ pub fn declare(model_type: &str, config: &Value, root: &Scope) -> Result<Model> 
     // An export without the vision tower has the type of the text part.
     let family = model_type.strip_suffix("_text").unwrap_or(model_type);
     let Some((_, declare)) = FAMILIES.iter().find(|(name, _)| *name == family) else {
-        let known: Vec<_> = FAMILIES.iter().map(|(name, _)| *name).collect();
         bail!(
-            "config.json has the model_type {model_type:?}, an architecture that is not supported; use one of {}",
-            known.join(", ")
+            "config.json has the model_type {model_type:?}, an architecture that is not supported; {}",
+            nearest(family, FAMILIES)
         );
     };
     declare(config, root)
+}
+
+/// Advice that lists the names of a table that are most like an unknown one.
+fn nearest<T>(unknown: &str, table: &[(&str, T)]) -> String {
+    let mut names: Vec<_> = table.iter().map(|(name, _)| *name).collect();
+    let likeness = |name| strsim::jaro_winkler(unknown, name);
+    names.sort_by(|a, b| likeness(b).total_cmp(&likeness(a)));
+    format!("the nearest supported ones are {}", names[..NEAREST].join(", "))
 }
 
 /// Where a model that may have a vision tower keeps its text part. The tower is skipped.

@@ -1,5 +1,5 @@
-//! What Qwen3.6 and Qwen3.8 have in common: gated DeltaNet layers, gated attention in the rest,
-//! and a shared expert behind a gate. Their norms store one less than the weight.
+//! What the Qwens since Qwen3-Next have in common: gated DeltaNet layers, gated attention in the
+//! rest, and a shared expert behind a gate. Their norms store one less than the weight.
 
 use anyhow::Result;
 use coli_device::Gate;
@@ -41,7 +41,7 @@ struct Config {
 pub struct Qwen {
     config: Config,
     attention: AttentionConfig,
-    delta_net: DeltaNetConfig,
+    pub delta_net: DeltaNetConfig,
     pub base: BaseConfig,
     pub epsilon: f32,
     pub shape: AttentionShape,
@@ -97,6 +97,7 @@ impl Qwen {
             k_norm,
             clip: None,
             gated: true,
+            output_bias: true,
         };
         Ok(Box::new(Gqa::new(&scope, &self.attention, variant, core(&scope)?)?))
     }

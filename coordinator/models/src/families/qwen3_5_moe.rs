@@ -14,18 +14,21 @@ use crate::scope::Scope;
 use crate::transformer::{Block, EmbeddingAndHead, Transformer};
 
 pub fn declare(json: &Value, root: &Scope) -> Result<Model> {
-    let qwen = Qwen::parse(text_config(json), 0.25)?;
+    stack(&Qwen::parse(text_config(json), 0.25)?, root, &language_model(root), true)
+}
+
+/// Declares the layers under `model`. `renormalise` makes the chosen experts' weights sum to 1.
+pub fn stack(qwen: &Qwen, root: &Scope, model: &Scope, renormalise: bool) -> Result<Model> {
     let pre_norm =
         |scope: &Scope, name| PreNorm::from(qwen.norm(scope, name, qwen.base.hidden_size));
-    let model = language_model(root);
     root.skip("mtp.");
     let blocks = model.at("layers").layers(qwen.base.num_hidden_layers, |layer, scope| {
         let attention = |own: &Scope| dense_attention(own, qwen.shape, Element::F16);
         let mixer = qwen.mixer(&scope, layer, Gate::Silu, attention)?;
         let (first, second) = (pre_norm(&scope, INPUT_NORM), pre_norm(&scope, POST_ATTENTION_NORM));
-        Ok(Block::new(first, mixer, second, qwen.moe(&scope, layer, true)?))
+        Ok(Block::new(first, mixer, second, qwen.moe(&scope, layer, renormalise)?))
     })?;
-    let (embedding, exit) = (model.at("embed_tokens"), pre_norm(&model, "norm"));
+    let (embedding, exit) = (model.at("embed_tokens"), pre_norm(model, "norm"));
     let ends = EmbeddingAndHead::new(&qwen.base, &embedding, &root.at("lm_head"), exit);
     Ok(Transformer::new(&qwen.base, ends, blocks)?.into())
 }

@@ -80,6 +80,8 @@ pub struct GqaVariant {
     pub clip: Option<f32>,
     /// In the query projection, each head is followed by a gate for its output.
     pub gated: bool,
+    /// The config's `attention_bias` covers the output projection too.
+    pub output_bias: bool,
 }
 
 struct Projection {
@@ -113,16 +115,17 @@ impl<A> Gqa<A> {
     ) -> Result<Self> {
         let (shape, hidden) = (config.shape()?, config.hidden_size);
         let (q_width, kv_width) = (shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim);
-        let projection = |name, rows, cols, role| Projection {
+        let projection = |name, rows, cols, role, may_have_bias: bool| Projection {
             weight: scope.linear(name, rows, cols, role),
-            bias: config.attention_bias.then(|| scope.at(name).vector("bias", &[rows])),
+            bias: (config.attention_bias && may_have_bias)
+                .then(|| scope.at(name).vector("bias", &[rows])),
         };
         let q_rows = if variant.gated { 2 * q_width } else { q_width };
         Ok(Self {
-            q_proj: projection("q_proj", q_rows, hidden, Role::Bulk),
-            k_proj: projection("k_proj", kv_width, hidden, Role::Sensitive),
-            v_proj: projection("v_proj", kv_width, hidden, Role::Sensitive),
-            o_proj: projection("o_proj", hidden, q_width, Role::Bulk),
+            q_proj: projection("q_proj", q_rows, hidden, Role::Bulk, true),
+            k_proj: projection("k_proj", kv_width, hidden, Role::Sensitive, true),
+            v_proj: projection("v_proj", kv_width, hidden, Role::Sensitive, true),
+            o_proj: projection("o_proj", hidden, q_width, Role::Bulk, variant.output_bias),
             variant,
             shape,
             core,
@@ -133,7 +136,7 @@ impl<A> Gqa<A> {
 impl<A: Attend> Mixer for Gqa<A> {
     fn forward(&self, ctx: &mut Context, x: &Tensor) -> Tensor {
         let (device, AttentionShape { heads, head_dim, .. }) = (ctx.device, self.shape);
-        let GqaVariant { rope, pairs_neighbours, q_norm, k_norm, clip, gated } = &self.variant;
+        let GqaVariant { rope, pairs_neighbours, q_norm, k_norm, clip, gated, .. } = &self.variant;
         let [queries, keys, values] =
             device.linears([&self.q_proj.weight, &self.k_proj.weight, &self.v_proj.weight], x);
         let mut queries = self.q_proj.add_bias(device, queries);

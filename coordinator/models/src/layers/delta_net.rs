@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use coli_device::ops::{Conv1d, ConvOutput, Decay, DeltaInput, DeltaRule, DeltaShape, Norm};
-use coli_device::{Gate, Tensor, Weight};
+use coli_device::{Device, Gate, Tensor, Weight};
 use serde::Deserialize;
 
 use super::conv1d::{conv_shape, conv1d};
@@ -60,16 +60,80 @@ pub struct DeltaNetConfig {
     linear_key_head_dim: usize,
     linear_value_head_dim: usize,
     linear_conv_kernel_dim: usize,
+    /// The projections are fused, with their rows ordered by key head, as Qwen3-Next's are.
+    #[serde(skip)]
+    pub is_fused: bool,
+}
+
+/// The matrices that give the convolution's input, the output gates, and the logits of beta and of
+/// the decay. A fused one has all of the first key head's rows, then the second's, and so on.
+enum InputProjections {
+    Apart {
+        qkv: Weight,
+        gate: Weight,
+        beta: Weight,
+        decay: Weight,
+    },
+    Fused {
+        qkv_gate: Weight,
+        beta_decay: Weight,
+    },
+    /// Newer GGUFs take the larger of the fused matrices apart.
+    PartlyFused {
+        qkv: Weight,
+        gate: Weight,
+        beta_decay: Weight,
+    },
+}
+
+impl InputProjections {
+    fn new(scope: &Scope, config: &DeltaNetConfig, shape: DeltaShape) -> Self {
+        let large = |name, rows| scope.linear(name, rows, config.hidden_size, Role::Bulk);
+        let small = |name, rows| scope.linear(name, rows, config.hidden_size, Role::Sensitive);
+        let (values, heads) = (shape.value_width(), shape.value_heads);
+        let channels = 2 * shape.key_width() + values;
+        if config.is_fused && scope.has("in_proj_qkv.weight") != Some(true) {
+            let qkv_gate = large("in_proj_qkvz", channels + values);
+            return Self::Fused { qkv_gate, beta_decay: small("in_proj_ba", 2 * heads) };
+        }
+        let (qkv, gate) = (large("in_proj_qkv", channels), large("in_proj_z", values));
+        if config.is_fused {
+            return Self::PartlyFused { qkv, gate, beta_decay: small("in_proj_ba", 2 * heads) };
+        }
+        Self::Apart { qkv, gate, beta: small("in_proj_b", heads), decay: small("in_proj_a", heads) }
+    }
+
+    fn forward(&self, device: &dyn Device, shape: DeltaShape, x: &Tensor) -> [Tensor; 4] {
+        let DeltaShape { key_heads, value_heads, key_dim, value_dim } = shape;
+        let run = value_heads / key_heads;
+        let (qkv, gates, logits) = match self {
+            Self::Apart { qkv, gate, beta, decay } => {
+                return device.linears([qkv, gate, beta, decay], x);
+            }
+            Self::PartlyFused { qkv, gate, beta_decay } => {
+                device.linears([qkv, gate, beta_decay], x).into()
+            }
+            Self::Fused { qkv_gate, beta_decay } => {
+                let [fused, logits] = device.linears([qkv_gate, beta_decay], x);
+                let (value, gate) = (2 * key_dim, 2 * key_dim + run * value_dim);
+                let [queries, keys, values, gates] =
+                    [0..key_dim, key_dim..value, value..gate, gate..gate + run * value_dim]
+                        .map(|columns| device.select_columns(&fused, key_heads, columns));
+                drop(fused);
+                (device.concat(&[&queries, &keys, &values], 1), gates, logits)
+            }
+        };
+        let [beta, decay] = [0..run, run..2 * run]
+            .map(|columns| device.select_columns(&logits, key_heads, columns));
+        [qkv, gates, beta, decay]
+    }
 }
 
 /// The delta rule with one decay for each head.
 pub struct DeltaNet {
-    qkv_proj: Weight,
-    gate_proj: Weight,
-    beta_proj: Weight,
-    decay_proj: Weight,
+    in_proj: InputProjections,
     conv: Conv1d,
-    /// How often the key heads are repeated. A GGUF orders the value heads so that they take
+    /// How often the key heads are repeated. Unless they are fused, a GGUF has the value heads take
     /// turns at the key heads, where the publisher gives each key head a run of them.
     key_repeats: usize,
     rule: GatedDeltaRule,
@@ -91,17 +155,15 @@ impl DeltaNet {
         let [rates, bias] = ["A_log", "dt_bias"].map(|name| scope.vector(name, &[heads]));
         let decay = Decay { rates, bias, lower_bound: None };
         let norm = rms_norm(scope, "norm", shape.value_dim, epsilon);
-        let key_repeats = if scope.is_gguf() { heads / shape.key_heads.max(1) } else { 1 };
+        let takes_turns = scope.is_gguf() && !config.is_fused;
+        let key_repeats = if takes_turns { heads / shape.key_heads.max(1) } else { 1 };
         let repeated = DeltaShape { key_heads: shape.key_heads * key_repeats, ..shape };
         ensure!(
-            !scope.is_gguf() || repeated.key_heads == heads,
+            !takes_turns || repeated.key_heads == heads,
             "config.json's value heads are no multiple of its key heads"
         );
         Ok(Self {
-            qkv_proj: scope.linear("in_proj_qkv", channels, hidden, Role::Bulk),
-            gate_proj: scope.linear("in_proj_z", shape.value_width(), hidden, Role::Bulk),
-            beta_proj: scope.linear("in_proj_b", heads, hidden, Role::Sensitive),
-            decay_proj: scope.linear("in_proj_a", heads, hidden, Role::Sensitive),
+            in_proj: InputProjections::new(scope, config, shape),
             conv: conv1d(scope, "conv1d", channels, conv),
             key_repeats,
             rule: GatedDeltaRule::new(scope, repeated, decay, norm, gate)?,
@@ -114,7 +176,7 @@ impl Mixer for DeltaNet {
     fn forward(&self, ctx: &mut Context, x: &Tensor) -> Tensor {
         let (device, width) = (ctx.device, self.rule.rule.shape.key_width() / self.key_repeats);
         let [mut qkv, gates, beta_logits, decay_logits] =
-            device.linears([&self.qkv_proj, &self.gate_proj, &self.beta_proj, &self.decay_proj], x);
+            self.in_proj.forward(device, self.rule.rule.shape, x);
         device.conv1d(&self.conv, ctx.batch, &mut qkv);
         let [queries, keys, values] = [0..width, width..2 * width, 2 * width..qkv.width()]
             .map(|columns| device.select_columns(&qkv, 1, columns));

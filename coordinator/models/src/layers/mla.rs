@@ -114,6 +114,11 @@ impl Mla {
         scope.workspace(Workspace::of_latent_attention(&mla.attention));
         Ok(mla)
     }
+
+    pub fn with_score_factor(mut self, factor: f32) -> Self {
+        self.attention.attention.scale *= factor;
+        self
+    }
 }
 
 impl Mixer for Mla {

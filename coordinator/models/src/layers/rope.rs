@@ -89,7 +89,7 @@ impl RopeConfig {
             let slowed = ((pair as f64 - first) / span).clamp(0.0, 1.0) as f32;
             frequency / factor as f32 * slowed + frequency * (1.0 - slowed)
         };
-        let growth = |mscale: f64| 1.0 + 0.1 * mscale * libm::log(factor);
+        let growth = |mscale| growth(factor, mscale);
         let magnitude = match (settings.attention_factor, settings.mscale, settings.mscale_all_dim)
         {
             (Some(given), ..) => given,
@@ -108,6 +108,12 @@ impl RopeConfig {
             "config.json gives YaRN an attention_factor, which this family does not support; remove it"
         );
         Ok(Rope { magnitude: 1.0, ..self.scaled(width, base)? })
+    }
+
+    /// What DeepSeek V3's YaRN multiplies whole attention scores by, unrotated values included.
+    pub fn score_factor(&self) -> Result<f32> {
+        let root = |yarn: Yarn| growth(yarn.factor, yarn.settings.mscale_all_dim.unwrap_or(0.0));
+        Ok(self.yarn()?.map(root).map_or(1.0, |root| (root * root) as f32))
     }
 
     /// The longest context. People who add YaRN to a config leave the trained length in place.
@@ -136,6 +142,18 @@ struct Yarn<'a> {
     /// The context length before it was stretched.
     trained: f64,
     settings: &'a Parameters,
+}
+
+/// How much YaRN lengthens queries and keys, to keep attention as sharp over more tokens.
+fn growth(factor: f64, mscale: f64) -> f64 {
+    1.0 + 0.1 * mscale * libm::log(factor)
+}
+
+/// The `partial_rotary_factor` that turns `rotated` values of a head.
+pub fn rotated_share(rotated: usize, head_dim: usize) -> f64 {
+    // The half keeps the product with `head_dim` from rounding down.
+    let margin = if rotated < head_dim { 0.5 } else { 0.0 };
+    (rotated as f64 + margin) / head_dim as f64
 }
 
 /// RoPE that turns `width` values of a head.

@@ -43,7 +43,8 @@ struct Description {
 
 impl Description {
     fn experts_key(&self) -> &'static str {
-        if self.config.contains_key("num_experts") { "num_experts" } else { "n_routed_experts" }
+        let is_used = |key: &&str| self.config.contains_key(*key);
+        ["num_experts", "num_local_experts"].into_iter().find(is_used).unwrap_or("n_routed_experts")
     }
 
     fn size(&self) -> Size {
@@ -132,7 +133,55 @@ const KNOWN: &[Known] = &[
         expert_encoding: Encoding::Nvfp4,
         dense_encoding: |_| Encoding::Bf16,
     },
+    Known {
+        name: "qwen3-next",
+        download: "Qwen/Qwen3-Next-80B-A3B-Instruct",
+        description: include_str!("qwen3-next.json"),
+        expert_encoding: Encoding::Bf16,
+        dense_encoding: |_| Encoding::Bf16,
+    },
+    Known {
+        name: "glm-4.5-air",
+        download: "zai-org/GLM-4.5-Air",
+        description: include_str!("glm-4.5-air.json"),
+        expert_encoding: Encoding::Bf16,
+        dense_encoding: |_| Encoding::Bf16,
+    },
+    Known {
+        name: "glm-4.7",
+        download: "zai-org/GLM-4.7",
+        description: include_str!("glm-4.7.json"),
+        expert_encoding: Encoding::Bf16,
+        dense_encoding: |_| Encoding::Bf16,
+    },
+    Known {
+        name: "deepseek-v3",
+        download: "deepseek-ai/DeepSeek-V3",
+        description: include_str!("deepseek-v3.json"),
+        expert_encoding: Encoding::Fp8(BlockScale::F32),
+        dense_encoding: fp8_projections,
+    },
+    Known {
+        name: "kimi-k2",
+        download: "moonshotai/Kimi-K2-Instruct",
+        description: include_str!("kimi-k2.json"),
+        expert_encoding: Encoding::Fp8(BlockScale::F32),
+        dense_encoding: fp8_projections,
+    },
+    Known {
+        name: "minimax-m2",
+        download: "MiniMaxAI/MiniMax-M2.7",
+        description: include_str!("minimax-m2.json"),
+        expert_encoding: Encoding::Fp8(BlockScale::F32),
+        dense_encoding: |plan| {
+            if plan.role == Role::Wide { Encoding::F32 } else { fp8_projections(plan) }
+        },
+    },
 ];
+
+fn fp8_projections(plan: &MatrixPlan) -> Encoding {
+    fp8_if(names(plan, &["_proj"]), BlockScale::F32)
+}
 
 fn names(plan: &MatrixPlan, parts: &[&str]) -> bool {
     parts.iter().any(|part| plan.slice.tensor.contains(part))

@@ -1,6 +1,7 @@
 //! Each family's adapter for GGUF: the publisher's config from the keys, and a table of names.
 
 mod decoder;
+mod deepseek_v3;
 mod deepseek_v4;
 mod glm;
 mod inkling;
@@ -12,23 +13,28 @@ use anyhow::{Context, Result, bail, ensure};
 use coli_checkpoint::gguf::Description;
 use serde_json::{Map, Value, json};
 
+use super::nearest;
 use crate::gguf::{Constant, Keys, NameTable, Names};
 
 type Adapt = fn(&Keys) -> Result<Adapter>;
 
 /// Each adapter under llama.cpp's name for the architecture.
 const ADAPTERS: &[(&str, Adapt)] = &[
+    ("deepseek2", deepseek_v3::adapt),
     ("deepseek4", deepseek_v4::adapt),
     ("glm-dsa", glm::glm_moe_dsa),
+    ("glm4moe", decoder::glm4_moe),
     ("glm5-next", glm::glm5_next),
     ("glm5next", glm::glm5_next),
     ("granitemoe", decoder::granitemoe),
     ("inkling", inkling::adapt),
     ("kimi-k3", kimi_k3::adapt),
     ("llama", decoder::mixtral),
+    ("minimax-m2", decoder::minimax_m2),
     ("olmoe", decoder::olmoe),
     ("qwen35moe", qwen::qwen3_5_moe),
     ("qwen3moe", decoder::qwen3_moe),
+    ("qwen3next", qwen::qwen3_next),
     ("qwen4exp", qwen::qwen4_exp),
 ];
 
@@ -155,10 +161,9 @@ pub fn adapt(file: Description) -> Result<Adapted> {
     let architecture = file.architecture.as_str();
     ensure!(architecture != "clip", "it is a vision or audio tower; name the model's own file");
     let Some((_, adapt)) = ADAPTERS.iter().find(|(name, _)| *name == architecture) else {
-        let known: Vec<_> = ADAPTERS.iter().map(|(name, _)| *name).collect();
         bail!(
-            "the architecture {architecture:?} is not supported; use one of {}",
-            known.join(", ")
+            "the architecture {architecture:?} is not supported; {}",
+            nearest(architecture, ADAPTERS)
         );
     };
     let keys = Keys::new(&file)?;

@@ -1,4 +1,4 @@
-//! Qwen3.5, Qwen3.6 and Qwen3.8.
+//! Qwen3-Next, Qwen3.5, Qwen3.6 and Qwen3.8.
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
@@ -6,6 +6,7 @@ use serde_json::json;
 
 use super::Adapter;
 use crate::gguf::{Constant, Keys, NameTable};
+use crate::layers::rope::rotated_share;
 
 /// The size of the indexer's groups, which some files give as 0.
 const INDEXER_GROUP: usize = 4;
@@ -15,6 +16,8 @@ const NAMES: NameTable = &[
     ("linear_attn.in_proj_z", "attn_gate"),
     ("linear_attn.in_proj_a", "ssm_alpha"),
     ("linear_attn.in_proj_b", "ssm_beta"),
+    ("linear_attn.in_proj_qkvz", "ssm_in"),
+    ("linear_attn.in_proj_ba", "ssm_ba"),
     ("linear_attn.conv1d", "ssm_conv1d"),
     ("linear_attn.A_log", "ssm_a"),
     ("linear_attn.dt_bias", "ssm_dt.bias"),
@@ -61,19 +64,18 @@ const HASH_KEYS: [(&str, &str); 3] = [
 
 fn qwen(model_type: &str, keys: &Keys) -> Result<Adapter> {
     ensure!(
-        keys.get_or("ssm.v_head_reordered", true)? == true,
+        keys.has("ssm_ba.") || keys.get_or("ssm.v_head_reordered", true)? == true,
         "its value heads are not in llama.cpp's order; use a newer upload"
     );
     let kind = |recurs| if recurs != 0 { "linear_attention" } else { "full_attention" };
     let kinds = keys.by_layer("attention.recurrent_layers")?;
     let (head_dim, value_heads) =
         (keys.size("attention.key_length")?, keys.size("ssm.time_step_rank")?);
-    // The half keeps the product with `head_dim` from rounding down.
-    let rotated = keys.size_or("rope.dimension_count", head_dim)? as f64 + 0.5;
+    let rotated = keys.size_or("rope.dimension_count", head_dim)?;
     Ok(Adapter::new(model_type, keys, &[NAMES])?.with(json!({
         "head_dim": head_dim,
         "num_key_value_heads": keys.size("attention.head_count_kv")?,
-        "partial_rotary_factor": (rotated / head_dim as f64).min(1.0),
+        "partial_rotary_factor": rotated_share(rotated, head_dim),
         "layer_types": kinds.map(|kinds| kinds.into_iter().map(kind).collect::<Vec<_>>()),
         "full_attention_interval": keys.get("full_attention_interval")?,
         "linear_conv_kernel_dim": keys.size("ssm.conv_kernel")?,
@@ -85,6 +87,10 @@ fn qwen(model_type: &str, keys: &Keys) -> Result<Adapter> {
         "moe_intermediate_size": keys.size("expert_feed_forward_length")?,
         "shared_expert_intermediate_size": keys.size("expert_shared_feed_forward_length")?,
     })))
+}
+
+pub(super) fn qwen3_next(keys: &Keys) -> Result<Adapter> {
+    qwen("qwen3_next", keys)
 }
 
 pub(super) fn qwen3_5_moe(keys: &Keys) -> Result<Adapter> {
