@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use crate::sequence::Sequence;
+use crate::page;
+use crate::sequence::{KvId, Sequence};
 
 /// A ragged batch with one token to a row. Several sequences may each bring any number.
 pub struct Batch<'a> {
@@ -25,6 +26,14 @@ impl Batch<'_> {
             sequences.resize(segment.rows.end, &*segment.sequence);
         }
         sequences
+    }
+
+    /// Brings these caches' pages into RAM together, which is quicker than one by one.
+    pub(crate) fn fetch_kv(&self, caches: &[KvId]) {
+        let caches =
+            self.segments.iter().flat_map(|own| caches.iter().map(|&id| own.sequence.kv(id)));
+        // A failure stays with the card, whose next read reports it.
+        let _ = page::fetch(caches.flat_map(|cache| cache.pages()).map(|page| &*page.0));
     }
 
     /// The first position of each group of `group` tokens that this batch completes.

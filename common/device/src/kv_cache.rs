@@ -2,7 +2,7 @@
 
 use std::io::{Read, Write};
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use coli_kernels::format::{Element, PANEL};
 use coli_kernels::simd::{Kernel, Lanes, Tile};
@@ -57,6 +57,15 @@ impl KvShape {
         self.heads * PAGE * self.entry_bytes()
     }
 
+    /// On a card every cache has the layout for values.
+    pub(crate) fn card_entry_words(&self) -> usize {
+        self.width.next_multiple_of(PANEL) * self.element.bytes() / 4
+    }
+
+    pub(crate) fn card_page_words(&self) -> usize {
+        self.heads * PAGE * self.card_entry_words()
+    }
+
     /// The pages that are kept at a length of `entries`.
     pub(crate) fn kept_pages(&self, entries: usize) -> Range<usize> {
         self.window.map_or(0, |window| entries.saturating_sub(window) / PAGE)
@@ -72,11 +81,13 @@ pub(crate) struct KvCache {
     /// Pages before this one fell out of the window.
     first_page: usize,
     pages: Vec<Arc<Page>>,
+    /// An empty page, whose copy on a card lists where the others lie there.
+    card_table: OnceLock<Arc<Page>>,
 }
 
 impl KvCache {
     pub(crate) fn new(shape: KvShape) -> Self {
-        Self { shape, len: 0, first_page: 0, pages: Vec::new() }
+        Self { shape, len: 0, first_page: 0, pages: Vec::new(), card_table: OnceLock::new() }
     }
 
     pub fn shape(&self) -> &KvShape {
@@ -96,6 +107,36 @@ impl KvCache {
         self.pages.last().filter(|_| !self.len.is_multiple_of(PAGE))
     }
 
+    pub(crate) fn first_page(&self) -> usize {
+        self.first_page
+    }
+
+    pub(crate) fn pages(&self) -> impl Iterator<Item = &Page> {
+        self.pages.iter().map(|page| &**page)
+    }
+
+    pub(crate) fn page(&self, index: usize) -> Option<&Arc<Page>> {
+        self.pages.get(index - self.first_page)
+    }
+
+    /// Replaces a page, or adds the next one. `in_place` says that its place on a card is the same.
+    pub(crate) fn set_page(&mut self, index: usize, page: Arc<Page>, in_place: bool) {
+        let index = index - self.first_page;
+        self.pages.splice(index..self.pages.len().min(index + 1), [page]);
+        if !in_place {
+            self.card_table.take();
+        }
+    }
+
+    pub(crate) fn card_table(&self) -> &Page {
+        self.card_table.get_or_init(|| Arc::new(Page::zeroed(0)))
+    }
+
+    /// Counts entries that a card has written into the pages.
+    pub(crate) fn advance(&mut self, entries: usize) {
+        self.len += entries;
+    }
+
     /// Appends entries, each of which has every head's values in turn.
     pub fn push(&mut self, entries: &[f32]) {
         self.grow(entries).for_each(HeadWrite::run);
@@ -106,6 +147,7 @@ impl KvCache {
         let (shape, start, stride) = (self.shape, self.len, self.shape.heads * self.shape.width);
         assert!(entries.len().is_multiple_of(stride));
         self.len += entries.len() / stride;
+        self.card_table.take();
         let (end, fresh) = (self.len, || Arc::new(Page::zeroed(shape.page_bytes())));
         self.pages.resize_with(end.div_ceil(PAGE) - self.first_page, fresh);
         let pages = (start / PAGE..).zip(&mut self.pages[start / PAGE - self.first_page..]);
@@ -246,6 +288,7 @@ impl KvCache {
         input: &mut impl Read,
     ) -> anyhow::Result<()> {
         self.len = tokens / self.shape.tokens_per_entry;
+        self.card_table.take();
         let count = read_count(input)?;
         anyhow::ensure!(count == self.len as u64, "a KV cache's length contradicts the tokens");
         let (first, new) = (self.shape.kept_pages(self.len).start, self.pages_since(before));

@@ -5,6 +5,7 @@
 mod batch;
 mod cpu;
 mod gate;
+pub mod gpu;
 mod kv_cache;
 mod offload;
 pub mod ops;
@@ -17,7 +18,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 use coli_host::Buffer;
-use coli_kernels::{Activation, Activations, Form, Rows};
+use coli_kernels::{Activation, Form, Rows};
 
 pub use batch::{Batch, Segment};
 pub use cpu::{Cpu, Workspace};
@@ -30,24 +31,25 @@ use ops::{
 };
 pub use page::live_bytes;
 pub use sequence::{KvId, RecurrentId, Sequence, StateLayout};
-pub use tensor::Tensor;
+pub use tensor::{ExpertInput, Readout, Rounded, Tensor};
 pub use weights::{Arena, Integers, Region, Vector, Weight};
 
 /// Something that computes. Every device gives the scalar kernel's bits, and a row's result depends
 /// on its own sequence alone, however that is cut into steps.
 ///
-/// Operations may only be queued, so they cannot fail. [`Self::read`] and [`Self::read_rounded`]
-/// wait for them, and report any error.
+/// Operations may only be queued, so they cannot fail. [`Self::read_all`] waits for them, and
+/// reports any error.
 pub trait Device: Send + Sync {
     /// Takes over the bytes of every weight in `arena`.
     fn upload(&self, arena: &Arena, bytes: Buffer) -> Result<()>;
 
     fn write(&self, rows: Rows) -> Tensor;
 
-    fn read(&self, tensor: Tensor) -> Result<Rows>;
+    /// Reads tensors in one wait, and with them `input` as the activations that experts multiply.
+    fn read_all(&self, tensors: Vec<Tensor>, input: Option<(&Tensor, Form)>) -> Result<Readout>;
 
-    /// Reads a tensor as the activations that experts multiply.
-    fn read_rounded(&self, tensor: &Tensor, form: Form) -> Result<Activations>;
+    /// Takes tensors and a selection off this device, so that the CPU can go on with them.
+    fn hand_to_cpu(&self, tensors: Vec<&mut Tensor>, selection: &mut Selection) -> Result<()>;
 
     fn copy(&self, x: &Tensor) -> Tensor;
 
@@ -163,6 +165,10 @@ pub trait Device: Send + Sync {
 }
 
 impl dyn Device + '_ {
+    pub fn read(&self, tensor: Tensor) -> Result<Rows> {
+        Ok(self.read_all(vec![tensor], None)?.tensors.remove(0))
+    }
+
     pub fn linear(&self, weight: &Weight, x: &Tensor) -> Tensor {
         let [output] = self.linears([weight], x);
         output

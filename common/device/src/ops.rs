@@ -1,9 +1,10 @@
 //! The settings of a device's operations. They are plain data, so that any device can run them.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use crate::batch::Batch;
+use crate::gpu::memory::CardRows;
 use crate::sequence::{KvId, RecurrentId};
 use crate::tensor::Tensor;
 use crate::weights::{Vector, Weight};
@@ -147,6 +148,30 @@ pub enum KvView<'a> {
     Groups { cache: KvId, selection: &'a Selection },
 }
 
+impl<'a> KvView<'a> {
+    pub(crate) fn cache(&self) -> KvId {
+        let (Self::Window { cache, .. } | Self::Tokens { cache, .. } | Self::Groups { cache, .. }) =
+            *self;
+        cache
+    }
+
+    pub(crate) fn selection(&self) -> Option<&'a Selection> {
+        match *self {
+            Self::Window { .. } => None,
+            Self::Tokens { selection, .. } | Self::Groups { selection, .. } => Some(selection),
+        }
+    }
+
+    /// The same view through another selection, if it has one.
+    pub(crate) fn with(self, other: Option<&'a Selection>) -> Self {
+        match (self, other) {
+            (Self::Tokens { cache, .. }, Some(selection)) => Self::Tokens { cache, selection },
+            (Self::Groups { cache, .. }, Some(selection)) => Self::Groups { cache, selection },
+            _ => self,
+        }
+    }
+}
+
 /// Ranks an indexer's keys by the sum over heads of `weight * relu(query . key)`.
 #[derive(Clone, Copy)]
 pub struct TopK {
@@ -164,7 +189,11 @@ impl TopK {
     /// The selection, if every key fits the budget, so that no query need be computed.
     pub fn trivial(&self, batch: &Batch) -> Option<Selection> {
         let fits = batch.positions.iter().all(|last| (last + 1) / self.group <= self.budget);
-        fits.then(|| Selection { rows: Vec::new(), group: self.group, drops_tail: self.drops_tail })
+        fits.then(|| Selection {
+            group: self.group,
+            drops_tail: self.drops_tail,
+            ..Selection::default()
+        })
     }
 }
 
@@ -175,6 +204,14 @@ pub struct Selection {
     pub(crate) rows: Vec<Option<Vec<u32>>>,
     pub(crate) group: usize,
     pub(crate) drops_tail: bool,
+    pub(crate) card: OnceLock<CardSelection>,
+}
+
+/// A selection on a card, with a full row for every token.
+pub(crate) struct CardSelection {
+    pub lists: CardRows,
+    /// Which rows have a list. This is empty if the host has the lists too.
+    pub listed: Vec<bool>,
 }
 
 #[derive(Clone, Copy)]
@@ -254,6 +291,8 @@ pub struct DeltaShape {
 impl DeltaShape {
     /// A head's state is kept in strips of this many value columns, whose sums fit in registers.
     pub(crate) const STRIP: usize = 32;
+    /// This is added to the squared length of a query or key.
+    pub(crate) const LENGTH_EPSILON: f32 = 1e-6;
 
     pub fn key_width(self) -> usize {
         self.key_heads * self.key_dim

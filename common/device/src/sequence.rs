@@ -2,12 +2,14 @@
 //! cannot.
 
 use std::io::{Read, Write};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 
+use crate::gpu::card::Card;
 use crate::kv_cache::{KvCache, KvShape, PAGE, read_count};
-use crate::page::Page;
+use crate::page::{self, Page};
 
 #[derive(Clone, Copy, Debug)]
 pub struct KvId(usize);
@@ -21,15 +23,64 @@ pub struct StateLayout {
     kv_caches: Vec<KvShape>,
     /// How many f32 values each recurrent state has.
     recurrent: Vec<usize>,
+    /// The layer of each KV cache and of each recurrent state, and of those that are added next.
+    kv_layers: Vec<usize>,
+    recurrent_layers: Vec<usize>,
+    layer: usize,
 }
 
 impl StateLayout {
+    /// What is added from here on belongs to this layer, and goes to a card with it.
+    pub fn in_layer(&mut self, layer: usize) -> &mut Self {
+        self.layer = layer;
+        self
+    }
+
+    pub(crate) fn kv_layer(&self, id: KvId) -> usize {
+        self.kv_layers[id.0]
+    }
+
+    pub(crate) fn recurrent_layer(&self, id: RecurrentId) -> usize {
+        self.recurrent_layers[id.0]
+    }
+
+    pub(crate) fn recurrent_values(&self, id: RecurrentId) -> usize {
+        self.recurrent[id.0]
+    }
+
+    pub fn kv_caches(&self) -> &[KvShape] {
+        &self.kv_caches
+    }
+
+    pub fn has_recurrent_state(&self) -> bool {
+        !self.recurrent.is_empty()
+    }
+
+    /// What these layers' state takes on a card at a length of `tokens`. That includes the tables of
+    /// pages, and a copy of whatever a step writes while a snapshot shares it.
+    pub fn card_bytes(&self, layers: RangeInclusive<usize>, tokens: usize) -> u64 {
+        let caches =
+            self.kv_caches.iter().zip(&self.kv_layers).filter(|(_, layer)| layers.contains(layer));
+        let caches = caches.map(|(shape, _)| {
+            let pages = shape.kept_pages(tokens / shape.tokens_per_entry);
+            (pages.len() + 1) * shape.card_page_words() + 2 * pages.end + 64
+        });
+        let states = self
+            .recurrent
+            .iter()
+            .zip(&self.recurrent_layers)
+            .filter(|(_, layer)| layers.contains(layer));
+        4 * caches.chain(states.map(|(values, _)| 2 * values + 64)).sum::<usize>() as u64
+    }
+
     pub fn add_kv_cache(&mut self, shape: KvShape) -> KvId {
+        self.kv_layers.push(self.layer);
         self.kv_caches.push(shape);
         KvId(self.kv_caches.len() - 1)
     }
 
     pub fn add_recurrent(&mut self, values: usize) -> RecurrentId {
+        self.recurrent_layers.push(self.layer);
         self.recurrent.push(values);
         RecurrentId(self.recurrent.len() - 1)
     }
@@ -75,6 +126,8 @@ pub struct Sequence {
     kv_caches: Vec<KvCache>,
     /// Each is allocated when it is first used.
     recurrent: Vec<Option<Arc<Page>>>,
+    /// The card that has written some of the state.
+    card: Option<Arc<Card>>,
 }
 
 impl Sequence {
@@ -85,6 +138,7 @@ impl Sequence {
             kv_caches,
             recurrent: vec![None; layout.recurrent.len()],
             layout,
+            card: None,
         }
     }
 
@@ -116,6 +170,36 @@ impl Sequence {
         assert!(self.can_truncate() || len >= self.tokens.len());
         self.tokens.truncate(len);
         self.kv_caches.iter_mut().for_each(|cache| cache.truncate(len));
+    }
+
+    /// Whether the state went with a card that failed, so that it must be computed again.
+    pub fn is_lost(&self) -> bool {
+        self.card.as_ref().is_some_and(|card| card.driver.failure().is_some())
+    }
+
+    pub(crate) fn depend_on(&mut self, card: &Arc<Card>) {
+        self.card.get_or_insert_with(|| Arc::clone(card));
+    }
+
+    /// Brings the state into RAM, but for the pages that the first `tokens` tokens fill.
+    pub fn fetch_since(&self, tokens: usize) -> Result<()> {
+        let Some(card) = &self.card else { return Ok(()) };
+        let caches = self.kv_caches.iter();
+        let pages = caches.flat_map(|cache| {
+            cache.pages().skip(cache.pages_since(tokens).start - cache.first_page())
+        });
+        page::fetch(
+            pages.chain(self.recurrent.iter().flatten().map(|page| &**page)).map(|page| &*page.0),
+        )?;
+        card.driver.check()
+    }
+
+    pub(crate) fn layout(&self) -> &StateLayout {
+        &self.layout
+    }
+
+    pub(crate) fn recurrent_page(&mut self, id: RecurrentId) -> &mut Option<Arc<Page>> {
+        &mut self.recurrent[id.0]
     }
 
     pub(crate) fn kv(&self, id: KvId) -> &KvCache {
@@ -160,6 +244,7 @@ impl Sequence {
     /// KV cache's length and changed pages, then the recurrent states; all little-endian. The file
     /// around it supplies version and checksum.
     pub fn write_since(&self, tokens: usize, out: &mut impl Write) -> std::io::Result<()> {
+        self.fetch_since(tokens).map_err(std::io::Error::other)?;
         out.write_all(&(self.tokens.len() as u64).to_le_bytes())?;
         out.write_all(bytemuck::cast_slice(&self.tokens[tokens..]))?;
         self.kv_caches.iter().try_for_each(|cache| cache.write_since(tokens, out))?;

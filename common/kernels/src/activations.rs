@@ -53,6 +53,23 @@ impl Activations {
         Self { form, rows, cols, row_words, words }
     }
 
+    /// Takes rows that a device has rounded, each of [`Form::row_words`].
+    pub fn from_words(form: Form, cols: usize, words: Vec<u32>) -> Self {
+        let row_words = form.row_words(cols);
+        Self { form, rows: words.len() / row_words, cols, row_words, words }
+    }
+
+    pub fn words(&self) -> &[u32] {
+        &self.words
+    }
+
+    /// Adds the rows of another batch of the same form.
+    pub fn append(&mut self, other: &Self) {
+        assert_eq!((self.form, self.cols), (other.form, other.cols));
+        self.rows += other.rows;
+        self.words.extend(&other.words);
+    }
+
     pub fn form(&self) -> Form {
         self.form
     }

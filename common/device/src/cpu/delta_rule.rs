@@ -11,7 +11,6 @@ use crate::gate::softplus;
 use crate::ops::{DeltaInput, DeltaRule, DeltaShape};
 
 const STRIP: usize = DeltaShape::STRIP;
-const LENGTH_EPSILON: f32 = 1e-6;
 
 type Strip = [f32; STRIP];
 
@@ -123,7 +122,7 @@ fn fill_decays(op: &DeltaRule, head: usize, logits: &[f32], decays: &mut [f32]) 
 }
 
 fn set_length(out: &mut [f32], direction: &[f32], length: f32) {
-    let factor = length / (vector::dot(direction, direction) + LENGTH_EPSILON).sqrt();
+    let factor = length / (vector::dot(direction, direction) + DeltaShape::LENGTH_EPSILON).sqrt();
     vector::combine(out, direction, |_, value| flush(value * factor));
 }
 

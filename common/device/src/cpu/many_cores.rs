@@ -56,7 +56,7 @@ fn decode(
         let (cpu, mut sequence) = (Cpu::new(pool.clone(), true), context.clone());
         let segments = vec![Segment { rows: 0..1, sequence: &mut sequence }];
         let batch = &mut Batch { tokens: &[0], positions: &[DEPTH - 1], segments };
-        let (result, _) = pool.record(|| cpu.read(op(&cpu, batch)).unwrap());
+        let (result, _) = pool.record(|| op(&cpu, batch).rows);
         let before = ALLOCATIONS.get();
         let (_, trace) = pool.record(|| op(&cpu, batch));
         let tasks: Vec<_> = trace.regions.iter().map(|region| region.tasks.len()).collect();

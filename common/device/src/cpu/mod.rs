@@ -31,7 +31,7 @@ use crate::ops::{
     Attention, Conv1d, DeltaInput, DeltaRule, HyperGains, KvView, LatentAttention, Norm, Pooling,
     RelativeBias, ResidualAttention, Rope, Rotation, Selection, SparseAttention, TopK, Unary,
 };
-use crate::{Arena, Batch, Device, Gate, KvId, Tensor, Vector, Weight};
+use crate::{Arena, Batch, Device, ExpertInput, Gate, KvId, Readout, Tensor, Vector, Weight};
 pub use workspace::Workspace;
 
 /// Fewer values than this are appended to a KV cache sooner than they are handed to other threads.
@@ -86,12 +86,16 @@ impl Device for Cpu {
         tensor
     }
 
-    fn read(&self, tensor: Tensor) -> Result<Rows> {
-        Ok(tensor.rows)
+    fn read_all(&self, tensors: Vec<Tensor>, input: Option<(&Tensor, Form)>) -> Result<Readout> {
+        let input = input.map(|(x, form)| Activations::new(&self.threads, &x.rows, form));
+        Ok(Readout {
+            tensors: tensors.into_iter().map(|tensor| tensor.rows).collect(),
+            input: input.map(|rows| ExpertInput { rows, on_card: None }),
+        })
     }
 
-    fn read_rounded(&self, tensor: &Tensor, form: Form) -> Result<Activations> {
-        Ok(Activations::new(&self.threads, &tensor.rows, form))
+    fn hand_to_cpu(&self, _: Vec<&mut Tensor>, _: &mut Selection) -> Result<()> {
+        Ok(())
     }
 
     fn copy(&self, x: &Tensor) -> Tensor {

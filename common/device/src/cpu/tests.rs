@@ -111,7 +111,7 @@ fn check(
             let segments = vec![Segment { rows: 0..ids.len(), sequence: &mut sequence }];
             let batch = Batch { tokens: &ids, positions: &positions, segments };
             let result = op(&mut Step { device: &cpu, batch, tokens: cut[0]..cut[1] });
-            output.append(cpu.read(result).unwrap());
+            output.append(result.rows);
         }
         output
     };

@@ -43,7 +43,7 @@ pub(super) fn run(
             choose(&scores[..visible(*row)], op.budget, chosen);
         });
     }
-    Selection { rows, group: op.group, drops_tail: op.drops_tail }
+    Selection { rows, group: op.group, drops_tail: op.drops_tail, ..Selection::default() }
 }
 
 /// Adds the scores of the keys from `first` on.

@@ -39,7 +39,7 @@ impl Form {
     }
 
     /// The 32-bit words of one row in memory.
-    pub(crate) fn row_words(self, cols: usize) -> usize {
+    pub fn row_words(self, cols: usize) -> usize {
         match self.precision {
             Precision::Int8 { block } => {
                 cols.div_ceil(block.into()) * (BLOCK_HEADER + usize::from(block) / 4)

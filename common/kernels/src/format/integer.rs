@@ -61,7 +61,7 @@ impl Codes {
     }
 
     /// The integer that each nibble stands for.
-    pub(crate) const fn values(self) -> [i8; 16] {
+    pub const fn values(self) -> [i8; 16] {
         match self {
             Self::Int8 | Self::Int4 => [-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7],
             Self::Fp4 => [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12],
@@ -96,12 +96,12 @@ impl Codes {
 }
 
 impl Scale {
-    pub(crate) const fn header_bytes(self) -> usize {
+    pub const fn header_bytes(self) -> usize {
         if matches!(self, Self::E4m3) { PANEL * 4 } else { 0 }
     }
 
     /// The bytes of one group's sixteen scales.
-    pub(crate) const fn group_bytes(self) -> usize {
+    pub const fn group_bytes(self) -> usize {
         match self {
             Self::F32 => PANEL * 4,
             Self::F16 => PANEL * 2,
@@ -141,7 +141,7 @@ impl Integer {
     }
 
     /// The bytes of a full group with its scales.
-    pub(crate) fn group_bytes(self, cols: usize) -> usize {
+    pub fn group_bytes(self, cols: usize) -> usize {
         self.scale.group_bytes() + self.group_cols(cols) / UNIT * self.codes.unit_bytes()
     }
 

@@ -30,6 +30,7 @@ pub(crate) use integer::{UNIT, UNIT_ORDER};
 pub use planar::{Grid, Layout, Packing, Planar, Values};
 pub(crate) use planar::{HALF_LINE_BYTES, LINE_BYTES, PLANAR_BLOCK};
 pub(crate) use rotation::rotate;
+pub use rotation::rotation_segments;
 
 /// The rows in a panel.
 pub const PANEL: usize = 16;

@@ -11,18 +11,25 @@ fn sign_bytes(len: usize) -> impl Iterator<Item = u8> {
     })
 }
 
-/// Applies colibri's rotation: a signed Hadamard transform on segments whose lengths are the set
-/// bits of the width, lowest first.
-pub(crate) fn rotate(mut values: &mut [f32]) {
-    while !values.is_empty() {
-        let len = (1 << values.len().trailing_zeros()).min(32_768);
-        let (segment, rest) = values.split_at_mut(len);
+/// The segments of a row, whose lengths are the set bits of its width, lowest first. Each is given
+/// as the factors by which its values are multiplied before the transform.
+pub fn rotation_segments(mut width: usize) -> impl Iterator<Item = Vec<f32>> {
+    std::iter::from_fn(move || {
+        let len = (1 << width.trailing_zeros().min(15)) * usize::from(width > 0);
+        width -= len;
         let norm = 1.0 / (len as f32).sqrt();
-        for (eight, signs) in segment.chunks_mut(8).zip(sign_bytes(len)) {
-            for (bit, value) in eight.iter_mut().enumerate() {
-                *value *= if signs >> bit & 1 == 1 { -norm } else { norm };
-            }
-        }
+        let eight =
+            |signs: u8| (0..8).map(move |bit| if signs >> bit & 1 == 1 { -norm } else { norm });
+        (len > 0).then(|| sign_bytes(len).flat_map(eight).take(len).collect())
+    })
+}
+
+/// Applies colibri's rotation: a signed Hadamard transform on each segment.
+pub(crate) fn rotate(mut values: &mut [f32]) {
+    for factors in rotation_segments(values.len()) {
+        let len = factors.len();
+        let (segment, rest) = values.split_at_mut(len);
+        crate::vector::multiply(segment, &factors);
         for half in (0..len.ilog2()).map(|level| 1 << level) {
             for pair in segment.chunks_exact_mut(2 * half) {
                 let (low, high) = pair.split_at_mut(half);
