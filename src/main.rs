@@ -5,6 +5,7 @@ mod cluster_options;
 mod colibri;
 mod commands;
 mod download;
+mod gpu_options;
 mod logging;
 mod options;
 mod output;

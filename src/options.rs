@@ -16,6 +16,7 @@ use indicatif::DecimalBytes;
 
 use crate::cluster_options::{self, Link};
 use crate::download;
+use crate::gpu_options::{self, GpuArgs};
 use crate::quantity::amount;
 
 pub const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
@@ -50,7 +51,9 @@ pub struct ResourceArgs {
     /// A ceiling on the whole process, in GB of 10^9 bytes; 0 is automatic
     #[arg(long, value_name = "GB", value_parser = amount)]
     pub ram: Option<f64>,
-    /// Cache at most N experts a layer on average; 0 is no cache
+    #[command(flatten)]
+    pub gpu: GpuArgs,
+    /// Cache at most N experts a layer in RAM on average; 0 is no cache
     #[arg(long, value_name = "N")]
     pub cap: Option<usize>,
     /// Cap expert reads from each folder; 0 is no cap
@@ -270,6 +273,7 @@ impl EngineArgs {
             reserved: 0,
             draft: self.draft.unwrap_or(Draft::Auto),
             shortcuts: self.shortcuts.shortcuts(),
+            gpu: self.resources.gpu.settings(self.model.state_dir()),
             store: StoreOptions {
                 state_dir: Some(self.model.state_dir()),
                 ..self.resources.store_options()
@@ -299,11 +303,17 @@ fn log_settings(model: &str, local: &Local) {
         local.thread_pool,
         Kernel::selected().name(),
         DecimalBytes(local.ceiling),
-        DecimalBytes(blueprint.dense_bytes(None)),
+        DecimalBytes(
+            blueprint.dense_bytes(None) - local.card.as_ref().map_or(0, |card| card.ram.freed)
+        ),
         DecimalBytes(Experts::cache_bytes(&*local.store).min(experts)),
         DecimalBytes(experts),
         budget.context,
         budget.chunk,
         local.draft,
     );
+    local
+        .card
+        .iter()
+        .for_each(|card| tracing::info!("{}", gpu_options::summary(&card.gpu, experts)));
 }

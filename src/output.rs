@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use coli_engine::Stats;
+use coli_engine::card::CardStats;
 use comfy_table::{Row, Table, presets};
 use indicatif::DecimalBytes;
 use serde::Serialize;
@@ -71,6 +72,7 @@ pub struct Report {
     pub remote_share: Option<f64>,
     /// The share of dense weight bytes that workers multiplied.
     pub dense_remote_share: f64,
+    pub gpu: Option<CardStats>,
     pub peak_rss_bytes: u64,
     /// The share of routed experts that a shortcut replaced or dropped.
     pub experts_changed: Option<f64>,
@@ -96,12 +98,17 @@ impl Report {
             bytes_read: stats.experts.bytes_read,
             remote_share: stats.experts.remote_share(),
             dense_remote_share: stats.dense.remote_share(),
+            gpu: stats.gpu,
             peak_rss_bytes: coli_host::peak_rss_bytes(),
             experts_changed: stats.routes.share_changed(),
             lossy_past: stats.lossy_past,
             seconds: seconds.into_iter().collect(),
             stats,
         }
+    }
+
+    pub fn stats(&self) -> &Stats {
+        &self.stats
     }
 
     /// Tokens, speed, hit rate and memory in one line.
@@ -122,6 +129,14 @@ impl Report {
                 .map(|share| format!("remote {:.0}%", share * 100.0)),
             (self.dense_remote_share > 0.0)
                 .then(|| format!("dense remote {:.0}%", self.dense_remote_share * 100.0)),
+            self.gpu.map(|gpu| {
+                let hits = gpu.counts.expert_hits as f64 / self.stats.experts.uses.max(1) as f64;
+                if gpu.failed {
+                    "GPU failed".into()
+                } else {
+                    format!("GPU hit {:.0}%", hits * 100.0)
+                }
+            }),
             lossy_warning(self.experts_changed, self.lossy_past),
             Some(format!("RSS {}", DecimalBytes(self.peak_rss_bytes))),
         ];

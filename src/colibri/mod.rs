@@ -6,7 +6,7 @@ use std::ffi::{OsStr, OsString};
 
 use clap::{Arg, Command};
 
-use table::{CPU_ONLY, Meaning, lookup, truth};
+use table::{Meaning, lookup, truth};
 
 /// The command line as clap should see it, and notes to log.
 pub fn adapt(arguments: Vec<OsString>, cli: &Command) -> (Vec<OsString>, Vec<String>) {
@@ -162,8 +162,6 @@ impl<'a> Line<'a> {
             Meaning::Lossy(flag) => {
                 format!("{given} is ignored: it lowers quality, so it takes the flag --{flag}")
             }
-            // Asking for no GPU is honoured.
-            Meaning::NotSupported(CPU_ONLY) if truth(value) == Some(false) => return,
             Meaning::NotNeeded(reason) => format!("{given} is not needed: {reason}"),
             Meaning::NotSupported(reason) => format!("{given} is not supported: {reason}"),
         };
@@ -218,20 +216,23 @@ mod tests {
     fn flags_may_come_before_the_command() {
         let (line, notes) =
             adapted("", "coli --model bench --gpu none --auto-tier --exact bench speed --vram=0");
-        assert_eq!((line.as_str(), notes.len()), ("coli bench speed --model bench --exact", 1));
+        assert_eq!(
+            (line.as_str(), notes.len()),
+            ("coli bench speed --model bench --gpu none --exact --vram=0", 1)
+        );
     }
 
     #[test]
     fn every_habit_gets_one_line() {
         let variables =
             "COLI_CUDA=0 COLI_CUDA_PIPE=2 CTX=lots K3_EXPERT_GB=8 NUCLEUS=0.9 PIN_GB= PROF=0";
-        let (line, notes) = adapted(variables, "coli bench speed --gpu 0,1 --topk 4 --json");
-        assert_eq!(line, "coli bench speed --expert-top-k=4 --json");
+        let (line, notes) = adapted(variables, "coli bench speed --topk 4 --json");
+        assert_eq!(line, "coli bench speed --expert-top-k=4 --gpu=off --json");
         let verdicts: Vec<_> = notes.iter().filter_map(|note| note.split(':').next()).collect();
         let expected = [
-            "--gpu 0,1 is not supported",
             "--topk 4 is taken as --expert-top-k 4",
-            "COLI_CUDA_PIPE=2 is not supported",
+            "COLI_CUDA=0 is taken as --gpu off",
+            "COLI_CUDA_PIPE=2 is not needed",
             "CTX=lots is not supported",
             "K3_EXPERT_GB=8 is not needed",
             "NUCLEUS=0.9 has no effect on this command",

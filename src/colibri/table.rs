@@ -73,12 +73,12 @@ const TABLE: &[(&str, Meaning)] = &[
     ("COLI_RAW COLI_COLOR COLI_SHOW_THINK COLI_TOOL_SALVAGE",
         NotSupported("replies are parsed and shown in one way")),
     ("COLI_DEBUG", NotSupported("use --log debug")),
-    ("COLI_CUDA* COLI_GPU* CUDA_DENSE CUDA_EXPERT_GB COLI_METAL* COLI_VULKAN COLI_VK_* --gpu= --vram=",
-        NotSupported(CPU_ONLY)),
+    ("COLI_CUDA COLI_METAL COLI_VULKAN", Sets("gpu", |on| truth(on).map(|on| if on { "auto" } else { "off" }))),
+    ("COLI_GPUS --gpu=", Sets("gpu", |device| Some(device))),
+    ("CUDA_EXPERT_GB --vram=", Sets("vram", number)),
+    ("COLI_CUDA_* COLI_GPU_* CUDA_DENSE COLI_METAL_* COLI_VK_*", NotNeeded("the GPU is filled and tuned by itself")),
     ("K3_* GLM53_* V4_* INK_*", NotNeeded("all families take the same flags")),
 ];
-
-pub const CPU_ONLY: &str = "coli runs on the CPU";
 
 /// What the table says of one name.
 pub struct Entry {

@@ -2,6 +2,7 @@
 
 mod disk;
 mod feeder;
+mod gpu;
 mod machine;
 mod quiz;
 mod report;
@@ -25,6 +26,8 @@ enum Benchmark {
     Disk(disk::Args),
     /// Time memory, arithmetic and the expert kernels alone
     Machine(machine::Args),
+    /// Test the GPU, and time its kernels
+    Gpu(gpu::Args),
     /// Describe this machine and its speed as Markdown, for a bug report
     Report(Box<report::Args>),
     /// Simulate a step on more cores than this machine has
@@ -43,6 +46,7 @@ pub fn run(args: Args) -> Result<()> {
         Benchmark::Speed(args) => speed::run(*args),
         Benchmark::Disk(args) => disk::run(args),
         Benchmark::Machine(args) => machine::run(args),
+        Benchmark::Gpu(args) => gpu::run(args),
         Benchmark::Report(args) => report::run(*args),
         Benchmark::Scaling(args) => scaling::run(*args),
         Benchmark::Hellaswag(args) => quiz::run(Task::Hellaswag, *args),

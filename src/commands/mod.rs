@@ -21,6 +21,7 @@ mod worker;
 use anyhow::Result;
 use clap::ArgMatches;
 use clap::parser::ValueSource;
+use coli_device::gpu::{SELF_TEST_COMMAND, serve_self_test};
 
 #[derive(clap::Subcommand)]
 #[allow(clippy::large_enum_variant, reason = "there is one, for the whole process")]
@@ -59,6 +60,9 @@ pub enum Command {
     Bench(bench::Args),
     /// Print a completion script for a shell
     Completions(completions::Args),
+    /// Test a GPU's driver for another coli, which a crash then does not end
+    #[command(name = SELF_TEST_COMMAND, hide = true)]
+    GpuSelfTest { request: String },
 }
 
 impl Command {
@@ -83,6 +87,7 @@ impl Command {
             Self::Score(args) => score::run(args),
             Self::Bench(args) => bench::run(args),
             Self::Completions(args) => completions::run(args, cli),
+            Self::GpuSelfTest { request } => serve_self_test(&request),
         }
     }
 }

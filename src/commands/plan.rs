@@ -4,9 +4,11 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::builder::RangedU64ValueParser;
+use coli_device::gpu::Choice;
 use coli_kernels::simd::Kernel;
 use coli_plan::{
-    Forecast, Machine, PROMPT_TOKENS, Placed, Plan, Range, Rates, Setup, Shape, Workers, Workload,
+    Card, Forecast, Machine, OnCard, PROMPT_TOKENS, Placed, Plan, Range, Rates, Setup, Shape,
+    Workers, Workload,
 };
 use coli_store::budget;
 use indicatif::DecimalBytes;
@@ -53,8 +55,12 @@ pub struct Args {
     /// Plan for a machine with this rated memory bandwidth, not for this one's
     #[arg(long, value_name = "GB_PER_S", value_parser = amount)]
     memory_speed: Option<f64>,
-    /// Add workers: count=N,ram=GB,memory=GB_PER_S,cores=N,compute=GB_PER_S,disk=MB_PER_S,
-    /// link=GBIT_PER_S,rtt=MS. What is left out is as on this machine, on gigabit; may be repeated
+    /// Plan for a GPU of --vram with this rated bandwidth, not for this machine's
+    #[arg(long, value_name = "GB_PER_S", value_parser = amount, requires = "vram")]
+    vram_speed: Option<f64>,
+    /// Add workers: count=N,ram=GB,memory=GB_PER_S,cores=N,compute=GB_PER_S,vram=GB,
+    /// vram-speed=GB_PER_S,disk=MB_PER_S,link=GBIT_PER_S,rtt=MS. What is left out is as on this
+    /// machine, on gigabit and without a GPU; may be repeated
     #[arg(long, value_name = "DESCRIPTION")]
     worker: Vec<Workers>,
     /// Copies of each expert among the workers
@@ -99,9 +105,45 @@ impl Args {
         }
     }
 
-    fn setup(&self) -> Setup {
+    /// This machine's card if it has been timed, or else the one that the flags describe.
+    fn card(&self) -> Result<Option<Card>> {
+        let settings = self.resources.gpu.settings(self.model.state_dir());
+        let rated = self.vram_speed.filter(|speed| *speed > 0.0).map(|speed| speed * 1e9);
+        let described = settings
+            .vram
+            .filter(|_| settings.choice != Choice::Off)
+            .map(|vram| Card::described(vram, rated));
+        let own = if rated.or(self.memory_speed).is_some() { None } else { settings.device()? };
+        let Some((device, profile)) = own.filter(|(_, profile)| profile.fault.is_none()) else {
+            return Ok(described);
+        };
+        if profile.rates.is_none() {
+            output::note(format!(
+                "{} has not been timed; `coli bench gpu` does that, and the plan then counts it",
+                device.name
+            ));
+            return Ok(described);
+        }
+        let (vram, is_unified) =
+            (settings.vram.unwrap_or(device.default_vram()), device.is_unified());
+        // Unified memory leaves some of the ceiling to everything else.
+        let ceiling = self
+            .resources
+            .ram_bytes()
+            .unwrap_or_else(|| budget::default_ceiling(coli_host::available_memory()));
+        let vram = if is_unified { vram.min(ceiling / 4 * 3) } else { vram };
+        Ok(Some(Card {
+            vram,
+            binding: device.binding_bytes,
+            is_unified,
+            timed: profile.rates,
+            rated: None,
+        }))
+    }
+
+    fn setup(&self) -> Result<Setup> {
         let resources = &self.resources;
-        Setup {
+        Ok(Setup {
             coordinator: Machine {
                 ram: resources.ram_bytes(),
                 memory_speed: self
@@ -111,6 +153,7 @@ impl Args {
                 cores: resources.threads().filter(|_| self.memory_speed.is_some()),
                 compute_limit: resources.compute_limit(),
                 disk_speed: resources.store_options().disk_limit,
+                card: self.card()?,
             },
             default_ram: budget::default_ceiling(coli_host::available_memory()),
             workers: self.worker.clone(),
@@ -119,7 +162,7 @@ impl Args {
             dense_slices: self.slices.are_allowed(),
             context: self.ctx.filter(|context| *context > 0),
             cap: resources.cap,
-        }
+        })
     }
 }
 
@@ -130,7 +173,7 @@ pub fn run(args: Args) -> Result<()> {
         workers <= MOST_WORKERS,
         "{workers} workers are too many; describe {MOST_WORKERS} at most"
     );
-    let setup = args.setup();
+    let setup = args.setup()?;
     let (model, workload) = args.workload()?;
     coli_host::release_free_memory();
     let threads = coli_host::default_threads().min(args.resources.threads().unwrap_or(usize::MAX));
@@ -148,7 +191,7 @@ pub fn run(args: Args) -> Result<()> {
 
 impl Report {
     fn rows(&self) -> Vec<(&str, String)> {
-        let Plan { family, routed_parameters, bytes_per_token, ram, disk, refusal, forecast } =
+        let Plan { family, routed_parameters, bytes_per_token, ram, disk, gpu, refusal, forecast } =
             &self.plan;
         let mut rows = vec![(
             "model",
@@ -187,10 +230,20 @@ impl Report {
                 "dense weights {dense}, experts {experts}, each 1,000 tokens of context {context}"
             ),
         ));
+        rows.extend(gpu.map(|gpu| ("GPU", card_text(gpu))));
         rows.extend(refusal.clone().map(|refusal| ("cannot run", refusal)));
         rows.extend(forecast.iter().flat_map(forecast_rows));
         rows
     }
+}
+
+fn card_text(OnCard { vram, layers, head, dense, experts, speed, is_timed }: OnCard) -> String {
+    let [vram, dense, experts, speed] = [vram, dense, experts, speed as u64].map(DecimalBytes);
+    let (head, source) =
+        (if head { " and the head" } else { "" }, if is_timed { "as timed" } else { "assumed" });
+    format!(
+        "{vram} hold {layers} layers{head} ({dense}) and {experts} of experts, read at {speed}/s, {source}"
+    )
 }
 
 fn forecast_rows(forecast: &Forecast) -> Vec<(&'static str, String)> {
@@ -240,8 +293,8 @@ fn forecast_rows(forecast: &Forecast) -> Vec<(&'static str, String)> {
         ),
         _ => (
             seconds.dense,
-            "reading the dense weights from RAM",
-            "--quant, faster memory or workers on a fast link would help",
+            "reading the dense weights",
+            "--quant, a GPU, faster memory or workers on a fast link would help",
         ),
     };
     rows.push((
@@ -259,10 +312,13 @@ fn placed_text(placed: &Placed) -> String {
     let disk = placed.disk_speed.map(|speed| format!(" at {}/s", DecimalBytes(speed as u64)));
     let slices = (placed.slice_bytes > 0)
         .then(|| format!(", and {} of dense slices", DecimalBytes(placed.slice_bytes)));
+    let gpu =
+        (placed.gpu_bytes > 0).then(|| format!(", {} on its GPU", DecimalBytes(placed.gpu_bytes)));
     format!(
-        "{who} runs {:.0}% of the experts: {stored} on disk{}, {cached} in RAM at {memory}/s{}",
+        "{who} runs {:.0}% of the experts: {stored} on disk{}, {cached} in RAM at {memory}/s{}{}",
         share * 100.0,
         disk.unwrap_or_default(),
+        gpu.unwrap_or_default(),
         slices.unwrap_or_default()
     )
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow, ensure};
 use coli_checkpoint::expert::Catalog;
 use coli_convert::source;
+use coli_device::gpu::{RamChange, Settings};
 use coli_kernels::ThreadPool;
 use coli_kernels::simd::Kernel;
 use coli_service::{Config, Folder, ModelCopy};
@@ -14,6 +15,7 @@ use indicatif::DecimalBytes;
 
 use super::serve::stop_signal;
 use crate::cluster_options::DialArgs;
+use crate::gpu_options;
 use crate::options::ResourceArgs;
 use crate::quantity::amount;
 
@@ -44,11 +46,13 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let contact = args.dial.contact()?;
     Kernel::from_env()?;
+    let state_dir = args.state_dir.unwrap_or_else(coli_host::default_state_dir);
+    let gpu = args.resources.gpu.settings(state_dir.clone());
+    // A wrong name is an error before any coordinator is waited for.
+    gpu.device()?;
     let folder = match &args.store {
         Some(path) => Folder::open(path)?,
-        None => Folder::first_free(
-            &args.state_dir.unwrap_or_else(coli_host::default_state_dir).join("workers"),
-        )?,
+        None => Folder::first_free(&state_dir.join("workers"))?,
     };
     let copy = args.model.as_deref().map(open_copy).transpose()?;
     let resources = args.resources;
@@ -75,8 +79,10 @@ pub fn run(args: Args) -> Result<()> {
         folder,
         store_bytes: args.store_gb.map(|gigabytes| (gigabytes * 1e9) as u64),
         copy,
-        thread_pool,
-        sizing: Box::new(move |catalog| size_store(catalog, ceiling, resources.store_options())),
+        thread_pool: Arc::clone(&thread_pool),
+        sizing: Box::new(move |catalog| {
+            size_store(catalog, ceiling, &gpu, &thread_pool, resources.store_options())
+        }),
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(async { coli_service::run(config, stop_signal()?).await });
@@ -93,15 +99,31 @@ fn open_copy(model: &str) -> Result<ModelCopy> {
     Ok(if is_on_disk { ModelCopy::Local(checkpoint) } else { ModelCopy::Remote(checkpoint) })
 }
 
-/// Gives the cache what the ceiling leaves over.
-fn size_store(catalog: &Catalog, ceiling: u64, options: StoreOptions) -> Result<StoreOptions> {
-    let budget = coli_service::worker_budget(catalog, ceiling).map_err(|refusal| {
+/// Starts any card, and gives the cache what the ceiling leaves over.
+fn size_store(
+    catalog: &Catalog,
+    ceiling: u64,
+    gpu: &Settings,
+    threads: &Arc<ThreadPool>,
+    options: StoreOptions,
+) -> Result<StoreOptions> {
+    let workload = coli_service::worker_workload(catalog);
+    let gpu = gpu.start(&workload, threads, |card| {
+        coli_service::worker_budget(catalog, ceiling, card).is_ok()
+    })?;
+    gpu.iter()
+        .for_each(|gpu| tracing::info!("{}", gpu_options::summary(gpu, catalog.resident_bytes())));
+    let card = gpu.as_ref().map_or_else(RamChange::default, |gpu| {
+        workload.ram_change(gpu.placement(), gpu.description().is_unified())
+    });
+    let budget = coli_service::worker_budget(catalog, ceiling, card).map_err(|refusal| {
         let (needed, ceiling) = (DecimalBytes(refusal.needed), DecimalBytes(ceiling));
         anyhow!("a worker for this model needs {needed} of RAM but has {ceiling}; raise its --ram")
     })?;
     Ok(StoreOptions {
         cache_bytes: budget.cache_bytes(0, 0),
         reads_in_flight: budget.reads_in_flight,
+        gpu,
         ..options
     })
 }

@@ -10,7 +10,7 @@ mod indexer;
 mod pinned;
 pub mod pull;
 mod rehearsal;
-mod sequences;
+pub mod sequences;
 mod yarn;
 
 use std::collections::BTreeMap;
@@ -21,7 +21,7 @@ use sequences::{drafts_change_no_bit, neighbours_and_detours_change_no_bit};
 use crate::cluster::harness::{Lan, TRANSPORTS};
 use crate::support::{Outcome, Sandbox, bits, fixture, read_f32, read_json};
 
-fn tokens(name: &str) -> Vec<u32> {
+pub fn tokens(name: &str) -> Vec<u32> {
     serde_json::from_value(read_json(&fixture(name).join("tokens.json"))).unwrap()
 }
 

@@ -7,6 +7,7 @@ mod convert;
 mod families;
 mod fuzz;
 mod gguf;
+mod gpu;
 mod observe;
 mod plan;
 mod score;

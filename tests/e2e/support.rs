@@ -44,6 +44,7 @@ impl Sandbox {
         command.args(args).current_dir(self.0.path()).stdin(Stdio::null()).env_clear().envs(system);
         command
             .env("COLI_STATE_DIR", self.path("state"))
+            .env("COLI_GPU", "off")
             .env("HF_HOME", self.path("hub"))
             .env("HF_HUB_OFFLINE", "1");
         command

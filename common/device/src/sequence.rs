@@ -147,6 +147,10 @@ impl Sequence {
         &self.tokens
     }
 
+    pub fn into_tokens(self) -> Vec<u32> {
+        self.tokens
+    }
+
     /// Pages shared with snapshots are counted in full.
     pub fn bytes(&self) -> u64 {
         let recurrent = self.recurrent.iter().flatten().map(|page| page.len());

@@ -2,10 +2,12 @@
 //!
 //! This crate knows no HTTP API and no hub, and reaches the routed experts through [`Experts`] alone.
 
+pub mod card;
 pub mod draft;
 mod draft_setting;
 pub mod generate;
 mod local;
+mod micro_batch;
 pub mod quiz;
 mod routing;
 pub mod scheduler;
@@ -16,16 +18,19 @@ mod step;
 mod union;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use coli_checkpoint::expert::ExpertId;
-use coli_device::{Cpu, Device, Offload};
+use coli_device::gpu::Gpu;
+use coli_device::{Cpu, Offload};
 use coli_kernels::{NUMERICS_VERSION, Rows, ThreadPool};
 use coli_models::Blueprint;
-use coli_store::Experts;
 use coli_store::budget::Budget;
+use coli_store::{Experts, Store};
 
+use card::{Card, CardStats};
 use shortcuts::LayerShortcuts;
 use stats::{Clocks, Phase};
 
@@ -38,9 +43,18 @@ pub use step::{Entry, Logits, Output, Step};
 
 pub use coli_device::Sequence;
 
+/// A start waits this long for a card to fill with experts, which goes on afterwards.
+const CARD_WARMING: Duration = Duration::from_secs(2);
+
 pub struct Engine {
     weights: Weights,
-    device: Box<dyn Device>,
+    cpu: Cpu,
+    card: Option<Card>,
+    /// Its name lives as long as the figures that carry it.
+    card_name: &'static str,
+    /// The RAM that has gone back to the weights of a card that failed.
+    returned_bytes: AtomicU64,
+    store: Arc<Store>,
     lossy_past: Option<usize>,
     blueprint: Blueprint,
     budget: Budget,
@@ -75,12 +89,17 @@ impl Engine {
             shortcuts,
             lossy_past,
             offload,
+            card,
+            store,
             ..
         } = local;
-        let device = Cpu::new(Arc::clone(&thread_pool), blueprint.exact);
-        let device = Box::new(device.with_offload(offload.clone()));
+        let cpu = Cpu::new(Arc::clone(&thread_pool), blueprint.exact).with_offload(offload.clone());
+        let deadline = Instant::now() + CARD_WARMING;
         weights.dense.verify_tensors()?;
-        blueprint.load(&weights.dense, &*device)?;
+        card.iter().try_for_each(|card| blueprint.load_onto(&weights.dense, &card.gpu))?;
+        blueprint.load(&weights.dense, &cpu)?;
+        store.wait_for_card(deadline);
+        card.iter().for_each(|card| card.gpu.reset_counts());
         let mode = if blueprint.exact { "exact" } else { "rounded" };
         let state_key = format!(
             "{}-{mode}-{NUMERICS_VERSION}{}{}",
@@ -93,7 +112,11 @@ impl Engine {
         let (clocks, running_tokens) = Default::default();
         Ok(Self {
             weights,
-            device,
+            cpu,
+            card_name: card.as_ref().map_or("", |card| card.gpu.description().name.clone().leak()),
+            card,
+            returned_bytes: AtomicU64::new(0),
+            store,
             lossy_past,
             blueprint,
             budget,
@@ -130,6 +153,33 @@ impl Engine {
         &self.thread_pool
     }
 
+    /// The card, even if it has failed.
+    pub fn gpu(&self) -> Option<&Gpu> {
+        self.card.as_ref().map(|card| &*card.gpu)
+    }
+
+    /// The experts on this machine's card, in rising order.
+    pub fn experts_on_card(&self) -> Vec<ExpertId> {
+        self.store.on_card()
+    }
+
+    /// The card, unless it has failed. The weights that only it had are then back in RAM.
+    fn working_gpu(&self) -> Result<Option<&Gpu>> {
+        let Some(card) = self.card.as_ref().filter(|card| card.gpu.failure().is_some()) else {
+            return Ok(self.gpu());
+        };
+        card.gpu.retire();
+        if self.returned_bytes.load(Ordering::Relaxed) < card.returning_bytes() {
+            card.ensure_weights_can_return(
+                self.budget.cache_bytes(coli_device::live_bytes(), self.chunk()),
+            )?;
+            self.returned_bytes.store(card.returning_bytes(), Ordering::Relaxed);
+            self.make_room(0, self.running_tokens.load(Ordering::Relaxed));
+        }
+        self.blueprint.restore(&self.weights.dense)?;
+        Ok(None)
+    }
+
     pub fn layers(&self) -> usize {
         self.blueprint.dimensions.layers
     }
@@ -164,7 +214,19 @@ impl Engine {
 
     pub fn stats(&self) -> Stats {
         let dense = self.offload.as_ref().map(|offload| offload.counts()).unwrap_or_default();
-        Stats { dense, lossy_past: self.lossy_past, ..self.clocks.stats(self.experts.stats()) }
+        let gpu = self.gpu().map(|gpu| {
+            let (failed, held) = (
+                gpu.failure().is_some(),
+                gpu.placement().weight_bytes + self.store.bytes_on_card(),
+            );
+            CardStats {
+                device: self.card_name,
+                weight_bytes: if failed { 0 } else { held },
+                failed,
+                counts: gpu.counts(),
+            }
+        });
+        Stats { dense, gpu, lossy_past: self.lossy_past, ..self.clocks.stats(self.experts.stats()) }
     }
 
     /// The part of [`Self::stats`] that asks no worker.
@@ -228,9 +290,13 @@ impl Engine {
 
     /// Shrinks the expert cache before a step allocates, so that the ceiling holds throughout.
     fn make_room(&self, state_growth: u64, running_tokens: usize) {
-        self.experts.set_cache_bytes(
-            self.budget.cache_bytes(coli_device::live_bytes() + state_growth, running_tokens),
-        );
+        // State in unified memory has been counted with the card.
+        let unified =
+            self.gpu().filter(|gpu| gpu.description().is_unified() && gpu.failure().is_none());
+        let state = coli_device::live_bytes().saturating_sub(unified.map_or(0, Gpu::state_bytes));
+        let cache = self.budget.cache_bytes(state + state_growth, running_tokens);
+        self.experts
+            .set_cache_bytes(cache.saturating_sub(self.returned_bytes.load(Ordering::Relaxed)));
     }
 
     fn shortcuts_at(&self, layer: u32, rows: usize) -> LayerShortcuts {

@@ -6,12 +6,14 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use coli_checkpoint::Checkpoint;
 use coli_checkpoint::expert::Catalog;
+use coli_device::gpu;
 use coli_kernels::ThreadPool;
 use coli_kernels::simd::Kernel;
 use coli_models::{Blueprint, Footprint, Quant};
 use coli_store::budget::{self, Budget, Limits, Needs};
 use coli_store::{Store, StoreOptions};
 
+use crate::card::Card;
 use crate::draft_setting::Draft;
 use crate::shortcuts::Shortcuts;
 
@@ -44,7 +46,7 @@ impl Weights {
 }
 
 /// How to run a model. Whatever is `None` is chosen automatically.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Options {
     /// Activations, expert outputs and caches stay in f32.
     pub exact: bool,
@@ -61,6 +63,8 @@ pub struct Options {
     pub all_logits: bool,
     pub draft: Draft,
     pub shortcuts: Shortcuts,
+    /// Unless this says otherwise, no card is used.
+    pub gpu: gpu::Settings,
     /// The budget sets the cache's size and the reads in flight.
     pub store: StoreOptions,
 }
@@ -77,6 +81,7 @@ pub struct Local {
     pub budget: Budget,
     pub thread_pool: Arc<ThreadPool>,
     pub store: Arc<Store>,
+    pub card: Option<Card>,
     /// A cluster sets this to have its workers take slices of the dense matrices.
     pub offload: Option<Arc<dyn coli_device::Offload>>,
     pub draft: Draft,
@@ -114,13 +119,18 @@ impl Local {
             options.context.is_none_or(|context| context <= longest),
             "the context asked for is longer than the {longest} tokens that this model supports; lower --ctx"
         );
-        let budget = Budget::new(&needs, limits)?;
+        let card = Card::start(&options.gpu, &blueprint, &needs, limits, &thread_pool)?;
+        let budget = match &card {
+            Some(card) => card.budget(&needs, limits)?,
+            None => Budget::new(&needs, limits)?,
+        };
         let lossy_past = blueprint.lossy_past.filter(|&limit| budget.context > limit);
         warn_of_a_missing_indexer(blueprint.lossy_past, lossy_past.is_some());
         let catalog = Arc::new(blueprint.running_catalog());
         let store = StoreOptions {
             cache_bytes: budget.cache_bytes(0, 1),
             reads_in_flight: budget.reads_in_flight,
+            gpu: card.as_ref().map(|card| Arc::clone(&card.gpu)),
             ..options.store
         };
         let store = Store::open(
@@ -139,6 +149,7 @@ impl Local {
             thread_pool,
             store,
             offload: None,
+            card,
             draft,
             shortcuts,
         })

@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 use coli_device::DenseCounts;
 use coli_store::ExpertStats;
 
+use crate::card::CardStats;
+
 #[derive(Clone, Copy)]
 pub(super) enum Phase {
     Dense,
@@ -63,6 +65,7 @@ pub struct Stats {
     pub experts: ExpertStats,
     /// This is counted only where workers may take dense slices.
     pub dense: DenseCounts,
+    pub gpu: Option<CardStats>,
     /// This is attention, and the layers' other dense work.
     pub attention: Duration,
     pub expert_compute: Duration,
@@ -99,6 +102,10 @@ impl Stats {
         Self {
             experts: self.experts.since(&earlier.experts),
             dense: self.dense.since(earlier.dense),
+            gpu: self.gpu.map(|now| CardStats {
+                counts: now.counts.since(earlier.gpu.map(|then| then.counts).unwrap_or_default()),
+                ..now
+            }),
             attention: self.attention.saturating_sub(earlier.attention),
             expert_compute: self.expert_compute.saturating_sub(earlier.expert_compute),
             head: self.head.saturating_sub(earlier.head),

@@ -3,18 +3,14 @@
 use std::collections::BTreeMap;
 
 use coli_checkpoint::expert::ExpertId;
+use coli_device::gpu::{Gpu, Term};
+use coli_device::{Device, Tensor};
 use coli_kernels::{Rows, ThreadPool, vector};
 use coli_models::{Route, WeightedExpert};
-use coli_store::{ExpertOutputs, Group};
+use coli_store::{Collected, ExpertOutputs, Group};
 
 /// For each token, where its experts' outputs will lie, in rising order of expert.
 pub(super) struct Combine(Vec<Vec<Term>>);
-
-#[derive(Debug, PartialEq)]
-struct Term {
-    output_row: usize,
-    weight: f32,
-}
 
 /// Lists each distinct expert once, with the rows that want it.
 pub(super) fn dispatch(routes: &[Route], experts: u32) -> (Vec<Group>, Combine) {
@@ -36,6 +32,24 @@ pub(super) fn dispatch(routes: &[Route], experts: u32) -> (Vec<Group>, Combine) 
 }
 
 impl Combine {
+    /// The sums on a card. Without outputs there, the host's sums are less to send up.
+    pub fn on_card(
+        &self,
+        gpu: &Gpu,
+        thread_pool: &ThreadPool,
+        Collected { host, on_card }: &Collected,
+    ) -> Tensor {
+        if on_card.is_empty() {
+            return gpu.write(self.weighted_sums(thread_pool, host));
+        }
+        gpu.combine(
+            &self.0,
+            host.width(),
+            host.bytes(0..self.0.iter().map(Vec::len).sum()),
+            on_card,
+        )
+    }
+
     /// The order of addition is the experts', wherever and whenever each of them ran.
     pub fn weighted_sums(&self, thread_pool: &ThreadPool, outputs: &ExpertOutputs) -> Rows {
         Rows::build(thread_pool, self.0.len(), outputs.width(), |row, sum| {

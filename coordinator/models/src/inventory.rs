@@ -16,6 +16,8 @@ pub struct MatrixPlan {
     /// It is transposed as it is loaded.
     pub transposed: bool,
     pub draft: bool,
+    /// The layer that multiplies it, or `usize::MAX` for the head and a drafter.
+    pub layer: usize,
     /// This is BF16 when only a config is described.
     pub encoding: Encoding,
     pub stored: Option<Stored>,

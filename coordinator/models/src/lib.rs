@@ -18,4 +18,4 @@ pub use blueprint::{Blueprint, Footprint, Stage};
 pub use inventory::{MatrixPlan, TensorKind, TensorPlan};
 pub use layers::router::{ChooseExperts, Route, RouterLogits, WeightedExpert};
 pub use quant::{Quant, Role};
-pub use transformer::{Dimensions, ForwardPass, Transformer};
+pub use transformer::{Dimensions, ForwardPass, HeadOutput, Started, Transformer, Wanted};

@@ -73,6 +73,8 @@ pub struct Scope<'a> {
     exact: bool,
     prefix: String,
     draft: bool,
+    /// The layer that is being declared, or `usize::MAX` outside the layers.
+    layer: usize,
 }
 
 impl<'a> Scope<'a> {
@@ -82,7 +84,15 @@ impl<'a> Scope<'a> {
         gguf: Option<&'a Names>,
         exact: bool,
     ) -> Self {
-        Self { declared, sources, gguf, exact, prefix: String::new(), draft: false }
+        Self {
+            declared,
+            sources,
+            gguf,
+            exact,
+            prefix: String::new(),
+            draft: false,
+            layer: usize::MAX,
+        }
     }
 
     /// The scope `prefix.name`.
@@ -131,7 +141,7 @@ impl<'a> Scope<'a> {
             (1..=MAX_LAYERS).contains(&count),
             "config.json asks for {count} layers; the limit is 1 to {MAX_LAYERS}"
         );
-        (0..count).map(|index| layer(index, self.at(index))).collect()
+        (0..count).map(|index| layer(index, Self { layer: index, ..self.at(index) })).collect()
     }
 
     /// Tensors whose names start so are known, and not needed.
@@ -174,6 +184,7 @@ impl<'a> Scope<'a> {
             role,
             transposed,
             draft: self.draft,
+            layer: self.layer,
             encoding,
             stored,
             range: 0..0,
@@ -286,12 +297,12 @@ impl<'a> Scope<'a> {
     /// State that grows with the sequence.
     pub fn kv_cache(&self, shape: KvShape) -> KvId {
         let element = if self.exact { Element::F32 } else { shape.element };
-        self.claims().state.add_kv_cache(KvShape { element, ..shape })
+        self.claims().state.in_layer(self.layer).add_kv_cache(KvShape { element, ..shape })
     }
 
     /// State of this many f32 values, which each step overwrites.
     pub fn recurrent_state(&self, values: usize) -> RecurrentId {
-        self.claims().state.add_recurrent(values)
+        self.claims().state.in_layer(self.layer).add_recurrent(values)
     }
 
     /// Counts an operation's own memory toward the RAM ceiling.

@@ -8,8 +8,8 @@ use std::mem::take;
 
 use anyhow::{Context as _, Result};
 use coli_device::ops::{Norm, Unary};
-use coli_device::{Batch, Device, Tensor, Weight};
-use coli_kernels::{Activations, Form, Rows};
+use coli_device::{Batch, Device, ExpertInput, Readout, Tensor, Weight};
+use coli_kernels::{Form, Rows};
 
 use crate::config::BaseConfig;
 use crate::layers::mixer::{Carried, Context, Mixer};
@@ -165,7 +165,48 @@ pub struct ForwardPass {
     shared_experts: Option<Tensor>,
 }
 
+impl ForwardPass {
+    /// Takes all of it off a device, so that it can go on on the CPU.
+    pub fn hand_to_cpu(&mut self, device: &dyn Device) -> Result<()> {
+        let Self { stream: Stream { hidden, finished }, carried, branch, shared_experts, .. } =
+            self;
+        let (angles, selection) = carried.parts();
+        let own = [hidden, &mut branch.input, &mut branch.gains]
+            .into_iter()
+            .chain(finished)
+            .chain(shared_experts);
+        device.hand_to_cpu(own.chain(angles).collect(), selection)
+    }
+}
+
+/// What the engine wants of a layer with routed experts.
+#[derive(Clone, Copy)]
+pub struct Wanted {
+    /// The form of the experts' input.
+    pub form: Form,
+    /// Whether to predict the next layer's routes too.
+    pub predicts: bool,
+}
+
+/// A layer that has run as far as its routed experts.
+pub struct Started<'a> {
+    pub logits: RouterLogits<'a>,
+    /// The next layer's router, applied to the stream as it is.
+    pub predicted: Option<RouterLogits<'a>>,
+    pub input: ExpertInput,
+}
+
+pub struct HeadOutput {
+    pub logits: Rows,
+    /// What the head would read, for every row. A drafter goes on from these.
+    pub states: Rows,
+}
+
 impl Transformer {
+    pub(crate) fn embedding(&self) -> &Weight {
+        &self.ends.embedding
+    }
+
     pub(crate) fn new(
         config: &BaseConfig,
         ends: EmbeddingAndHead,
@@ -210,14 +251,15 @@ impl Transformer {
         }
     }
 
-    /// Runs a layer as far as its router, or to its end if it has no routed experts.
+    /// Runs a layer as far as its routed experts, with one wait for the device, or else to its end.
     pub fn start_layer(
         &self,
         device: &dyn Device,
         layer: usize,
         pass: &mut ForwardPass,
         batch: &mut Batch,
-    ) -> Result<Option<RouterLogits<'_>>> {
+        wanted: Option<Wanted>,
+    ) -> Result<Option<Started<'_>>> {
         let (block, stream) = (&self.blocks[layer], &mut pass.stream);
         let ctx = &mut Context { device, batch, carried: &mut pass.carried };
         if let Some(memory) = &block.memory {
@@ -238,39 +280,44 @@ impl Transformer {
             }
             FeedForward::Sparse(moe) => {
                 pass.branch = branch;
-                moe.router.logits(device, &pass.branch.input, batch.tokens).map(Some)
+                let wanted = wanted.expect("a family declares the experts that it routes to");
+                self.route(device, layer, moe, pass, batch, wanted).map(Some)
             }
         }
     }
 
-    /// Predicts the router of `layer` from the stream after the start of the layer before it.
-    pub fn predict_routes(
-        &self,
+    fn route<'a>(
+        &'a self,
         device: &dyn Device,
         layer: usize,
+        moe: &'a Moe,
         pass: &ForwardPass,
         batch: &Batch,
-    ) -> Option<RouterLogits<'_>> {
-        let (block, moe) = (&self.blocks[layer], self.blocks[layer].moe()?);
-        let branch = block.feed_forward_connection.read(device, &pass.stream);
-        moe.router.logits(device, &branch.input, batch.tokens).ok()
+        wanted: Wanted,
+    ) -> Result<Started<'a>> {
+        let (next, x) =
+            (self.blocks.get(layer + 1).filter(|_| wanted.predicts), &pass.branch.input);
+        let next =
+            next.and_then(|block| Some((&block.feed_forward_connection, &block.moe()?.router)));
+        let mut logits = vec![moe.router.project(device, x)];
+        logits.extend(next.map(|(connection, router)| {
+            router.project(device, &connection.read(device, &pass.stream).input)
+        }));
+        let narrowed = moe.latent.as_ref().map(|latent| device.linear(&latent.down, x));
+        let Readout { mut tensors, input } =
+            device.read_all(logits, Some((narrowed.as_ref().unwrap_or(x), wanted.form)))?;
+        let predicted =
+            next.and_then(|(_, router)| router.logits(tensors.pop()?, batch.tokens).ok());
+        let input = input.context("the device gave no input for the experts")?;
+        Ok(Started {
+            logits: moe.router.logits(tensors.remove(0), batch.tokens)?,
+            predicted,
+            input,
+        })
     }
 
     fn moe(&self, layer: usize) -> &Moe {
         self.blocks[layer].moe().expect("only a layer with experts has routes")
-    }
-
-    /// What the routed experts of a started layer multiply.
-    pub fn expert_input(
-        &self,
-        device: &dyn Device,
-        layer: usize,
-        pass: &ForwardPass,
-        form: Form,
-    ) -> Result<Activations> {
-        let (latent, input) = (self.moe(layer).latent.as_ref(), &pass.branch.input);
-        let narrowed = latent.map(|latent| device.linear(&latent.down, input));
-        device.read_rounded(narrowed.as_ref().unwrap_or(input), form)
     }
 
     /// Does the part of a started layer that can overlap its routed experts.
@@ -292,30 +339,37 @@ impl Transformer {
         layer: usize,
         pass: &mut ForwardPass,
         batch: &mut Batch,
-        routed: Rows,
+        routed: Tensor,
     ) {
-        let output =
-            self.moe(layer).merge(device, device.write(routed), pass.shared_experts.take());
+        let output = self.moe(layer).merge(device, routed, pass.shared_experts.take());
         let ctx = &mut Context { device, batch, carried: &mut pass.carried };
         let connection = &self.blocks[layer].feed_forward_connection;
-        connection.write(ctx, &mut pass.stream, &pass.branch.gains, output);
+        connection.write(ctx, &mut pass.stream, &take(&mut pass.branch.gains), output);
     }
 
-    pub fn logits(&self, device: &dyn Device, pass: &ForwardPass, rows: &[usize]) -> Result<Rows> {
-        let select = |all| device.select_rows(all, rows);
-        let Stream { hidden, finished } = &pass.stream;
-        let stream =
-            Stream { hidden: select(hidden), finished: finished.iter().map(select).collect() };
-        let mut logits =
-            device.linear(&self.ends.head, &self.ends.exit.read(device, &stream).input);
-        if self.ends.logit_divisor != 1.0 {
-            device.map(Unary::Scale(1.0 / self.ends.logit_divisor), &mut logits);
-        }
-        device.read(logits)
-    }
-
-    /// What the head would read, for every row. A drafter goes on from these.
-    pub fn final_states(&self, device: &dyn Device, pass: &ForwardPass) -> Result<Rows> {
-        device.read(self.ends.exit.read(device, &pass.stream).input)
+    /// The logits of these rows, and every row's final state if that is wanted, in one wait.
+    pub fn head(
+        &self,
+        device: &dyn Device,
+        pass: &ForwardPass,
+        rows: &[usize],
+        with_states: bool,
+    ) -> Result<HeadOutput> {
+        let logits = (!rows.is_empty()).then(|| {
+            let select = |all| device.select_rows(all, rows);
+            let Stream { hidden, finished } = &pass.stream;
+            let stream =
+                Stream { hidden: select(hidden), finished: finished.iter().map(select).collect() };
+            let mut logits =
+                device.linear(&self.ends.head, &self.ends.exit.read(device, &stream).input);
+            if self.ends.logit_divisor != 1.0 {
+                device.map(Unary::Scale(1.0 / self.ends.logit_divisor), &mut logits);
+            }
+            logits
+        });
+        let states = with_states.then(|| self.ends.exit.read(device, &pass.stream).input);
+        let mut both =
+            device.read_all([logits, states].map(Option::unwrap_or_default).into(), None)?.tensors;
+        Ok(HeadOutput { logits: both.remove(0), states: both.remove(0) })
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! This crate reads no weight and runs no model, apart from writing synthetic ones to time.
 
+mod card;
 mod machine;
 mod probe;
 mod shapes;
@@ -16,15 +17,18 @@ use anyhow::{Result, anyhow, ensure};
 use coli_cluster::policy::shares::{self, Costs};
 use coli_cluster::policy::slicing::{self, Candidate, ExpertCache};
 use coli_cluster::policy::split::Helper;
+use coli_device::gpu::{Demand, RamChange, Speeds};
 use coli_kernels::MatmulRate;
 use coli_proto::SliceBudget;
 use coli_store::budget::{Budget, Limits, Refusal};
 use serde::Serialize;
 
+use self::card::CardPlan;
 use self::slices::Slices;
 use self::speed::{Member, Model, Outlook};
 use self::workload::Load;
 
+pub use self::card::{Card, OnCard};
 pub use self::machine::{Machine, Workers};
 pub use self::probe::{Rates, disk_speed};
 pub use self::shapes::Shape;
@@ -58,6 +62,8 @@ pub struct Plan {
     pub bytes_per_token: u64,
     pub ram: Ram,
     pub disk: Disk,
+    /// What goes on the coordinator's card.
+    pub gpu: Option<OnCard>,
     /// Why the model cannot start; then there is no forecast.
     pub refusal: Option<String>,
     #[serde(flatten)]
@@ -110,6 +116,8 @@ pub struct Placed {
     pub share: f64,
     pub stored_bytes: u64,
     pub cached_bytes: u64,
+    /// The experts on its card, beside those.
+    pub gpu_bytes: u64,
     /// Its slices of the dense matrices.
     pub slice_bytes: u64,
     /// Speeds are in bytes a second, and the disk's is known only if it matters.
@@ -137,6 +145,30 @@ struct Group {
     /// The RAM that a worker's cache and slices share, whatever `--cap` says.
     slice_budget: Option<SliceBudget>,
     described: Workers,
+    card: Option<CardPlan>,
+}
+
+impl Group {
+    fn card_bytes(&self) -> u64 {
+        self.card.as_ref().map_or(0, |card| card.summary().experts)
+    }
+}
+
+fn card_plan(
+    machine: &Machine,
+    demand: &Demand,
+    workload: &Workload,
+    rates: &Rates,
+) -> Option<CardPlan> {
+    let expert: Vec<Load> = workload.expert().collect();
+    let rate = matmul_rate(machine, rates, &expert);
+    let weights_per_byte = expert.iter().map(|load| load.weights).sum::<f64>()
+        / expert.iter().map(|load| load.bytes).sum::<f64>();
+    let cpu = Speeds {
+        decode_bytes_per_s: rate.single,
+        prefill_multiply_adds_per_s: rate.batched * weights_per_byte,
+    };
+    Some(machine.card?.plan(demand, cpu))
 }
 
 impl Plan {
@@ -147,7 +179,9 @@ impl Plan {
         rates: &Rates,
         own_disk: impl FnOnce() -> Result<f64>,
     ) -> Result<Self> {
-        let needs = &workload.needs;
+        let card = card_plan(&setup.coordinator, &workload.demand, workload, rates);
+        let needs =
+            &workload.needs.with_card(card.as_ref().map(CardPlan::ram_change).unwrap_or_default());
         ensure!(
             setup.context.is_none_or(|context| context <= needs.model_context),
             "this model supports a context of {} tokens; lower --ctx",
@@ -176,8 +210,8 @@ impl Plan {
                 ceiling,
                 least,
                 resident: resident.unwrap_or(u64::MAX),
-                dense: needs.dense,
-                experts: needs.all_experts,
+                dense: workload.needs.dense,
+                experts: workload.needs.all_experts,
                 per_context_token: needs.state_per_token,
             },
             disk: Disk {
@@ -185,6 +219,7 @@ impl Plan {
                 dense_only: workload.dense_download_bytes,
                 converted: workload.converted_bytes,
             },
+            gpu: card.map(|card| card.summary()),
             refusal,
             forecast,
         })
@@ -197,7 +232,12 @@ fn own_cache(workload: &Workload, setup: &Setup, budget: &Budget) -> u64 {
     budget.cache_bytes(workload.needs.state_fixed + workload.needs.state_per_token * tokens, 1)
 }
 
-fn groups(workload: &Workload, setup: &Setup, budget: &Budget) -> Result<Vec<Group>> {
+fn groups(
+    workload: &Workload,
+    setup: &Setup,
+    budget: &Budget,
+    rates: &Rates,
+) -> Result<Vec<Group>> {
     let one_a_layer: u64 =
         workload.catalog.layers.iter().map(|layer| layer.resident_bytes() as u64).sum();
     let most = setup.cap.map_or(u64::MAX, |cap| one_a_layer.saturating_mul(cap as u64));
@@ -205,6 +245,7 @@ fn groups(workload: &Workload, setup: &Setup, budget: &Budget) -> Result<Vec<Gro
         role: "coordinator",
         cache_bytes: own_cache(workload, setup, budget).min(most),
         slice_budget: None,
+        card: card_plan(&setup.coordinator, &workload.demand, workload, rates),
         described: Workers {
             count: 1,
             machine: setup.coordinator,
@@ -214,7 +255,14 @@ fn groups(workload: &Workload, setup: &Setup, budget: &Budget) -> Result<Vec<Gro
     };
     let workers = setup.workers.iter().map(|&described| {
         let ceiling = described.machine.ram.unwrap_or(setup.default_ram);
-        let budget = coli_service::worker_budget(&workload.catalog, ceiling).map_err(
+        let card = card_plan(
+            &described.machine,
+            &coli_service::worker_workload(&workload.catalog).demand,
+            workload,
+            rates,
+        );
+        let change = card.as_ref().map_or_else(RamChange::default, CardPlan::ram_change);
+        let budget = coli_service::worker_budget(&workload.catalog, ceiling, change).map_err(
             |Refusal { needed, .. }| {
                 anyhow!(
                     "a worker for this model needs ram={:.2} or more",
@@ -227,7 +275,13 @@ fn groups(workload: &Workload, setup: &Setup, budget: &Budget) -> Result<Vec<Gro
         let compute_limit = described.machine.compute_limit.or(setup.coordinator.compute_limit);
         let described =
             Workers { machine: Machine { compute_limit, ..described.machine }, ..described };
-        Ok(Group { role: "worker", cache_bytes: ram_bytes.min(most), slice_budget, described })
+        Ok(Group {
+            role: "worker",
+            cache_bytes: ram_bytes.min(most),
+            slice_budget,
+            described,
+            card,
+        })
     });
     let serves = setup.local_experts || setup.workers.is_empty();
     serves.then_some(Ok(coordinator)).into_iter().chain(workers).collect()
@@ -285,7 +339,16 @@ fn deal_slices(
             room_bytes: room.map_or(0.0, |budget| slicing::room_bytes(budget, cache, home)),
         }
     };
-    Slices::deal(&workload.dense_groups, home, machines.map(candidate).collect())
+    // The first layers' matrices are on the card, and are not sliced.
+    let card = card_plan(&setup.coordinator, &workload.demand, workload, rates);
+    let on_card = card
+        .map_or(0.0, |card| card.dense_share * workload.dense_groups.len() as f64)
+        .ceil() as usize;
+    Slices::deal(
+        &workload.dense_groups[on_card.min(workload.dense_groups.len())..],
+        home,
+        machines.map(candidate).collect(),
+    )
 }
 
 impl Forecast {
@@ -296,12 +359,14 @@ impl Forecast {
         rates: &Rates,
         own_disk: impl FnOnce() -> Result<f64>,
     ) -> Result<Self> {
-        let groups = groups(workload, setup, budget)?;
+        let groups = groups(workload, setup, budget, rates)?;
         let (catalog, all) = (&workload.catalog, workload.needs.all_experts.max(1) as f64);
         let experts = catalog.ids().count().max(1) as f64;
         let streams = groups
             .iter()
-            .map(|group| group.cache_bytes as f64 * group.described.count as f64)
+            .map(|group| {
+                (group.cache_bytes + group.card_bytes()) as f64 * group.described.count as f64
+            })
             .sum::<f64>()
             < all;
         let undescribed = groups.iter().any(|group| group.described.machine.disk_speed.is_none());
@@ -320,9 +385,9 @@ impl Forecast {
         let member = |group: &Group| {
             let Workers { machine, link_speed, round_trip, .. } = group.described;
             let rate = matmul_rate(&machine, rates, &expert);
-            Member {
+            let on_cpu = Member {
                 share: 0.0,
-                cached: group.cache_bytes as f64 / all,
+                cached: (group.cache_bytes + group.card_bytes()) as f64 / all,
                 compute: rate.seconds(expert_bytes, 1),
                 batched_compute: expert_bytes / rate.batched,
                 // Where RAM is enough the disk is not timed, and is only a thing to be avoided.
@@ -330,7 +395,18 @@ impl Forecast {
                     .map_or(1.0, |speed| catalog.stored_bytes() as f64 / experts / speed),
                 reply: output as f64 / link_speed,
                 round_trip: round_trip + input as f64 / link_speed,
-            }
+            };
+            let (weights, likely) = (
+                expert.iter().map(|load| load.weights).sum(),
+                Outlook::range(workload.flat_routing)[1],
+            );
+            let tokens = (PROMPT_TOKENS * workload.experts_per_token * catalog.layers.len()) as f64
+                / experts;
+            let served =
+                all / groups.iter().map(|group| group.described.count).sum::<usize>() as f64;
+            group.card.as_ref().map_or(on_cpu, |card| {
+                card.member(on_cpu, expert_bytes, weights, tokens, served, likely)
+            })
         };
         let mut members: Vec<_> =
             groups.iter().flat_map(|group| vec![member(group); group.described.count]).collect();
@@ -345,7 +421,7 @@ impl Forecast {
                 group.slice_budget.map_or(u64::MAX, |budget| budget.cache_bytes(slice_bytes));
             let cache_bytes = group.cache_bytes.min(room);
             for member in &mut members[first..first + count] {
-                member.cached = cache_bytes as f64 / all / member.share;
+                member.cached = (cache_bytes + group.card_bytes()) as f64 / all / member.share;
             }
             first += count;
             let copies = if group.role == "worker" { setup.replicas as f64 } else { f64::INFINITY };
@@ -356,6 +432,7 @@ impl Forecast {
                 share,
                 stored_bytes: (stored * catalog.stored_bytes() as f64) as u64,
                 cached_bytes: cache_bytes.min((stored * all) as u64),
+                gpu_bytes: group.card_bytes().min((stored * all) as u64),
                 slice_bytes,
                 memory_speed: pace(&group.described.machine, rates).0,
                 disk_speed: disk_of(group),
@@ -419,7 +496,7 @@ fn dense_model(workload: &Workload, setup: &Setup, rates: &Rates, experts: f64) 
     // Recurrent state is read and written once a token.
     let state = 2.0 * workload.needs.state_fixed as f64 / memory;
     let expert_layers = workload.catalog.layers.len();
-    Model {
+    let on_cpu = Model {
         dense_seconds: rate.seconds(bytes, 1) + state,
         dense_batched_seconds: bytes / rate.batched * (1.0 - workload.head_weights / weights),
         decode_saving: 0.0,
@@ -429,5 +506,9 @@ fn dense_model(workload: &Workload, setup: &Setup, rates: &Rates, experts: f64) 
         experts_per_layer: experts / expert_layers.max(1) as f64,
         experts_per_token: workload.experts_per_token,
         replicas: setup.replicas,
+    };
+    match card_plan(&setup.coordinator, &workload.demand, workload, rates) {
+        Some(card) => card.dense(on_cpu, bytes, weights - workload.head_weights),
+        None => on_cpu,
     }
 }

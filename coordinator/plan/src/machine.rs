@@ -2,7 +2,9 @@
 
 use std::str::FromStr;
 
-const KEYS: &str = "count, ram (GB), memory (GB/s), cores, compute (GB/s), disk (MB/s), link (Gbit/s) and rtt (ms)";
+use crate::card::Card;
+
+const KEYS: &str = "count, ram (GB), memory (GB/s), cores, compute (GB/s), vram (GB), vram-speed (GB/s), disk (MB/s), link (Gbit/s) and rtt (ms)";
 const MOST_WORKERS: f64 = 1024.0;
 
 /// A machine's speeds, in bytes a second. What is left out is as on this machine.
@@ -15,6 +17,8 @@ pub struct Machine {
     /// Its `--compute-limit`.
     pub compute_limit: Option<f64>,
     pub disk_speed: Option<f64>,
+    /// Unlike the rest, this is not taken over from this machine.
+    pub card: Option<Card>,
 }
 
 /// Some workers of one kind, from text such as `count=4,ram=64,disk=3000,link=10`.
@@ -38,6 +42,7 @@ impl FromStr for Workers {
             link_speed: 1e9 / 8.0,
             round_trip: 0.3e-3,
         };
+        let (mut vram, mut rated) = (None, None);
         for field in text.split(',').map(str::trim).filter(|field| !field.is_empty()) {
             let (key, value) =
                 field.split_once('=').ok_or_else(|| format!("write key=number, for {KEYS}"))?;
@@ -54,12 +59,18 @@ impl FromStr for Workers {
                 "ram" => workers.machine.ram = Some((value * 1e9) as u64),
                 "memory" => workers.machine.memory_speed = Some(value * 1e9),
                 "compute" => workers.machine.compute_limit = Some(value * 1e9),
+                "vram" => vram = Some((value * 1e9) as u64),
+                "vram-speed" => rated = Some(value * 1e9),
                 "disk" => workers.machine.disk_speed = Some(value * 1e6),
                 "link" => workers.link_speed = value * 1e9 / 8.0,
                 "rtt" => workers.round_trip = value * 1e-3,
                 _ => return Err(format!("there is no key {key:?}; the keys are {KEYS}")),
             }
         }
+        if vram.is_none() && rated.is_some() {
+            return Err("vram-speed needs vram".into());
+        }
+        workers.machine.card = vram.map(|vram| Card::described(vram, rated));
         Ok(workers)
     }
 }
@@ -71,13 +82,16 @@ mod tests {
     #[test]
     fn descriptions_are_read_in_their_units() {
         let workers: Workers =
-            "count=4, ram=0.5,memory=50,cores=8,compute=2,disk=3000,link=10,rtt=2".parse().unwrap();
+            "count=4, ram=0.5,memory=50,cores=8,compute=2,disk=3000,link=10,rtt=2,vram=8"
+                .parse()
+                .unwrap();
         let machine = Machine {
             ram: Some(500_000_000),
             memory_speed: Some(5e10),
             cores: Some(8),
             compute_limit: Some(2e9),
             disk_speed: Some(3e9),
+            card: Some(Card::described(8_000_000_000, None)),
         };
         assert_eq!(workers, Workers { count: 4, machine, link_speed: 1.25e9, round_trip: 0.002 });
     }

@@ -10,7 +10,7 @@ use rand_chacha::ChaCha8Rng;
 const SIMULATED_LAYERS: usize = 2000;
 /// What a layer costs beside its matmuls in decoding: norms, routing, attention to a short
 /// context, and threads waiting for each other. Fitted to Granite.
-const LAYER_SECONDS: f64 = 120e-6;
+pub(super) const LAYER_SECONDS: f64 = 120e-6;
 /// The share of prefill that the matmuls take; the rest is attention and rounding.
 const PREFILL_EFFICIENCY: f64 = 0.75;
 
@@ -68,6 +68,10 @@ impl Outlook {
             Self { hit_rate: likely, overlap: 0.6, slowness: 1.0 },
             Self { hit_rate: best, overlap: 1.0, slowness: 0.9 },
         ]
+    }
+
+    pub fn hit_rate_of(&self, cached: f64) -> f64 {
+        (self.hit_rate)(cached)
     }
 
     pub fn hit_rate(&self, members: &[Member]) -> f64 {

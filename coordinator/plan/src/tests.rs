@@ -170,3 +170,22 @@ fn random_weights_run_in_every_format() {
         assert!((0.2..5.0).contains(&power), "{encoding}: {power}");
     }
 }
+
+#[test]
+fn a_card_takes_the_dense_weights_out_of_ram_and_speeds_up_both_phases() {
+    let workload = workload("qwen3.6", Some(Quant::Int4));
+    let with_card =
+        |setup: &mut Setup| setup.coordinator.card = Some(Card::described(12 * GB, Some(500e9)));
+    let (alone, beside) =
+        (plan(&workload, 64 * GB, &[]), plan_with(&workload, 64 * GB, &[], with_card));
+    let OnCard { layers, head, dense, experts, .. } = beside.gpu.unwrap();
+    assert!(
+        alone.gpu.is_none()
+            && (layers, head) == (40, true)
+            && (8 * GB..12 * GB).contains(&(dense + experts))
+    );
+    assert!(beside.ram.resident + 7 * GB < alone.ram.resident);
+    let (alone, beside) = (alone.forecast.unwrap(), beside.forecast.unwrap());
+    assert!(beside.decode_tok_s.expected > 1.5 * alone.decode_tok_s.expected);
+    assert!(beside.prefill_tok_s.expected > 1.5 * alone.prefill_tok_s.expected);
+}

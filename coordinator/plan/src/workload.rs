@@ -8,6 +8,8 @@ use coli_checkpoint::CONFIG_FILE;
 use coli_checkpoint::expert::{Catalog, ExpertLayer};
 use coli_cluster::policy::split::Work;
 use coli_convert::source;
+use coli_device::gpu::Demand;
+use coli_engine::card::CARD_CHUNK;
 use coli_host::json;
 use coli_kernels::format::Format;
 use coli_models::{Blueprint, Quant, Role, TensorKind};
@@ -37,6 +39,7 @@ pub struct Workload {
     /// Files of the model on this machine, to time its disk with.
     pub(super) local_files: Vec<std::path::PathBuf>,
     pub(super) needs: Needs,
+    pub(super) demand: Demand,
     pub(super) layers: usize,
     pub(super) experts_per_token: usize,
     pub(super) dense: Vec<Load>,
@@ -128,6 +131,13 @@ impl Workload {
             all_experts: catalog.resident_bytes(),
             ..coli_engine::needs(blueprint, coli_host::default_threads())
         };
+        let mut on_card = blueprint.workload(quant, needs.model_context, CARD_CHUNK);
+        coli_store::add_experts(
+            &mut on_card,
+            &catalog,
+            blueprint.dimensions.experts_per_token,
+            &[],
+        );
 
         let running = || blueprint.matrices.iter().filter(|plan| !plan.draft);
         let is_head = |rows: usize| rows >= needs.vocab;
@@ -186,6 +196,7 @@ impl Workload {
             assumption: None,
             local_files: Vec::new(),
             needs,
+            demand: on_card.demand,
             layers: blueprint.dimensions.layers,
             experts_per_token: blueprint.dimensions.experts_per_token,
             dense,

@@ -13,6 +13,7 @@ use indicatif::DecimalBytes;
 
 use super::feeder::{self, Feeder, WARM_UP_TOKENS, timed};
 use crate::commands::plan::ShapeArgs;
+use crate::gpu_options;
 use crate::options::EngineArgs;
 use crate::output::{self, Report};
 
@@ -83,7 +84,7 @@ pub fn run(mut args: Args) -> Result<()> {
         format!("Cores: {}; {} hardware threads", Topology::current(), coli_host::allowed_cpus()),
         format!("RAM: {}", DecimalBytes(coli_host::total_memory())),
         format!("Kernels: {}, of {}", kernel.name(), kernels.join(", ")),
-        format!("Devices: {}", devices()),
+        format!("Devices: {}", devices(&engine)),
         format!("Model: {}; a token reads {}", model(&engine, shape), DecimalBytes(bytes)),
         format!("Run: {} random tokens of prefill and {} of decode", args.prompt_tokens, args.ngen),
     ];
@@ -97,8 +98,9 @@ pub fn run(mut args: Args) -> Result<()> {
     ))
 }
 
-fn devices() -> String {
-    "CPU".to_owned()
+fn devices(engine: &Engine) -> String {
+    let experts = engine.blueprint().running_catalog().resident_bytes();
+    engine.gpu().map_or("CPU".into(), |gpu| format!("CPU; {}", gpu_options::summary(gpu, experts)))
 }
 
 fn model(engine: &Engine, shape: Option<String>) -> String {

@@ -145,6 +145,7 @@ fn simulate(
 }
 
 pub fn run(mut args: Args) -> Result<()> {
+    args.engine.resources.gpu.gpu = coli_device::gpu::Choice::Off;
     args.engine.resources.threads = args.cores.iter().copied().max();
     let (engine, shape) =
         feeder::load(&mut args.engine, args.shape.sample()?.map(Shape::headless))?;

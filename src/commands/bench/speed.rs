@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use clap::builder::RangedU64ValueParser;
 use coli_engine::Engine;
+use coli_engine::card::CardStats;
 use coli_plan::Workload;
 use indicatif::DecimalBytes;
 use serde_json::json;
@@ -59,6 +60,39 @@ fn measure(engine: &Engine, args: &Args) -> Result<Report> {
     Ok(Report::new(prefill, decode, engine.stats().since(&before)))
 }
 
+#[derive(serde::Serialize)]
+struct CardFigures {
+    /// The bytes that a whole token reads from the card, over what the card could read meanwhile.
+    bandwidth_share: Option<f64>,
+    card_wait_seconds: f64,
+    /// The time for the experts that the CPU, a disk or workers supplied.
+    miss_seconds: f64,
+}
+
+fn card_figures(engine: &Engine, args: &Args, report: &Report) -> Result<Option<CardFigures>> {
+    let Some((gpu, CardStats { counts, .. })) = engine.gpu().zip(report.gpu) else {
+        return Ok(None);
+    };
+    let known =
+        args.engine.options().gpu.device()?.and_then(|(_, profile)| profile.read_bytes_per_s);
+    let (blueprint, stats) = (engine.blueprint(), report.stats());
+    let layers = blueprint.running_catalog().layers;
+    let routed = layers
+        .iter()
+        .map(|layer| layer.resident_bytes() * blueprint.dimensions.experts_per_token)
+        .sum::<usize>();
+    let hits = counts.expert_hits as f64 / stats.experts.uses.max(1) as f64;
+    let bytes = gpu.placement().weight_bytes as f64 + hits * routed as f64;
+    Ok(Some(CardFigures {
+        bandwidth_share: known
+            .zip(report.decode_tok_s)
+            .map(|(read, speed)| bytes * speed / args.streams as f64 / read),
+        card_wait_seconds: counts.wait.as_secs_f64(),
+        miss_seconds: (stats.expert_compute + stats.experts.disk_wait + stats.experts.network_wait)
+            .as_secs_f64(),
+    }))
+}
+
 pub fn run(mut args: Args) -> Result<()> {
     let (engine, label) = feeder::load(&mut args.engine, args.shape.sample()?)?;
     let report = measure(&engine, &args)?;
@@ -66,10 +100,11 @@ pub fn run(mut args: Args) -> Result<()> {
         report.show(true);
     }
     let bytes = Workload::of_running(engine.blueprint()).bytes_per_token();
+    let card = card_figures(&engine, &args, &report)?;
     if args.json {
         let synthetic = label.is_some();
         return output::json(
-            &json!({ "synthetic": synthetic, "shape": label, "bytes_per_token": bytes, "stats": report }),
+            &json!({ "synthetic": synthetic, "shape": label, "bytes_per_token": bytes, "gpu": card, "stats": report }),
         );
     }
     if let Some(label) = label {
@@ -77,6 +112,14 @@ pub fn run(mut args: Args) -> Result<()> {
         output::line(format!(
             "synthetic: {label} with random weights, of which a token reads {bytes}"
         ))?;
+    }
+    if let Some(CardFigures { bandwidth_share, card_wait_seconds, miss_seconds }) = card {
+        let share = bandwidth_share.map(|share| {
+            format!("decode reads its weights at {:.0}% of its bandwidth · ", share * 100.0)
+        });
+        let waits =
+            format!("{card_wait_seconds:.3} s waiting for it · {miss_seconds:.3} s for its misses");
+        output::line(format!("GPU: {}{waits}", share.unwrap_or_default()))?;
     }
     output::line(report.footer())
 }

@@ -1,5 +1,6 @@
 //! The checks that need no model.
 
+use coli_device::gpu::{Choice, Rates};
 use coli_kernels::simd::Kernel;
 use coli_store::budget;
 use indicatif::DecimalBytes;
@@ -12,6 +13,7 @@ const LEAST_STATE_SPACE: u64 = 1_000_000_000;
 /// Returns the RAM ceiling that a run would have.
 pub fn check(args: &Args, findings: &mut Findings) -> u64 {
     cpu(args, findings);
+    gpu(args, findings);
     let ceiling = memory(args, findings);
     state(args, findings);
     ceiling
@@ -43,6 +45,35 @@ fn cpu(args: &Args, findings: &mut Findings) {
         findings.warning("cpu", format!("{summary}, on {cores} usable cores; drop --threads"));
     } else {
         findings.ok("cpu", summary);
+    }
+}
+
+fn gpu(args: &Args, findings: &mut Findings) {
+    let settings = args.resources.gpu.settings(args.model.state_dir());
+    let Some(found) = findings.unless_failed("gpu", settings.device()) else { return };
+    let Some((device, profile)) = found else {
+        let reason = if settings.choice == Choice::Off {
+            "turned off"
+        } else {
+            "no Vulkan or Metal card was found"
+        };
+        return findings.ok("gpu", format!("{reason}, so the CPU runs everything"));
+    };
+    let vram = DecimalBytes(settings.vram.unwrap_or(device.default_vram()));
+    let summary = format!("{device}, {vram} of {} to use", DecimalBytes(device.total_bytes));
+    match (profile.fault, profile.rates) {
+        (Some(fault), _) => {
+            let advice = "update the driver, or test it again with `coli bench gpu`";
+            findings.warning("gpu", format!("{summary}, failed its self-test: {fault}; {advice}"));
+        }
+        (None, Some(Rates { card, cpu, .. })) => {
+            let decode = card.decode_bytes_per_s / cpu.decode_bytes_per_s;
+            let prefill = card.prefill_multiply_adds_per_s / cpu.prefill_multiply_adds_per_s;
+            findings.ok("gpu", format!("{summary}; its kernels decode {decode:.1} and prefill {prefill:.1} times as fast as the CPU"));
+        }
+        (None, None) => {
+            findings.ok("gpu", format!("{summary}; `coli bench gpu` tests and times it"))
+        }
     }
 }
 

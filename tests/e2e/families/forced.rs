@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use coli_device::{Batch, Cpu, Segment, Sequence};
+use coli_device::{Batch, Cpu, Device, Segment, Sequence};
 use coli_engine::{Local, Options, Weights};
 use coli_host::json;
 use coli_kernels::{Rows, vector};
-use coli_models::Quant;
+use coli_models::{Quant, Started, Wanted};
 use coli_store::{ExpertCall, Experts, Group};
 use serde::Deserialize;
 
@@ -73,7 +73,10 @@ fn run<'a>(name: &str, weights: impl Fn(usize) -> &'a Loaded, forced: bool) -> T
         for layer in 0..layers {
             let Loaded { local: Local { blueprint, store, .. }, device } = weights(layer);
             let (model, exact) = (&blueprint.model.transformer, blueprint.exact);
-            let Some(logits) = model.start_layer(device, layer, pass, batch).unwrap() else {
+            let experts = blueprint.catalog.layer(layer as u32);
+            let wanted = experts.map(|own| Wanted { form: own.input_form(exact), predicts: false });
+            let started = model.start_layer(device, layer, pass, batch, wanted).unwrap();
+            let Some((Started { logits, input, .. }, experts)) = started.zip(experts) else {
                 continue;
             };
             let own = logits.route(0, token, &vector::top_indices);
@@ -81,10 +84,8 @@ fn run<'a>(name: &str, weights: impl Fn(usize) -> &'a Loaded, forced: bool) -> T
             trace.flips += usize::from(own != given);
             let route = if forced { given } else { own };
 
-            let experts = blueprint.catalog.layer(layer as u32).unwrap();
-            let input = model.expert_input(device, layer, pass, experts.input_form(exact)).unwrap();
             let groups = route.routed.iter().map(|one| Group { expert: one.expert, rows: vec![0] });
-            let (input, groups) = (Arc::new(input), groups.collect());
+            let (input, groups) = (Arc::new(input.rows), groups.collect());
             let call = ExpertCall { layer: layer as u32, input, groups, hints: Vec::new() };
             let outputs = Arc::clone(store).submit(call).unwrap().collect().unwrap();
             let mut sum = Rows::zeros(1, experts.width);
@@ -93,9 +94,11 @@ fn run<'a>(name: &str, weights: impl Fn(usize) -> &'a Loaded, forced: bool) -> T
             }
             trace.sums.entry(layer).or_default().push(sum[0].to_vec());
             model.run_shared_experts(device, layer, pass, &[route]);
-            model.finish_layer(device, layer, pass, batch, sum);
+            model.finish_layer(device, layer, pass, batch, device.write(sum));
         }
-        trace.logits.extend(ends.model.transformer.logits(device, pass, &[0]).unwrap().values());
+        trace.logits.extend(
+            ends.model.transformer.head(device, pass, &[0], false).unwrap().logits.values(),
+        );
         sequence.end_step();
     }
     trace

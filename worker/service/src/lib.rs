@@ -21,6 +21,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use coli_checkpoint::expert::{Catalog, ExpertLayer};
+use coli_device::gpu::{Check, Demand, Part, RamChange, TABLE_BYTES, Workload};
 use coli_kernels::ThreadPool;
 use coli_proto::{Contact, Reactor, Refused, SILENCE_LIMIT};
 use coli_store::StoreOptions;
@@ -32,6 +33,8 @@ pub use folder::Folder;
 
 /// The longest prefill step that a coordinator chooses by itself.
 const CALL_TOKENS: usize = 8192;
+/// A decoded token is taken to ask one worker for this many experts in a layer.
+const EXPERTS_PER_CALL: usize = 4;
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const LONGEST_RETRY: Duration = Duration::from_secs(1);
 const REMINDER: Duration = Duration::from_secs(30);
@@ -51,7 +54,7 @@ pub struct Config {
 }
 
 /// How a worker divides its RAM ceiling; its expert cache gets `cache_bytes(0, 0)`.
-pub fn worker_budget(catalog: &Catalog, ceiling: u64) -> Result<Budget, Refusal> {
+pub fn worker_budget(catalog: &Catalog, ceiling: u64, card: RamChange) -> Result<Budget, Refusal> {
     let buffers = |layer: &ExpertLayer| {
         // An input exists as frames, as one message, and unpacked.
         let input = 3 * CALL_TOKENS * layer.input_form(false).wire_bytes(layer.width);
@@ -66,7 +69,25 @@ pub fn worker_budget(catalog: &Catalog, ceiling: u64) -> Result<Budget, Refusal>
         all_experts: catalog.resident_bytes(),
         ..Needs::default()
     };
-    Budget::new(&needs, Limits { ceiling, context: None, chunk: None })
+    Budget::new(&needs.with_card(card), Limits { ceiling, context: None, chunk: None })
+}
+
+/// What a worker asks of a card. It does not know whether calls will be exact, or how they are routed.
+pub fn worker_workload(catalog: &Catalog) -> Workload {
+    let layers = catalog.layers.last().map_or(0, |layer| layer.layer as usize + 1);
+    let row_bytes =
+        catalog.layers.iter().map(|layer| 4 * (layer.width + layer.inner)).max().unwrap_or(0);
+    let demand = Demand {
+        parts: vec![Part::default(); layers + 1],
+        scratch_fixed: TABLE_BYTES,
+        scratch_per_token: 2 * row_bytes as u64,
+        chunk: CALL_TOKENS / 2,
+        ..Demand::default()
+    };
+    let mut workload =
+        Workload { demand, weights: Vec::new(), checks: vec![Check::Rows], exact: false };
+    coli_store::add_experts(&mut workload, catalog, EXPERTS_PER_CALL, &[false, true]);
+    workload
 }
 
 /// Serves until `stop`, then finishes the calls in hand.

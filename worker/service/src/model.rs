@@ -70,7 +70,8 @@ impl Model {
         let offer = Offer {
             id: config.folder.id(),
             name: config.name.clone(),
-            cache_bytes: store.cache_bytes(),
+            cache_bytes: store.cache_bytes()
+                + store.gpu().map_or(0, |gpu| gpu.placement().expert_bytes),
             compute_rate,
             disk_rate,
             disk_limit,

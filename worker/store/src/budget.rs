@@ -4,6 +4,8 @@
 
 use std::fmt;
 
+use coli_device::gpu::RamChange;
+
 use crate::transit_bytes;
 
 /// Code, stacks, headers and what the allocator keeps.
@@ -126,6 +128,18 @@ impl Budget {
 }
 
 impl Needs {
+    /// What is needed beside a card. A promoted expert is in RAM on its way there.
+    pub fn with_card(&self, change: RamChange) -> Self {
+        Self {
+            dense: self.dense.saturating_sub(change.freed).max(change.passing),
+            scratch_fixed: self.scratch_fixed
+                + change.taken
+                + self.largest_expert.min(change.experts),
+            all_experts: self.all_experts.saturating_sub(change.experts),
+            ..self.clone()
+        }
+    }
+
     fn process(&self) -> u64 {
         let tokenizer = TOKENIZER_BYTES.saturating_mul(self.vocab as u64);
         PROCESS_BYTES.saturating_add(tokenizer).saturating_add(self.scratch_fixed)

@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use coli_checkpoint::expert::ExpertId;
+use coli_device::Rounded;
+use coli_device::gpu::{CardOutputs, Gpu};
 use coli_kernels::{Activations, Form, Precision, ThreadPool, vector};
 use half::bf16;
 use serde::{Deserialize, Serialize};
@@ -42,7 +44,7 @@ pub trait Experts: Send + Sync {
     /// Waits until this machine's cache has filled in the background, or filling has stalled.
     fn wait_until_warm(&self);
 
-    /// The experts in this machine's cache, in rising order.
+    /// The experts in this machine's cache, in RAM or on its card, in rising order.
     fn resident(&self) -> Vec<ExpertId>;
 
     /// Whether one of this machine's disks has the expert.
@@ -63,6 +65,19 @@ pub struct Unavailable(pub String);
 pub trait Pending: Send {
     /// Waits for the result, computing on the calling thread's thread pool whatever runs here.
     fn collect(self: Box<Self>) -> Result<ExpertOutputs>;
+
+    /// As [`Self::collect`], for a caller whose card has the call's `input` and has work recorded. That
+    /// work starts unless there is nothing to wait for, and outputs may stay on the card.
+    fn collect_beside(self: Box<Self>, gpu: &Gpu, _input: &Rounded) -> Result<Collected> {
+        gpu.submit();
+        Ok(Collected { host: self.collect()?, on_card: CardOutputs::default() })
+    }
+}
+
+/// A call's outputs. The rows that are on the card mean nothing on the host.
+pub struct Collected {
+    pub host: ExpertOutputs,
+    pub on_card: CardOutputs,
 }
 
 /// One layer's work for its experts, over all the tokens of a batch.

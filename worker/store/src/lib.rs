@@ -4,6 +4,7 @@
 //! A call takes its experts into use and queues the absent ones ([`state`]). Reader threads fetch
 //! those from whichever [`Source`] is quickest ([`drives`]) into recycled memory ([`pool`]), while
 //! the caller computes with what is there ([`call`]). Afterwards the [`policy`] decides what stays.
+//! A card is a further cache in front of all that ([`tier`]).
 
 pub mod budget;
 mod call;
@@ -15,6 +16,7 @@ mod interface;
 mod keys;
 mod loader;
 pub mod measure;
+mod meeting;
 mod mirror;
 mod odds;
 mod policy;
@@ -26,6 +28,7 @@ mod speed;
 mod state;
 #[cfg(test)]
 mod tests;
+mod tier;
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -35,6 +38,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use coli_checkpoint::Checkpoint;
 use coli_checkpoint::expert::{Catalog, ExpertId};
+use coli_device::gpu::Gpu;
 use coli_host::Buffer;
 use coli_host::progress::Progress;
 use coli_kernels::ThreadPool;
@@ -44,20 +48,24 @@ use heat::HeatFile;
 use loader::Loader;
 use saver::Saver;
 use state::State;
+use tier::Tier;
 
 pub use compute::{Job, compute};
 pub use files::Files;
-pub use interface::{ExpertCall, ExpertOutputs, ExpertStats, Experts, Group, Pending, Unavailable};
+pub use interface::{
+    Collected, ExpertCall, ExpertOutputs, ExpertStats, Experts, Group, Pending, Unavailable,
+};
 pub use keys::Keys;
 pub use mirror::Mirror;
 pub use records::{Record, RecordFolder};
 pub use source::{Reader, Source};
 pub use speed::ReadTest;
+pub use tier::add_experts;
 
 /// Bytes a second; a lower limit would take days over a single token.
 const LOWEST_DISK_LIMIT: f64 = 1e3;
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct StoreOptions {
     /// The cache's capacity, until [`Experts::set_cache_bytes`] changes it.
     pub cache_bytes: u64,
@@ -77,6 +85,8 @@ pub struct StoreOptions {
     pub mirrors: Vec<PathBuf>,
     /// Where [`Store::open`] keeps expert heat.
     pub state_dir: Option<PathBuf>,
+    /// A card that was started with room for these experts; see [`add_experts`].
+    pub gpu: Option<Arc<Gpu>>,
 }
 
 impl Default for StoreOptions {
@@ -91,6 +101,7 @@ impl Default for StoreOptions {
             cache_only: None,
             mirrors: Vec::new(),
             state_dir: None,
+            gpu: None,
         }
     }
 }
@@ -112,6 +123,7 @@ pub struct Store {
     /// The largest cache that `--cap` allows.
     most_cache_bytes: u64,
     lookahead: bool,
+    tier: Option<Arc<Tier>>,
     /// The saver's thread runs until the sender is dropped.
     saver: Option<(Arc<Saver>, mpsc::Sender<()>)>,
 }
@@ -185,7 +197,9 @@ impl Store {
         state.resize(cache_bytes);
         let buffered = !options.direct.unwrap_or(!roomy);
         let loader = Arc::new(Loader::new(keys, sources, state, buffered));
+        let gpu = options.gpu.clone().filter(|gpu| !gpu.placement().is_empty());
         let store = Self {
+            tier: gpu.map(|gpu| Arc::new(Tier::new(gpu, Arc::clone(&loader)))),
             loader,
             thread_pool,
             most_cache_bytes,
@@ -194,7 +208,15 @@ impl Store {
         };
         match &options.cache_only {
             Some(ids) => store.cache_only(ids),
-            None => store.loader.state.lock().plan_warming(),
+            None => {
+                let by_heat =
+                    store.tier.as_ref().map(|tier| (tier, store.loader.state.lock().by_heat()));
+                by_heat.iter().for_each(|(tier, keys)| tier.warm(keys));
+                store.loader.state.lock().plan_warming();
+            }
+        }
+        if let Some(tier) = store.tier.clone() {
+            spawn("coli-promote", move || tier.serve())?;
         }
         for _ in 0..reader_threads(reads) {
             let loader = store.loader.clone();
@@ -216,11 +238,30 @@ impl Store {
     /// Caches only these experts from now on, and warms them in the order given as far as free
     /// room goes. Others still run, from disk.
     pub fn cache_only(&self, ids: &[ExpertId]) {
-        let keys = ids.iter().filter_map(|&id| self.loader.keys.key(id).ok()).collect();
+        let keys: Vec<_> = ids.iter().filter_map(|&id| self.loader.keys.key(id).ok()).collect();
+        self.tier.iter().for_each(|tier| tier.warm(&keys));
         let mut state = self.loader.state.lock();
         state.restrict(keys);
         state.plan_warming();
         self.loader.wake_readers(&state);
+    }
+
+    pub fn gpu(&self) -> Option<&Gpu> {
+        self.tier.as_ref().map(|tier| &*tier.gpu)
+    }
+
+    /// The experts on the card, in rising order.
+    pub fn on_card(&self) -> Vec<ExpertId> {
+        self.tier.iter().flat_map(|tier| tier.held()).map(|key| self.loader.keys.id(key)).collect()
+    }
+
+    pub fn bytes_on_card(&self) -> u64 {
+        self.tier.as_ref().map_or(0, |tier| tier.bytes())
+    }
+
+    /// Waits until the card has filled in the background, but no longer than the deadline.
+    pub fn wait_for_card(&self, deadline: Instant) {
+        self.tier.iter().for_each(|tier| tier.wait_until_warm(deadline));
     }
 
     pub fn thread_pool(&self) -> &ThreadPool {
@@ -309,6 +350,7 @@ impl Experts for Store {
     }
 
     fn wait_until_warm(&self) {
+        self.wait_for_card(Instant::now() + self.loader.deadline);
         let mut state = self.loader.state.lock();
         let (mut left, mut advanced) = (state.left_to_warm(), Instant::now());
         let progress = Progress::items("loading experts", left as u64);
@@ -326,12 +368,19 @@ impl Experts for Store {
     }
 
     fn is_cached(&self, id: ExpertId) -> bool {
-        self.loader.keys.key(id).is_ok_and(|key| self.loader.state.lock().is_resident(key))
+        let on_card = |key| self.tier.as_ref().is_some_and(|tier| tier.holds(key));
+        self.loader
+            .keys
+            .key(id)
+            .is_ok_and(|key| on_card(key) || self.loader.state.lock().is_resident(key))
     }
 
     fn resident(&self) -> Vec<ExpertId> {
+        let on_card = self.on_card();
         let (keys, state) = (&self.loader.keys, self.loader.state.lock());
-        (0..keys.count()).filter(|&key| state.is_resident(key)).map(|key| keys.id(key)).collect()
+        let in_ram =
+            (0..keys.count()).filter(|&key| state.is_resident(key)).map(|key| keys.id(key));
+        in_ram.chain(on_card).collect::<BTreeSet<_>>().into_iter().collect()
     }
 
     fn heat(&self) -> Vec<f32> {
@@ -341,6 +390,7 @@ impl Experts for Store {
 
 impl Drop for Store {
     fn drop(&mut self) {
+        self.tier.iter().for_each(|tier| tier.close());
         // The readers are not joined, since one may be stuck on a dead drive.
         self.loader.close();
         self.save_heat();

@@ -89,10 +89,13 @@ impl Policy {
         self.record(&[], evicted);
     }
 
-    /// Credits `key` with its share of an earlier run's uses, relative to the average expert.
-    pub fn remember(&mut self, key: usize, relative_heat: f64) {
-        // Half of what steady use builds up, so that a new subject soon prevails.
-        self.usage.credit(key, relative_heat * HALF_LIFE * 0.7);
+    /// Credits each expert with its share of earlier runs' uses.
+    pub fn remember(&mut self, heat: &[f32]) {
+        let mean = heat.iter().sum::<f32>() / heat.len() as f32;
+        for (key, own) in heat.iter().enumerate().filter(|(_, own)| **own > 0.0) {
+            // Half of what steady use builds up, so that a new subject soon prevails.
+            self.usage.credit(key, f64::from(own / mean.max(16.0)) * HALF_LIFE * 0.7);
+        }
     }
 
     /// Gives `key` a place if one is free, and says whether it has one.
@@ -322,7 +325,7 @@ mod tests {
     #[test]
     fn remembered_heat_outlasts_a_passing_expert() {
         let mut policy = Policy::new(vec![4; 8], 4);
-        policy.remember(3, 2.0);
+        policy.remember(&[0.0, 0.0, 0.0, 32.0, 0.0, 0.0, 0.0, 0.0]);
         assert!(policy.offer(3) && !policy.offer(4));
         let mut evicted = Vec::new();
         policy.record(&[(5, 1.0)], &mut evicted);

@@ -69,6 +69,8 @@ struct Slot {
     predicted: bool,
     grade: Grade,
     uncacheable: bool,
+    /// A card has it in place of RAM.
+    on_card: bool,
     /// A call can do nothing until it arrives, so it may exceed the pool's limit.
     starved_for: bool,
 }
@@ -109,6 +111,20 @@ pub enum Outcome {
     Failed(String),
 }
 
+/// The weight that each of a call's experts has in a cache's policy, given its number of tokens. The
+/// experts of the whole call have `whole_tokens` together.
+pub fn weighted(keys: &Keys, call: &[(usize, usize)], whole_tokens: usize) -> Vec<(usize, f64)> {
+    let experts = call.first().map_or(0.0, |&(first, _)| f64::from(keys.layer(first).count));
+    let scale = (HEAVIEST_CALL * experts / whole_tokens.max(1) as f64).min(1.0);
+    call.iter().map(|&(key, tokens)| (key, tokens as f64 * scale)).collect()
+}
+
+impl Slot {
+    fn is_cacheable(&self) -> bool {
+        !self.uncacheable && !self.on_card
+    }
+}
+
 impl State {
     pub fn new(keys: Arc<Keys>, reads: usize, drives: Drives, heat: Vec<f32>) -> Self {
         let count = keys.count();
@@ -116,12 +132,9 @@ impl State {
         let largest = sizes.iter().copied().max().unwrap_or(0);
         let cacheable_bytes = sizes.iter().sum();
         let mut policy = Policy::new(sizes, 0);
-        let mean = heat.iter().sum::<f32>() / count as f32;
         let mut wishes: Vec<usize> = (0..count).filter(|&key| heat[key] > 0.0).collect();
         wishes.sort_by(|&a, &b| heat[b].total_cmp(&heat[a]));
-        for &key in &wishes {
-            policy.remember(key, f64::from(heat[key] / mean.max(16.0)));
-        }
+        policy.remember(&heat);
         Self {
             slots: (0..count).map(|_| Slot::default()).collect(),
             keys,
@@ -173,15 +186,45 @@ impl State {
     /// Caches only `wishes` from now on.
     pub fn restrict(&mut self, wishes: Vec<usize>) {
         self.slots.iter_mut().for_each(|slot| slot.uncacheable = true);
-        self.cacheable_bytes = 0;
-        for &key in &wishes {
-            if std::mem::take(&mut self.slots[key].uncacheable) {
-                self.cacheable_bytes += footprint(self.keys.record_bytes(key));
-            }
-        }
+        wishes.iter().for_each(|&key| self.slots[key].uncacheable = false);
+        let cacheable = (0..self.slots.len()).filter(|&key| self.slots[key].is_cacheable());
+        self.cacheable_bytes = cacheable.map(|key| footprint(self.keys.record_bytes(key))).sum();
         (self.wishes, self.restricted) = (wishes, true);
-        self.policy.retain(|key| !self.slots[key].uncacheable);
+        self.policy.retain(|key| self.slots[key].is_cacheable());
         (0..self.slots.len()).for_each(|key| self.tidy(key));
+    }
+
+    /// Experts that a card has lose their place in RAM, and may win one again once it has not.
+    pub fn set_on_card(&mut self, keys: &[usize], on_card: bool) {
+        for &key in keys {
+            let (slot, bytes) = (&mut self.slots[key], footprint(self.keys.record_bytes(key)));
+            self.cacheable_bytes -= if slot.is_cacheable() { bytes } else { 0 };
+            slot.on_card = on_card;
+            self.cacheable_bytes += if slot.is_cacheable() { bytes } else { 0 };
+        }
+        if on_card {
+            self.policy.retain(|key| self.slots[key].is_cacheable());
+            keys.iter().for_each(|&key| self.tidy(key));
+        }
+    }
+
+    /// Every expert, the hottest first.
+    pub fn by_heat(&self) -> Vec<usize> {
+        let mut keys: Vec<usize> = (0..self.slots.len()).collect();
+        keys.sort_by(|&a, &b| self.heat[b].total_cmp(&self.heat[a]));
+        keys
+    }
+
+    /// Counts the uses that a card serves, each with its number of tokens.
+    pub fn note_served(&mut self, call: &[(usize, usize)]) {
+        self.stats.hits += call.len() as u64;
+        call.iter().for_each(|&(key, tokens)| self.note_use(key, tokens));
+    }
+
+    fn note_use(&mut self, key: usize, tokens: usize) {
+        self.stats.uses += 1;
+        self.heat[key] += tokens as f32;
+        self.unsaved_heat[key] += tokens as f32;
     }
 
     /// Gives the cache's free room to the wishes, and queues those that are not in memory.
@@ -192,7 +235,8 @@ impl State {
             false => self.wishes.iter().copied().collect(),
         };
         self.warming.retain(|&key| {
-            self.policy.offer(key) && matches!(self.slots[key].stage, Stage::Absent)
+            let slot = &self.slots[key];
+            !slot.on_card && self.policy.offer(key) && matches!(slot.stage, Stage::Absent)
         });
     }
 
@@ -204,27 +248,20 @@ impl State {
     /// may be part of a larger call, whose experts have `whole_tokens` tokens together.
     pub fn acquire(&mut self, call: &[(usize, usize)], whole_tokens: usize, now: Instant) {
         let Some(&(first, _)) = call.first() else { return };
-        let layer = self.keys.layer(first);
-        let (layer, experts) = (layer.layer, f64::from(layer.count));
-        let scale = (HEAVIEST_CALL * experts / whole_tokens.max(1) as f64).min(1.0);
-        let hits_before = self.stats.hits;
-        let mut weighted = Vec::with_capacity(call.len());
+        let (layer, hits_before) = (self.keys.layer(first).layer, self.stats.hits);
         for &(key, tokens) in call {
+            self.note_use(key, tokens);
             let slot = &mut self.slots[key];
             slot.users += 1;
-            self.stats.uses += 1;
             match &slot.stage {
                 Stage::Ready(_) => self.stats.hits += u64::from(!slot.predicted),
                 Stage::Reading(interest) => interest.set(Interest::NEEDED),
                 Stage::Absent => self.demanded.push_back(key),
                 Stage::Failed(_) => {}
             }
-            self.heat[key] += tokens as f32;
-            self.unsaved_heat[key] += tokens as f32;
-            if !slot.uncacheable {
-                weighted.push((key, tokens as f64 * scale));
-            }
         }
+        let mut weighted = weighted(&self.keys, call, whole_tokens);
+        weighted.retain(|&(key, _)| self.slots[key].is_cacheable());
         let mut evicted = Vec::new();
         self.policy.record(&weighted, &mut evicted);
         evicted.into_iter().for_each(|key| self.tidy(key));
@@ -256,7 +293,7 @@ impl State {
         for (position, &key) in keys.iter().enumerate() {
             let slot = &mut self.slots[key];
             let unknown = matches!(slot.stage, Stage::Absent) && slot.users == 0 && !slot.predicted;
-            if unknown && taken < self.most_predictions {
+            if unknown && !slot.on_card && taken < self.most_predictions {
                 (slot.predicted, slot.grade) = (true, Grade::new(position, keys.len()));
                 taken += 1;
                 self.predictions.push_back(key);

@@ -31,7 +31,8 @@ impl FromStr for Choice {
         Ok(match text.trim().to_lowercase().as_str() {
             "" | "auto" => Self::Auto,
             "off" | "none" | "cpu" => Self::Off,
-            name => Self::Named(name.to_owned()),
+            // colibri takes a list of devices, of which coli uses the first.
+            name => Self::Named(name.split_once(',').map_or(name, |(first, _)| first).to_owned()),
         })
     }
 }
@@ -239,7 +240,7 @@ mod tests {
             };
         let devices: Vec<_> = all.into_iter().enumerate().map(describe).collect();
         let chosen = |text: &str, count: usize| choose(&text.parse().unwrap(), &devices[..count]);
-        let picks = ["auto", "none", "2", "3060", "Nvidia", "llvmpipe"]
+        let picks = ["auto", "none", "2,3", "3060", "Nvidia", "llvmpipe"]
             .map(|text| chosen(text, 4).unwrap());
         assert_eq!(picks, [Some(3), None, Some(2), Some(2), Some(3), Some(0)]);
         assert_eq!([2, 1, 0].map(|count| chosen("auto", count).unwrap()), [Some(1), None, None]);

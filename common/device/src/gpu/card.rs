@@ -32,8 +32,12 @@ pub struct Counts {
     pub experts_streamed: u64,
     pub promotions: u64,
     /// The time spent waiting for read-backs.
-    #[serde(skip)]
+    #[serde(rename = "wait_seconds", serialize_with = "as_seconds")]
     pub wait: Duration,
+}
+
+fn as_seconds<S: serde::Serializer>(time: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_f64(time.as_secs_f64())
 }
 
 impl Counts {

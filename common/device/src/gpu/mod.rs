@@ -38,7 +38,8 @@ pub use card::Counts;
 pub use device::Gpu;
 pub use experts::{CardOutputs, ExpertJob, ExpertShape, ExpertWork, ReadRows, Term};
 pub use placement::{
-    Demand, EXPERT_DISPATCHES, LAYER_DISPATCHES, Part, Placement, Rates, Speeds, Tuning,
+    Demand, EXPERT_DISPATCHES, LAYER_DISPATCHES, Part, Placement, Rates, Speeds, TABLE_BYTES,
+    Tuning,
 };
 pub use profile::{Profile, SELF_TEST_COMMAND, serve_self_test};
 pub use report::Report;

@@ -15,6 +15,8 @@ const ROOMY_SCRATCH: u64 = 4 << 20;
 /// Layers need scratch for at least this many tokens.
 const LEAST_STEP_TOKENS: usize = 4;
 const PARCEL: u64 = 32 << 20;
+/// The scratch for the constants that some formats need.
+pub const TABLE_BYTES: u64 = 32 << 10;
 /// The dispatches of a decode layer, and of a call to experts.
 pub const LAYER_DISPATCHES: f64 = 16.0;
 pub const EXPERT_DISPATCHES: f64 = 3.0;
@@ -215,7 +217,12 @@ impl Placement {
         }
     }
 
-    /// Whether a call with this many input rows sends experts through the card.
+    /// The most rows of logits that the scratch buffer holds beside a step.
+    pub fn logit_rows(&self, vocab: usize) -> usize {
+        (self.sizes.scratch as usize / (16 * vocab)).max(1)
+    }
+
+    /// Whether an expert with this many tokens is worth sending through the card.
     pub fn streams(&self, rows: usize) -> bool {
         self.streams_experts && rows > GEMV_TOKENS
     }

@@ -33,6 +33,8 @@ pub struct Profile {
     /// What went wrong in the self-test, after which the driver is not used.
     pub fault: Option<String>,
     pub rates: Option<Rates>,
+    /// The bandwidth of its memory for plain reads.
+    pub read_bytes_per_s: Option<f64>,
 }
 
 /// What the child process is asked.
@@ -126,8 +128,9 @@ impl Request {
             if variant != in_floats && prefill(in_floats)? > prefill(variant)? {
                 (variant, profile.passed) = (in_floats, Vec::new());
             }
-            profile.rates =
-                Some(Stopwatch::new(&driver, variant, &[Format::INT4])?.rates(&threads)?);
+            let stopwatch = Stopwatch::new(&driver, variant, &[Format::INT4])?;
+            profile.read_bytes_per_s = Some(stopwatch.read_bytes_per_s()?);
+            profile.rates = Some(stopwatch.rates(&threads)?);
         }
         profile.variant = Some(variant);
         for check in self.checks {

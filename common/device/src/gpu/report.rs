@@ -30,8 +30,8 @@ const FORMATS: [Format; 8] = [
 pub struct Report {
     pub device: Description,
     pub self_test: SelfTest,
-    /// A card that fails the self-test is not timed.
     pub read_bytes_per_s: Option<f64>,
+    /// There are none for a card that fails the self-test.
     pub formats: Vec<FormatSpeeds>,
     /// The figures by which `auto` decides.
     pub rates: Option<Rates>,
@@ -69,10 +69,10 @@ impl Settings {
         let checks =
             [&others[..], &FORMATS.map(|format| Check::Matmul(format, format.input_form(false)))]
                 .concat();
-        let Profile { variant, fault: found, rates, .. } =
+        let Profile { variant, fault: found, rates, read_bytes_per_s, .. } =
             self.test(&adapter, Profile::default(), &checks, true)?;
-        let (mut read_bytes_per_s, mut formats) = (None, Vec::new());
-        if let (Some(variant), None) = (variant, &found) {
+        let mut formats = Vec::new();
+        if let (Some(variant), Some(bandwidth), None) = (variant, read_bytes_per_s, &found) {
             let pipelines =
                 ProfileFiles::new(self.state_dir.as_deref(), &adapter.description, fault)
                     .pipelines();
@@ -81,7 +81,6 @@ impl Settings {
                 variant,
                 &FORMATS,
             )?;
-            let bandwidth = *read_bytes_per_s.insert(stopwatch.read_bytes_per_s()?);
             for format in FORMATS {
                 let (speeds, _) = stopwatch.speeds(format)?;
                 let bandwidth_share = speeds.decode_bytes_per_s / bandwidth;

@@ -93,7 +93,7 @@ fn small_card(
     variant: Variant,
     threads: &Arc<ThreadPool>,
 ) -> Result<Gpu> {
-    let sizes = Sizes { scratch: 4 << 20, parcel: 256 << 10, parcels: 2, banks: Vec::new() };
+    let sizes = Sizes { scratch: 4 << 20, parcel: 512 << 10, parcels: 2, banks: Vec::new() };
     let banks = vec![SharedBank { parts: 0..1, bytes: 1 << 20 }];
     let placement = Placement { sizes, parts: 1, all_parts: 1, banks, ..Placement::default() };
     let card = Card::new(driver, placement.all_sizes(), kernels, variant, WORK_LIMIT)?;

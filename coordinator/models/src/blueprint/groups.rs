@@ -50,7 +50,7 @@ impl Blueprint {
         groups
     }
 
-    /// The groups of [`Self::matrix_groups`], as handles to the weights.
+    /// The groups of [`Self::matrix_groups`], as handles to the weights, but for those on a card.
     pub fn matmul_groups(&self) -> Vec<MatmulGroup> {
         let numbered = |index: usize| NumberedWeight {
             number: index as u32,
@@ -58,6 +58,7 @@ impl Blueprint {
         };
         self.matrix_groups()
             .into_iter()
+            .filter(|group| !self.weights[group[0]].region.is_on_card())
             .map(|group| group.into_iter().map(numbered).collect())
             .collect()
     }

@@ -4,6 +4,7 @@ use anyhow::Result;
 use coli_checkpoint::Checkpoint;
 use coli_checkpoint::gguf::decode_blocks;
 use coli_device::Device;
+use coli_device::gpu::Gpu;
 use coli_host::Buffer;
 use coli_host::progress::Progress;
 use coli_kernels::format::Dtype;
@@ -31,6 +32,32 @@ impl Blueprint {
         readers.map_or_else(|_| load(), |readers| readers.install(load))
     }
 
+    /// Sends the matrices that have a place on the card, one at a time.
+    pub fn load_onto(&self, checkpoint: &Checkpoint, gpu: &Gpu) -> Result<()> {
+        let progress =
+            Progress::bytes("loading weights onto the GPU", gpu.placement().weight_bytes);
+        for (plan, weight) in self.matrices.iter().zip(&self.weights) {
+            // After a failure the engine reads them again, into RAM.
+            if weight.region.is_on_card() && gpu.failure().is_none() {
+                gpu.fill(weight, &plan.read(checkpoint, self.exact)?);
+                progress.add(plan.range.len() as u64);
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads the matrices into RAM that only a card had.
+    pub fn restore(&self, checkpoint: &Checkpoint) -> Result<()> {
+        let away = self
+            .matrices
+            .par_iter()
+            .zip(&self.weights)
+            .filter(|(_, weight)| weight.region.is_away());
+        away.try_for_each(|(plan, weight)| {
+            plan.read(checkpoint, self.exact).map(|bytes| weight.region.restore(bytes))
+        })
+    }
+
     fn read_stage(&self, checkpoint: &Checkpoint, stage: &Stage, draft: bool) -> Result<Buffer> {
         enum Item<'a> {
             Matrix(&'a MatrixPlan),
@@ -39,8 +66,9 @@ impl Blueprint {
         let matrices = self
             .matrices
             .iter()
-            .filter(|plan| plan.draft == draft)
-            .map(|plan| (plan.range.clone(), Item::Matrix(plan)));
+            .zip(&self.weights)
+            .filter(|(plan, weight)| plan.draft == draft && !weight.region.is_away())
+            .map(|(plan, _)| (plan.range.clone(), Item::Matrix(plan)));
         let tensors = self
             .tensors
             .iter()
@@ -54,6 +82,7 @@ impl Blueprint {
         for ConstantPlan { bytes, start } in &stage.constants {
             buffer[*start..][..bytes.len()].copy_from_slice(bytes);
         }
+        let bytes = items.iter().map(|(range, _)| range.len() as u64).sum();
         let (mut rest, mut end) = (&mut buffer[..], 0);
         let mut tasks = Vec::new();
         for (range, item) in items {
@@ -61,7 +90,7 @@ impl Blueprint {
             tasks.push((item, own));
             (rest, end) = (tail, range.end);
         }
-        let progress = Progress::bytes("loading dense weights", stage.arena.bytes() as u64);
+        let progress = Progress::bytes("loading dense weights", bytes);
         tasks.into_par_iter().try_for_each(|(item, out)| {
             coli_host::place(out);
             match item {
@@ -75,6 +104,11 @@ impl Blueprint {
 }
 
 impl MatrixPlan {
+    fn read(&self, checkpoint: &Checkpoint, exact: bool) -> Result<Buffer> {
+        let mut bytes = Buffer::zeroed(self.range.len())?;
+        self.load(checkpoint, exact, &mut bytes).map(|()| bytes)
+    }
+
     fn load(&self, checkpoint: &Checkpoint, exact: bool, out: &mut [u8]) -> Result<()> {
         let stored = self.stored.as_ref().expect("a checked blueprint has located every matrix");
         let format = stored.encoding.format();

@@ -1,5 +1,6 @@
 //! A model described without reading a weight. Loading, conversion, `info` and `plan` all start here.
 
+mod card;
 mod check;
 mod groups;
 mod load;

@@ -27,6 +27,13 @@ pub struct Carried {
     pub selection: Selection,
 }
 
+impl Carried {
+    /// The tensors and the selection. Between layers nothing else holds the angles.
+    pub fn parts(&mut self) -> (impl Iterator<Item = &mut Tensor>, &mut Selection) {
+        (self.angles.iter_mut().filter_map(|(_, angles)| Arc::get_mut(angles)), &mut self.selection)
+    }
+}
+
 impl Context<'_, '_> {
     /// The RoPE angles of the batch's positions, which are computed once in a step.
     pub fn angles(&mut self, rope: &Rope) -> Arc<Tensor> {

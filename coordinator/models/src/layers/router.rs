@@ -110,13 +110,12 @@ impl Router {
         self.routing.top_k
     }
 
-    pub fn logits(
-        &self,
-        device: &dyn Device,
-        x: &Tensor,
-        tokens: &[u32],
-    ) -> Result<RouterLogits<'_>> {
-        let logits = device.read(device.linear(&self.gate, x))?;
+    pub fn project(&self, device: &dyn Device, x: &Tensor) -> Tensor {
+        device.linear(&self.gate, x)
+    }
+
+    /// Checks what [`Self::project`] gave for these tokens.
+    pub fn logits(&self, logits: Rows, tokens: &[u32]) -> Result<RouterLogits<'_>> {
         ensure!(
             vector::sum(logits.values()).is_finite(),
             "the router {} gave NaN or infinity, so its weights or earlier ones are damaged; {DAMAGED}",

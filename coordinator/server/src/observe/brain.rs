@@ -10,6 +10,7 @@ use crate::state::Server;
 
 const IN_RAM: u8 = 1 << 6;
 const MISSING: u8 = 2 << 6;
+const ON_GPU: u8 = 3 << 6;
 const HOTTEST: f32 = 63.0;
 
 /// Gives two bytes for each cell: its machine (0 is this one, then the workers), and its tier
@@ -20,10 +21,13 @@ pub fn experts(observer: &Observer, server: &Server) -> Response {
     };
     let engine = scheduler.engine();
     let mut resident = engine.experts().resident().into_iter().peekable();
+    let mut on_card = engine.experts_on_card().into_iter().peekable();
     let mut places = observer.cluster().map(|cluster| cluster.places()).into_iter().flatten();
     let cells = model.catalog.ids().zip(brightness(model, engine)).flat_map(|(id, heat)| {
         let is_cached_here = resident.next_if_eq(&id).is_some();
+        let is_on_card = on_card.next_if_eq(&id).is_some();
         let (machine, tier) = match places.next().unwrap_or(Place::Coordinator) {
+            _ if is_on_card => (0, ON_GPU),
             _ if is_cached_here => (0, IN_RAM),
             Place::Coordinator => (0, 0),
             Place::Worker { index, in_ram } => (index + 1, if in_ram { IN_RAM } else { 0 }),

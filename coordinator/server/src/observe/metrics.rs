@@ -4,6 +4,7 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use coli_cluster::{WorkerState, WorkerStatus};
 use coli_engine::Engine;
+use coli_engine::card::CardStats;
 use coli_engine::scheduler::{self, Turn};
 use prometheus_client::encoding::text;
 use prometheus_client::metrics::MetricType::{self, Counter, Gauge};
@@ -118,6 +119,30 @@ impl Readings {
         }
         let capacity = engine.experts().cache_bytes() as f64;
         self.add(Gauge, "expert_cache_capacity_bytes", "RAM allowed for experts here", capacity);
+        stats.gpu.into_iter().for_each(|gpu| self.gpu(gpu));
+    }
+
+    fn gpu(&mut self, CardStats { device, weight_bytes, failed, counts }: CardStats) {
+        let family = (Gauge, "gpu_up", "Whether the GPU is in use, and has not failed");
+        self.add_by("device", family, [(device, f64::from(!failed))]);
+        for (kind, name, help, value) in [
+            (Gauge, "gpu_weight_bytes", "Dense weights and experts on the GPU", weight_bytes),
+            (Counter, "gpu_expert_hits_total", "Uses of experts that it had", counts.expert_hits),
+            (Counter, "gpu_promotions_total", "Experts that entered its cache", counts.promotions),
+            (Counter, "gpu_submissions_total", "Command buffers submitted", counts.submissions),
+            (Counter, "gpu_readbacks_total", "Waits for its results", counts.readbacks),
+            (Counter, "gpu_dispatches_total", "Kernels launched", counts.dispatches),
+            (Counter, "gpu_upload_bytes_total", "Bytes sent to it", counts.upload_bytes),
+            (Counter, "gpu_readback_bytes_total", "Bytes read from it", counts.readback_bytes),
+        ] {
+            self.add(kind, name, help, value as f64);
+        }
+        self.add(
+            Counter,
+            "gpu_wait_seconds_total",
+            "Time spent waiting for it",
+            counts.wait.as_secs_f64(),
+        );
     }
 
     fn cluster(&mut self, status: &coli_cluster::Status) {

@@ -1,6 +1,5 @@
 //! Dense weights: putting them on the card, and multiplying by them there or on their way through.
 
-use anyhow::Result;
 use coli_kernels::Form;
 use coli_kernels::format::Format;
 
@@ -32,7 +31,7 @@ fn from_column(rows: &CardRows, column: usize) -> Strided {
 
 impl Gpu {
     /// Sends the panels of a weight that has its place on the card.
-    pub fn fill(&self, weight: &Weight, mut panels: &[u8]) -> Result<()> {
+    pub fn fill(&self, weight: &Weight, mut panels: &[u8]) {
         for piece in weight.region.pieces() {
             let own = panels.split_off(..weight.format.matrix_bytes(piece.rows, weight.cols));
             let size = self.card.sizes.parcel as usize;
@@ -44,7 +43,6 @@ impl Gpu {
                 recording.submit();
             }
         }
-        self.card.driver.check()
     }
 
     pub(in crate::gpu) fn multiply_as(

@@ -11,6 +11,7 @@ const TIERS = [
   { name: "on disk", rgb: [240, 163, 58] },
   { name: "in RAM", rgb: [44, 208, 180] },
   { name: "missing", rgb: [255, 72, 72] },
+  { name: "on the GPU", rgb: [164, 214, 72] },
 ];
 const MISSING = 2;
 /** @type {Rgb[]} */
