@@ -46,7 +46,7 @@ fn a_plan_takes_a_card_that_is_not_at_hand() {
 #[ignore = "needs a device"]
 fn the_summary_and_the_figures_say_what_went_where() {
     let model = fixture("granitemoe");
-    let (stats, log) = scores_as_the_cpu(&model, "", &["--quant", "int4", "--ctx", "256"]);
+    let (stats, log) = scores_as_the_cpu(&model, "", &["--quant", "int4", "--ctx", "320"]);
     assert!(log.contains("layers and the head") && log.contains("a cache for"), "{log}");
     let names = [
         "weight_bytes",
@@ -71,7 +71,7 @@ fn the_summary_and_the_figures_say_what_went_where() {
 #[ignore = "needs a device"]
 fn a_prefill_sends_each_missing_expert_once_at_most() {
     let model = fixture("granitemoe");
-    let (stats, _) = scores_as_the_cpu(&model, "", &["--vram", "0.0009", "--ctx", "128"]);
+    let (stats, _) = scores_as_the_cpu(&model, "", &["--vram", "0.00062", "--ctx", "128"]);
     let experts = coli_models::Blueprint::new(&coli_engine::Weights::open(&model).unwrap().dense)
         .unwrap()
         .catalog
@@ -86,13 +86,13 @@ fn a_prefill_sends_each_missing_expert_once_at_most() {
 #[test]
 #[ignore = "needs a device"]
 fn a_gguf_runs_on_the_card() {
-    for name in ["gguf/qwen3.6.gguf", "gguf/glm-5.2.gguf"] {
+    for name in ["gguf/deepseek-v4-flash.gguf", "gguf/glm-5.2.gguf"] {
         let sandbox = Sandbox::new();
         share_self_test(&sandbox);
         let tokens = fixture(&name["gguf/".len()..name.len() - ".gguf".len()]).join("tokens.json");
         let logits = |gpu: &str| {
             let stats = with_drivers(&mut sandbox.score(&fixture(name), &tokens))
-                .args(["--gpu", gpu, "--ctx", "256"])
+                .args(["--gpu", gpu, "--ctx", "320"])
                 .json();
             assert!(stats["stats"]["gpu"]["failed"] != true);
             crate::support::bits(&sandbox.written_logits())

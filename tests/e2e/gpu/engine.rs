@@ -8,7 +8,7 @@ use crate::families::sequences::{follow, open};
 use crate::families::tokens;
 use crate::support::{bits, fixture};
 
-const CONTEXT: usize = 256;
+const CONTEXT: usize = 320;
 
 fn options() -> Options {
     Options { context: Some(CONTEXT), draft: Draft::Depth(3), ..Options::default() }
@@ -125,7 +125,6 @@ fn a_warm_token_is_one_round_trip_a_layer(engine: &Engine, tokens: &[u32], most_
     engine.extend(sequence, &tokens[..1], Logits::Last).unwrap();
     let (token, layers, moe) =
         (counts(engine).since(before), engine.layers() as u64, sparse.len() as u64);
-    eprintln!("{}: {layers} layers, {token:?}", blueprint.family);
     assert_eq!(token.expert_hits, engine.stats().experts.uses - uses);
     assert!(token.readbacks <= moe + 1 && token.submissions <= moe + 1, "{token:?}");
     assert!(

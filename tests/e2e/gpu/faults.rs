@@ -15,7 +15,7 @@ fn the_cpu_takes_over_in_the_middle_of_a_text() {
         ("olmoe", "bit", "differs from the CPU's"),
     ] {
         let (stats, log) =
-            scores_as_the_cpu(&fixture(name), fault, &["--chunk", "7", "--ctx", "256"]);
+            scores_as_the_cpu(&fixture(name), fault, &["--chunk", "7", "--ctx", "320"]);
         assert!(log.contains(reason) && stats["gpu"]["failed"] != false, "{fault}: {log}");
     }
 }
@@ -25,7 +25,7 @@ fn the_cpu_takes_over_in_the_middle_of_a_text() {
 fn a_card_with_less_memory_than_it_claims_takes_less() {
     let model = fixture("granitemoe");
     let held = |fault| {
-        scores_as_the_cpu(&model, fault, &["--ctx", "256"]).0["gpu"]["weight_bytes"]
+        scores_as_the_cpu(&model, fault, &["--ctx", "320"]).0["gpu"]["weight_bytes"]
             .as_u64()
             .unwrap()
     };
@@ -40,7 +40,7 @@ fn a_drafted_reply_goes_on_unchanged() {
     share_self_test(&sandbox);
     let reply = |gpu: &str| {
         let mut run = sandbox.coli([
-            "run", "--json", "--temp", "0", "--ngen", "12", "--draft", "2", "--ctx", "256",
+            "run", "--json", "--temp", "0", "--ngen", "12", "--draft", "2", "--ctx", "320",
             "--gpu", gpu, "--model",
         ]);
         with_drivers(&mut run).env("COLI_FAULT_GPU", "loss:30").arg(&model).arg("Hello").json()
@@ -71,7 +71,7 @@ fn a_driver_that_is_wrong_or_crashes_is_never_used() {
 #[test]
 #[ignore = "needs a device"]
 fn a_worker_serves_from_its_card_and_outlives_it() {
-    for fault in ["", "bit", "loss:6"] {
+    for fault in ["", "bit", "loss:2"] {
         let lan = Lan::default();
         share_self_test(&lan.sandbox);
         let coordinator = lan.coordinator(1, &["--chunk", "40"]);
@@ -105,7 +105,7 @@ fn a_coordinator_on_a_card_shares_its_experts_with_a_worker() {
         "--chunk",
         "19",
         "--ctx",
-        "256",
+        "320",
         "--cluster-listen",
         "127.0.0.1:0",
         "--min-workers",

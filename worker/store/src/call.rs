@@ -242,9 +242,12 @@ impl Call {
     /// Ends the uses of the experts just computed, unless the card takes one over to promote it.
     fn finish_running(&mut self) {
         let tier = self.store.tier.as_ref().filter(|_| self.call.input.rows() <= PROMOTING_ROWS);
-        let kept = self.running.drain(..).filter_map(|(part, record)| match tier {
-            Some(tier) => tier.offer(part.key, record).map(|_| part.key),
-            None => Some(part.key),
+        let kept = self.running.drain(..).filter_map(|(part, record)| {
+            let tokens = self.call.groups[part.group].rows.len();
+            match tier.filter(|tier| !tier.gpu.placement().streams(tokens)) {
+                Some(tier) => tier.offer(part.key, record).map(|_| part.key),
+                None => Some(part.key),
+            }
         });
         let keys: Vec<usize> = kept.collect();
         let mut state = self.store.loader.state.lock();

@@ -17,6 +17,7 @@ use super::shader::{BINDINGS, Shader};
 
 /// A card that has finished nothing for this long has hung.
 pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const LOST: &str = "the device was lost";
 /// Waking from a driver's wait takes longer than a decode layer, so short waits spin.
 const SPIN: Duration = Duration::from_millis(2);
 
@@ -55,8 +56,7 @@ impl Driver {
             on_error
                 .get_or_init(|| error.to_string().split_whitespace().collect::<Vec<_>>().join(" "));
         }));
-        device
-            .set_device_lost_callback(move |_, _| drop(on_loss.set("the device was lost".into())));
+        device.set_device_lost_callback(move |_, _| drop(on_loss.set(LOST.into())));
 
         let entry = |binding| wgpu::BindGroupLayoutEntry {
             binding,
@@ -114,7 +114,7 @@ impl Driver {
     pub fn guarded<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
         self.check()?;
         let outcome = catch_unwind(AssertUnwindSafe(calls));
-        let outcome = outcome.unwrap_or_else(|_| Err(anyhow!("the device was lost")));
+        let outcome = outcome.unwrap_or_else(|_| Err(anyhow!(LOST)));
         if let Err(error) = &outcome {
             self.fail(format!("{error:#}"));
         }
@@ -251,14 +251,14 @@ impl Staging {
             }
             driver.device.poll(wgpu::PollType::Poll)?;
         };
-        outcome.map_err(|_| anyhow!("the device was lost"))
+        outcome.map_err(|_| anyhow!(LOST))
     }
 
     /// Writes whole words into the mapped buffer.
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         if !bytes.is_empty() {
             let range = offset as u64..(offset + bytes.len()) as u64;
-            self.buffer.get_mapped_range_mut(range)?.copy_from_slice(bytes);
+            self.buffer.get_mapped_range_mut(range).ok().context(LOST)?.copy_from_slice(bytes);
         }
         Ok(())
     }

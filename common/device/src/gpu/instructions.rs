@@ -52,8 +52,14 @@ impl Operand<'_> {
         Self { step, addressing: Addressing::PerGroup, ..self }
     }
 
-    fn words(self) -> [u32; 3] {
-        words![self.address, self.row_stride, self.step << 2 | self.addressing as usize]
+    fn words(self) -> impl Iterator<Item = u32> {
+        let kind = (self.addressing as usize) << 30;
+        let (words, count) = match self.addressing {
+            Addressing::Constant => (words![kind, self.address, 0], 2),
+            Addressing::Flat => (words![kind | self.address, self.row_stride, 0], 2),
+            _ => (words![kind | self.address, self.row_stride, self.step], 3),
+        };
+        words.into_iter().take(count)
     }
 }
 

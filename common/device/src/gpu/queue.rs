@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 
 use super::codes::GRID_WIDTH;
-use super::driver::{Driver, Staging};
+use super::driver::{Driver, LOST, Staging};
 use super::fault::Fault;
 use super::kernel::{Kernel, Variant};
 use super::memory::SCRATCH;
@@ -187,7 +187,7 @@ impl Queue {
 
         let submission = self.driver.queue.submit([encoder.finish()]);
         self.driver.check()?;
-        let submission = submission.context("the device was lost")?;
+        let submission = submission.context(LOST)?;
         for used in parcel.into_iter().chain([&mut staging]) {
             used.map_after(Some(submission.clone()), wgpu::MapMode::Write, used.buffer.size());
         }
@@ -197,7 +197,9 @@ impl Queue {
         }
         self.read_back.map_after(Some(submission), wgpu::MapMode::Read, end);
         self.read_back.wait(&self.driver)?;
-        let words = bytemuck::pod_collect_to_vec(&self.read_back.buffer.get_mapped_range(..end)?);
+        let words = bytemuck::pod_collect_to_vec(
+            &self.read_back.buffer.get_mapped_range(..end).ok().context(LOST)?,
+        );
         self.read_back.buffer.unmap();
         Ok(words)
     }

@@ -7,8 +7,17 @@ struct Operand {
     mode: u32,
 }
 
-fn operand(at: u32) -> Operand {
-    return Operand(args[at] + row * args[at + 1u], args[at + 2u] >> 2u, args[at + 2u] & 3u);
+// Reads the operand at `at`, and moves that past it. Only one in groups has a third word.
+fn operand(at: ptr<function, u32>) -> Operand {
+    let mode = args[*at] >> 30u;
+    var own = Operand((args[*at] & 0x3fffffffu) + row * args[*at + 1u], 0u, mode);
+    if mode == CONSTANT { own.first = args[*at + 1u]; }
+    *at += 2u;
+    if mode == STRIDED || mode == PER_GROUP {
+        own.step = args[*at];
+        *at += 1u;
+    }
+    return own;
 }
 
 fn address(own: Operand, i: u32, group: u32, within: u32) -> u32 {
@@ -99,12 +108,13 @@ fn map(at: u32) {
     let inputs = (args[at] >> 8u) & 3u;
     let flushes = (args[at] >> 10u) != 0u;
     let size = args[at + 2u];
-    let out = operand(at + 4u);
-    let a = operand(at + 7u);
+    var next = at + 4u;
+    let out = operand(&next);
+    let a = operand(&next);
     var b = Operand(0x3f800000u, 0u, CONSTANT);
     var c = b;
-    if inputs > 1u { b = operand(at + 10u); }
-    if inputs > 2u { c = operand(at + 13u); }
+    if inputs > 1u { b = operand(&next); }
+    if inputs > 2u { c = operand(&next); }
     for (var i = thread; i < args[at + 1u]; i += THREADS) {
         let group = i / size;
         let within = i - group * size;
@@ -115,8 +125,8 @@ fn map(at: u32) {
             value = fused(second, third, value);
             // Further terms lie at fixed distances from the first.
             for (var term = 1u; term < args[at + 3u]; term++) {
-                let next_b = Operand(b.first + term * args[at + 16u], b.step, b.mode);
-                let next_c = Operand(c.first + term * args[at + 17u], c.step, c.mode);
+                let next_b = Operand(b.first + term * args[next], b.step, b.mode);
+                let next_c = Operand(c.first + term * args[next + 1u], c.step, c.mode);
                 value = fused(fetch(next_b, i, group, within), fetch(next_c, i, group, within), value);
             }
         } else {
@@ -130,8 +140,9 @@ fn map(at: u32) {
 fn reduce(at: u32) {
     let groups = args[at + 1u];
     let size = args[at + 2u];
-    let a = operand(at + 6u);
-    let b = operand(at + 9u);
+    var next = at + 6u;
+    let a = operand(&next);
+    let b = operand(&next);
     for (var first = 0u; first < groups; first += THREADS / 16u) {
         let group = first + thread / 16u;
         var sum = 0.0;
