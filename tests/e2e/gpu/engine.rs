@@ -149,18 +149,24 @@ macro_rules! families {
 }
 
 families! {
+    deepseek_v3: "deepseek-v3" 32,
     deepseek_v4: "deepseek-v4-flash" 32,
+    glm_4_5: "glm-4.5" 20,
     glm_5_2_fp8: "glm-5.2-fp8" 32,
     glm_5_2_g64: "glm-5.2-colibri-g64" 32,
     glm_5_3: "glm-5.3-flash" 32,
     granitemoe: "granitemoe" 20,
     inkling: "inkling" 20,
+    kimi_k2: "kimi-k2" 32,
     kimi_k3: "kimi-k3" 32,
+    minimax_m2: "minimax-m2" 20,
     mixtral: "mixtral" 20,
     olmoe: "olmoe" 20,
     qwen3_6: "qwen3.6" 20,
     qwen3_8: "qwen3.8-flash-next" 32,
     qwen3_moe: "qwen3-moe" 20,
+    qwen3_next: "qwen3-next" 20,
+    qwen4: "qwen4" 32,
 }
 
 #[test]
