@@ -164,6 +164,7 @@ families! {
     inkling: "inkling",
     kimi_k2: "kimi-k2",
     kimi_k3: "kimi-k3",
+    mimo_v2: "mimo-v2",
     minimax_m2: "minimax-m2",
     mixtral: "mixtral",
     olmoe: "olmoe",

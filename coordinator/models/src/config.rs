@@ -59,10 +59,10 @@ pub fn text_config(json: &Value) -> &Value {
     json.get("text_config").filter(|text| text.is_object()).unwrap_or(json)
 }
 
-/// The config with `defaults` for the keys that it leaves out, where a family's are not its
-/// relative's.
+/// The config with `defaults` for the keys that it leaves out or sets to null, where a family's are
+/// not its relative's.
 pub fn with_defaults(json: &Value, mut defaults: Value) -> Value {
-    for (key, value) in json.as_object().into_iter().flatten() {
+    for (key, value) in json.as_object().into_iter().flatten().filter(|(_, it)| !it.is_null()) {
         defaults[key] = value.clone();
     }
     defaults

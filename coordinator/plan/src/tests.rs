@@ -60,6 +60,7 @@ fn shapes_have_the_published_counts_of_routed_parameters() {
         ("glm-4.7", 335.96),
         ("deepseek-v3", 653.91),
         ("kimi-k2", 1014.69),
+        ("mimo-v2.6", 302.80),
         ("minimax-m2", 224.68),
     ];
     assert_eq!(billions.len(), Shape::all().count());

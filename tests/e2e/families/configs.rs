@@ -58,6 +58,7 @@ fn a_setting_that_is_not_implemented_is_refused_by_name() {
             "rope_interleave": false, "scoring_func": "softmax", "topk_method": "greedy",
         },
         "glm-4.5": { "hidden_act": "gelu", "partial_rotary_factor": 2 },
+        "mimo-v2": { "attention_projection_layout": "split", "swa_head_dim": 64 },
         "minimax-m2": {
             "attn_type_list": [1, 0, 1], "qk_norm_type": "per_head", "scoring_func": "softmax",
             "shared_intermediate_size": 64, "sliding_window": 16, "use_qk_norm": false,

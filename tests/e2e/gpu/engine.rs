@@ -159,6 +159,7 @@ families! {
     inkling: "inkling" 20,
     kimi_k2: "kimi-k2" 32,
     kimi_k3: "kimi-k3" 32,
+    mimo_v2: "mimo-v2" 32,
     minimax_m2: "minimax-m2" 20,
     mixtral: "mixtral" 20,
     olmoe: "olmoe" 20,

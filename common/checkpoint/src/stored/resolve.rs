@@ -102,7 +102,7 @@ impl Checkpoint {
         {
             return [packed, format!("{name}_scale")];
         }
-        if self.tensor(name).is_some_and(|weights| weights.dtype == Dtype::E4m3)
+        if self.tensor(name).is_some_and(|weights| matches!(weights.dtype, Dtype::E4m3 | Dtype::U8))
             && let Some(scales) = Some(format!("{name}_scale")).filter(present)
         {
             return [name.to_owned(), scales];
@@ -155,8 +155,12 @@ impl Checkpoint {
         }
         let scales = self.tensor(&scale_name);
         let encoding = recognise(evidence(slice, weights, scales))?;
-        let shaped = |name, dtype: Dtype, rows, row_bytes: usize| {
-            self.shaped(name, &slice.stacked(rows, row_bytes / dtype.bytes().unwrap_or(1) as usize))
+        let shaped = |name, dtype: Dtype, rows: usize, row_bytes: usize| {
+            let cols = row_bytes / dtype.bytes().unwrap_or(1) as usize;
+            // A stack's matrices may follow one another without an axis of their own.
+            let flat = [slice.stack.map_or(1, |(_, count)| count) * rows, cols];
+            let found = self.tensor(name).filter(|tensor| tensor.shape == flat);
+            found.map_or_else(|| self.shaped(name, &slice.stacked(rows, cols)), Ok)
         };
         shaped(&weight_name, weights.dtype, rows, encoding.row_bytes(cols))?;
         let scale_bytes = encoding.scale_row_bytes(cols);

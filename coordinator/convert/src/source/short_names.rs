@@ -1,6 +1,6 @@
 //! The names by which well-known models go, among them those of `plan`'s shapes.
 
-const SHORT_NAMES: [(&str, &str); 15] = [
+const SHORT_NAMES: [(&str, &str); 16] = [
     ("deepseek-v3", "deepseek-ai/DeepSeek-V3"),
     ("deepseek-v4-flash", "deepseek-ai/DeepSeek-V4-Flash-0731"),
     ("glm-4.5-air", "zai-org/GLM-4.5-Air"),
@@ -10,6 +10,7 @@ const SHORT_NAMES: [(&str, &str); 15] = [
     ("inkling", "thinkingmachines/Inkling-NVFP4"),
     ("kimi-k2", "moonshotai/Kimi-K2-Instruct"),
     ("kimi-k3", "moonshotai/Kimi-K3"),
+    ("mimo-v2.6", "XiaomiMiMo/MiMo-V2.6-Flash-RL"),
     ("minimax-m2", "MiniMaxAI/MiniMax-M2.7"),
     ("olmoe", "allenai/OLMoE-1B-7B-0125-Instruct"),
     ("qwen3-next", "Qwen/Qwen3-Next-80B-A3B-Instruct"),

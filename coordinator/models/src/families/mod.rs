@@ -11,6 +11,7 @@ mod glm_moe_dsa;
 mod granitemoe;
 mod inkling;
 mod kimi_k3;
+mod mimo_v2;
 mod minimax_m2;
 mod mixtral;
 mod olmoe;
@@ -59,6 +60,7 @@ const FAMILIES: &[(&str, Declare)] = &[
     ("inkling_mm_model", inkling::declare),
     ("kimi_k2", deepseek_v3::declare),
     ("kimi_k3", kimi_k3::declare),
+    ("mimo_v2", mimo_v2::declare),
     ("minimax_m2", minimax_m2::declare),
     ("mixtral", mixtral::declare),
     ("olmoe", olmoe::declare),

@@ -177,6 +177,15 @@ const KNOWN: &[Known] = &[
             if plan.role == Role::Wide { Encoding::F32 } else { fp8_projections(plan) }
         },
     },
+    Known {
+        name: "mimo-v2.6",
+        download: "XiaomiMiMo/MiMo-V2.6-Flash-RL",
+        description: include_str!("mimo-v2.6.json"),
+        expert_encoding: Encoding::Mxfp4,
+        dense_encoding: |plan| {
+            if names(plan, &["o_proj"]) { Encoding::Bf16 } else { fp8_projections(plan) }
+        },
+    },
 ];
 
 fn fp8_projections(plan: &MatrixPlan) -> Encoding {

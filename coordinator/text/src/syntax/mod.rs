@@ -137,9 +137,10 @@ impl Syntax {
         let glm = if knows_low_effort { &glm::WITH_LOW_EFFORT } else { &glm::SYNTAX };
         let is_fenced = source.contains("```json");
         let deepseek = if is_fenced { &deepseek_v3::FENCED } else { &deepseek_v3::BARE };
-        let signs: [(_, &'static Self); 12] = [
+        let signs: [(_, &'static Self); 13] = [
             ("</arg_key>\n<arg_value>", &glm::ON_LINES),
             ("<arg_key>", glm),
+            ("<tool_call><function=", &qwen::ON_ONE_LINE),
             ("<function=", &qwen::SYNTAX),
             ("｜DSML｜", &dsml::SYNTAX),
             (deepseek_v3::AFTER_NAME, deepseek),

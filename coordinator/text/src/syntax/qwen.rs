@@ -1,4 +1,5 @@
 //! Qwen 3.5 and later: `<tool_call><function=NAME><parameter=K>V</parameter>…`, a tag a line.
+//! MiMo-V2.6 writes the same tags on one line.
 
 use anyhow::Result;
 
@@ -12,7 +13,12 @@ pub(super) const STOPS: &[&str] = &["<|im_end|>", "<|endoftext|>"];
 
 pub(super) const SYNTAX: Syntax = Syntax {
     rules: &[THINK_TAGS, TOOL_CALL_TAGS],
-    calls: Some(Calls { list: UNDELIMITED, separator: "\n", parse, grammar }),
+    calls: Some(Calls {
+        list: UNDELIMITED,
+        separator: "\n",
+        parse: |text, tools| parse(text, tools, "\n"),
+        grammar: |rules, tool| grammar(rules, tool, &ARGUMENT, "\n"),
+    }),
     stops: STOPS,
     effort: |effort| match effort {
         Effort::None => None,
@@ -23,6 +29,18 @@ pub(super) const SYNTAX: Syntax = Syntax {
     ..PLAIN
 };
 
+pub(super) const ON_ONE_LINE: Syntax = Syntax {
+    rules: &[THINK_TAGS, TOOL_CALL_TAGS],
+    calls: Some(Calls {
+        list: UNDELIMITED,
+        separator: "",
+        parse: |text, tools| parse(text, tools, ""),
+        grammar: |rules, tool| grammar(rules, tool, &BARE_ARGUMENT, ""),
+    }),
+    stops: STOPS,
+    ..PLAIN
+};
+
 const ARGUMENT: Layout = Layout {
     before_key: "<parameter=",
     escape_key: str::to_owned,
@@ -30,7 +48,11 @@ const ARGUMENT: Layout = Layout {
     after_value: "\n</parameter>\n",
 };
 
-fn parse(text: &mut Cursor, tools: &[Tool]) -> Option<Vec<Call>> {
+const BARE_ARGUMENT: Layout =
+    Layout { before_value: |_| ">".into(), after_value: "</parameter>", ..ARGUMENT };
+
+/// `gap` is what stands between tags, and around a value without being part of it.
+fn parse(text: &mut Cursor, tools: &[Tool], gap: &str) -> Option<Vec<Call>> {
     text.until("<function=")?;
     let name = text.until(">")?;
     let mut written = Vec::new();
@@ -40,20 +62,20 @@ fn parse(text: &mut Cursor, tools: &[Tool]) -> Option<Vec<Call>> {
         // The tag is plain text, so a value may quote it.
         while !text.comes_next("<parameter=")
             && !text.comes_next("</function>")
-            && !padded.ends_with('\n')
+            && (gap.is_empty() || !padded.ends_with(gap))
             && let Some(more) = text.until("</parameter>")
         {
             padded += &format!("</parameter>{more}");
         }
-        let value = padded.strip_prefix('\n').unwrap_or(&padded);
-        written.push(Written { key, text: value.strip_suffix('\n').unwrap_or(value).to_owned() });
+        let value = padded.strip_prefix(gap).unwrap_or(&padded);
+        written.push(Written { key, text: value.strip_suffix(gap).unwrap_or(value).to_owned() });
     }
     text.until("</function>")?;
     Some(vec![arguments::typed_call(&name, &written, tools)?])
 }
 
-fn grammar(grammar: &mut Grammar, tool: &Tool) -> Result<String> {
-    let values = ARGUMENT.grammar(grammar, tool)?;
-    let head = format!("<tool_call>\n<function={}>\n", tool.name());
-    Ok(grammar.between(&head, &values, "</function>\n</tool_call>"))
+fn grammar(grammar: &mut Grammar, tool: &Tool, argument: &Layout, gap: &str) -> Result<String> {
+    let values = argument.grammar(grammar, tool)?;
+    let head = format!("<tool_call>{gap}<function={}>{gap}", tool.name());
+    Ok(grammar.between(&head, &values, &format!("</function>{gap}</tool_call>")))
 }

@@ -277,6 +277,20 @@ fn families() -> Vec<Family> {
             "",
         ),
         family(
+            "mimo",
+            signed(QWEN_MARKERS, "{# <tool_call><function= #}", ""),
+            "Hm é",
+            [
+                "<think>Hm é</think>",
+                "",
+                "",
+                "<tool_call><function=weather><parameter=zip>02134</parameter>\
+             <parameter=days>2</parameter></function></tool_call><tool_call><function=weather>\
+             <parameter=zip>7</parameter><parameter=at>[1.5]</parameter></function></tool_call>",
+            ],
+            "",
+        ),
+        family(
             "minimax",
             signed(MINIMAX_MARKERS, "<minimax:tool_call>", "<think>\n"),
             "Hm é",

@@ -1,4 +1,4 @@
-//! What the templates of DeepSeek V3, Kimi K2, MiniMax M2 and GLM-4.5 need around them.
+//! What the templates of DeepSeek V3, Kimi K2, MiniMax M2, MiMo and GLM-4.5 need around them.
 //!
 //! The templates here are short ones with the publishers' habits. The expected turns are what
 //! Python's Jinja writes with the publishers' own.
@@ -129,6 +129,16 @@ fn a_minimax_value_may_quote_its_tags() {
     let reply = format!(
         "</think><minimax:tool_call>\n<invoke name=\"weather\">\n\
          <parameter name=\"zip\">{value}</parameter>\n</invoke>\n</minimax:tool_call>"
+    );
+    let calls = parse(&model, with_weather(), &model.encode(&reply).unwrap()).calls;
+    assert_eq!(calls, [("weather".into(), json!({ "zip": value }))]);
+}
+
+#[test]
+fn a_mimo_value_keeps_its_line_ends_and_may_quote_its_tag() {
+    let (model, value) = (family("mimo"), "\na\n</parameter>b\n");
+    let reply = format!(
+        "<tool_call><function=weather><parameter=zip>{value}</parameter></function></tool_call>"
     );
     let calls = parse(&model, with_weather(), &model.encode(&reply).unwrap()).calls;
     assert_eq!(calls, [("weather".into(), json!({ "zip": value }))]);
