@@ -9,7 +9,7 @@ use crate::support::{Outcome, Sandbox, bits, fixture};
 fn the_cpu_takes_over_in_the_middle_of_a_text() {
     for (name, fault, reason) in [
         ("qwen3.6", "loss:14", "the device was lost"),
-        ("granitemoe", "loss:0", "the device was lost"),
+        ("granitemoe", "loss:9", "the device was lost"),
         ("glm-5.2", "hang:9", "did not answer"),
         ("deepseek-v4-flash", "scratch:8", "ran out of memory"),
         ("olmoe", "bit", "differs from the CPU's"),

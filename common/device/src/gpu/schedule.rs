@@ -185,9 +185,10 @@ impl Schedule {
                 args.extend([groups, start + 2 + jobs[0].args.len()].map(|word| word as u32));
             } else {
                 args.extend([groups, jobs.len()].map(|word| word as u32));
-                let (mut group, mut address) = (0, start + 2 + 2 * jobs.len());
-                for job in &jobs {
-                    args.extend([group as u32, address as u32]);
+                let (mut group, mut address) = (0, start + 1 + 2 * jobs.len());
+                for (index, job) in jobs.iter().enumerate() {
+                    args.extend((index > 0).then_some(group as u32));
+                    args.push(address as u32);
                     (group, address) = (group + job.groups, address + job.args.len());
                 }
             }

@@ -30,15 +30,16 @@ struct Job {
 }
 
 // The arguments are the counts of workgroups and jobs, and each job's first workgroup and address.
+// The first job starts at workgroup 0, so that word is left out.
 fn find_job(index: u32) -> Job {
-    let table = launch.args + 2u;
+    let table = launch.args + 1u;
     var low = 0u;
     var high = args[launch.args + 1u];
     while high - low > 1u {
         let middle = (low + high) / 2u;
         if args[table + 2u * middle] <= index { low = middle; } else { high = middle; }
     }
-    return Job(args[table + 2u * low + 1u], index - args[table + 2u * low]);
+    return Job(args[table + 2u * low + 1u], index - select(args[table + 2u * low], 0u, low == 0u));
 }
 
 fn is_spare(index: u32) -> bool {
