@@ -2,6 +2,9 @@
 //!
 //! Only [`Topology::current`] asks the system. The rest is arithmetic on its answer.
 
+#[cfg(target_os = "macos")]
+#[allow(unsafe_code)]
+mod sysctl;
 #[cfg_attr(not(target_os = "linux"), allow(dead_code))]
 mod sysfs;
 #[cfg(test)]
@@ -47,7 +50,7 @@ impl Topology {
                 return topology;
             }
             #[cfg(target_os = "macos")]
-            if let [Some(fast), slow] = [0, 1].map(crate::placement::cores_at_level) {
+            if let [Some(fast), slow] = [0, 1].map(sysctl::cores_at_level) {
                 return Topology::of_levels(fast, slow.unwrap_or(0));
             }
             Topology::uniform(System::physical_core_count().unwrap_or_else(allowed_cpus))
