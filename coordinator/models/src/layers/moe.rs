@@ -13,7 +13,7 @@ use crate::scope::{ExpertShape, Scope};
 pub struct Moe {
     pub router: Router,
     pub shared: Vec<Mlp>,
-    /// Its sigmoid weighs the shared experts.
+    /// The sigmoid of this gate weighs the shared experts.
     pub shared_gate: Option<Weight>,
     pub latent: Option<Latent>,
 }

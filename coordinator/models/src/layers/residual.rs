@@ -68,7 +68,7 @@ impl Connection for PreNorm {
 pub struct AttentionResidual {
     attention: ResidualAttention,
     norm: Norm,
-    /// Its output begins a new running sum.
+    /// Whether this layer's output begins a new running sum.
     pub restarts: bool,
     scratch_values: usize,
 }
