@@ -28,3 +28,8 @@ def test_the_neon_kernels_pass_under_qemu():
 @pytest.mark.parametrize("target", ["aarch64-apple-darwin", "x86_64-pc-windows-msvc"])
 def test_the_os_calls_type_check(target):
     cargo("clippy", *CRATES, "--all-targets", "--target", target, "--", "-D", "warnings")
+
+
+def test_the_metal_calls_type_check():
+    target = ["--target", "aarch64-apple-darwin"]
+    cargo("clippy", "--locked", "-p", "coli-device", *target, "--", "-D", "warnings")
