@@ -260,9 +260,8 @@ fn colibris_habits_are_honoured_or_answered() {
         "ceiling 1.50 GB",
         "PIN_GB=all is not needed",
         "--topp 0.7 is taken as --expert-top-p 0.7",
-        "--vram 8 is not supported",
     ] {
         assert_eq!(log.matches(phrase).count(), 1, "{phrase:?} in:\n{log}");
     }
-    assert!(!log.contains("--gpu"));
+    assert!(!log.contains("--gpu") && !log.contains("--vram"));
 }

@@ -120,8 +120,9 @@ fn slices_divide_the_dense_time_on_a_fast_link_and_take_their_ram_from_the_exper
     let ideal = "count=4,ram=120,disk=5000,link=1000,rtt=0.001";
     let (sliced, whole) =
         (forecast(ideal, |_| {}), forecast(ideal, |setup| setup.dense_slices = false));
-    // Five equal machines, and all but a few percent of the dense bytes are in large matrices.
-    assert!((0.72..0.8).contains(&sliced.dense_remote_share), "{}", sliced.dense_remote_share);
+    // Of five equal machines the coordinator takes a little under a fifth, since it also sends the
+    // inputs and gathers the outputs.
+    assert!((0.8..0.85).contains(&sliced.dense_remote_share), "{}", sliced.dense_remote_share);
     assert!((3.0..5.0).contains(&(whole.seconds.dense / sliced.seconds.dense)));
     let [with, without] = [&sliced, &whole].map(|forecast| &forecast.placement[0]);
     assert_near((with.cached_bytes + with.slice_bytes) as f64, without.cached_bytes as f64, 0.002);

@@ -1,6 +1,6 @@
 //! GLM-5.2's draft layer.
 
-use coli_engine::{Draft, Engine, Entry, Logits, Options};
+use coli_engine::{Draft, Engine, Entry, Logits, Options, Weights};
 use coli_kernels::vector;
 
 use super::sequences::{follow, open};
@@ -75,7 +75,10 @@ fn it_is_left_out_without_all_of_its_files_or_the_ram_for_it() {
 
     let least =
         sandbox.coli(["plan", "--json", "--ram", "0.001", "model"]).json()["ram"]["least"].as_u64();
-    assert!(!drafts(Options { draft: Draft::Auto, ram: least, ..Options::default() }));
+    // The plan counts the scratch of every core's thread, so the engine must have them all.
+    let tight = Options { draft: Draft::Auto, ram: least, ..Options::default() };
+    let engine = Engine::open(Weights::open(&model).unwrap(), tight).unwrap();
+    assert!(engine.new_draft_sequence().is_none());
     for file in ["out-mtp-00001", "out-mtp-00000", "out-mtp-00002"] {
         std::fs::remove_file(model.join(file).with_extension("safetensors")).unwrap();
         assert!(!drafts(drafting()), "{file}");
