@@ -111,6 +111,8 @@ impl Request {
     /// Runs the checks in this process.
     pub fn run(self, adapter: &Adapter, fault: Fault) -> Result<Profile> {
         let files = ProfileFiles::new(self.folder.as_deref(), &adapter.description, fault);
+        // The other faults are meant for the run that follows.
+        let fault = if fault == Fault::Driver { fault } else { Fault::None };
         let (driver, mut profile) =
             (Driver::open(adapter, files.pipelines().as_deref(), fault)?, self.known);
         let mut variant = profile.variant.map_or_else(|| first_variant(&driver), Ok)?;
