@@ -11,9 +11,8 @@ mod options;
 mod output;
 mod quantity;
 
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
 
@@ -46,22 +45,22 @@ fn run() -> anyhow::Result<()> {
     cli.command.run(innermost, Cli::command())
 }
 
-fn main() -> ExitCode {
+fn main() {
     coli_host::tune_allocator();
     // A limit that cannot be raised only lowers how many connections and files can be open.
     let _ = coli_host::raise_descriptor_limit();
     // Every HTTPS client in the process relies on this. It fails only when called twice.
     #[allow(deprecated, reason = "the other provider needs cmake to build")]
     let _ = rustls::crypto::ring::default_provider().install_default();
-    match run() {
-        Ok(()) => ExitCode::SUCCESS,
+    coli_host::exit(match run().and_then(|()| Ok(std::io::stdout().flush()?)) {
+        Ok(()) => 0,
         // Whoever read our output, such as `head`, has seen enough.
-        Err(error) if is_closed_output(&error) => ExitCode::SUCCESS,
+        Err(error) if is_closed_output(&error) => 0,
         Err(error) => {
             logging::fatal(&error);
-            ExitCode::FAILURE
+            1
         }
-    }
+    })
 }
 
 /// Whether stdout was closed. Its errors are passed up bare, while those of a socket or a file

@@ -19,7 +19,7 @@ pub fn install() -> Result<()> {
 
 /// Ends the program with the status that shells give to an interrupted one.
 pub fn exit() -> ! {
-    std::process::exit(130)
+    coli_host::exit(130)
 }
 
 /// While this value lives, the next Ctrl-C calls `stop` instead of ending the program.

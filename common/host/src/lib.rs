@@ -7,6 +7,8 @@
 mod buffer;
 #[cfg(target_os = "linux")]
 mod cgroup;
+#[cfg_attr(unix, allow(unsafe_code))]
+mod exit;
 mod files;
 pub mod json;
 #[allow(unsafe_code)]
@@ -23,6 +25,7 @@ mod topology;
 pub mod trace;
 
 pub use buffer::Buffer;
+pub use exit::exit;
 pub use files::{
     DIRECT_ALIGN, default_state_dir, drop_cached, ensure_space, free_space, open_direct,
     open_scattered, raise_descriptor_limit, read_at_least, read_exact_at, read_uncached,
