@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
-from support import ROOT, ignored_rust_test, run
+from support import FIXTURES, ROOT, ignored_rust_test, run
 
 
 @pytest.fixture(scope="module")
@@ -21,20 +21,24 @@ def lavapipe(tmp_path_factory):
 
 
 @pytest.fixture
-def validated(lavapipe, tmp_path):
-    """Variables under which any misuse of Vulkan, or any data race, fails the test."""
-    log = tmp_path / "validation.log"
-    yield lavapipe | {
+def validated(lavapipe):
+    """Variables under which any misuse of Vulkan, or any data race, stops the process."""
+    return lavapipe | {
         "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
         "VK_KHRONOS_VALIDATION_VALIDATE_SYNC": "true",
-        # Each process starts the log anew, so an error also stops the process that made it.
         "VK_KHRONOS_VALIDATION_DEBUG_ACTION": (
             "VK_DBG_LAYER_ACTION_LOG_MSG,VK_DBG_LAYER_ACTION_BREAK"
         ),
         "VK_KHRONOS_VALIDATION_REPORT_FLAGS": "error",
-        "VK_KHRONOS_VALIDATION_LOG_FILENAME": str(log),
     }
-    # The log exists only if the layers were loaded.
+
+
+def test_the_validation_layers_are_loaded_and_silent(coli, validated):
+    # Only the layers make this file.
+    log = coli.folder / "validation.log"
+    coli.environment |= validated | {"VK_KHRONOS_VALIDATION_LOG_FILENAME": str(log)}
+    model = FIXTURES / "granitemoe"
+    coli.run("score", "--model", model, "--tokens", model / "tokens.json", "--gpu", "llvmpipe")
     assert log.read_text() == ""
 
 
