@@ -44,7 +44,9 @@ impl Printer {
                     }
                 }
                 // These commands declare no tools.
-                ReplyEvent::ToolCall { .. } => {}
+                ReplyEvent::CallStart { .. }
+                | ReplyEvent::CallArguments(_)
+                | ReplyEvent::CallEnd { .. } => {}
             }
         }
         Ok(())

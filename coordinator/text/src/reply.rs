@@ -13,10 +13,16 @@ use crate::vocabulary::Vocabulary;
 pub enum ReplyEvent {
     Reasoning(String),
     Content(String),
-    /// A whole call; `arguments` is JSON text.
-    ToolCall {
+    /// A call begins. Nothing but its arguments comes before its end, which always comes.
+    CallStart {
         name: String,
-        arguments: String,
+    },
+    /// The next piece of the JSON text of the arguments.
+    CallArguments(String),
+    /// The arguments are a JSON object if the call is `whole`. Those of one that was cut short or
+    /// is malformed are not JSON, so that no client runs half a command.
+    CallEnd {
+        whole: bool,
     },
 }
 
@@ -211,11 +217,11 @@ impl ReplyParser {
             calls.truncate(1);
             self.calls_done = true;
         }
-        events.extend(
-            calls
-                .into_iter()
-                .map(|Call { name, arguments }| ReplyEvent::ToolCall { name, arguments }),
-        );
+        for Call { name, arguments } in calls {
+            events.push(ReplyEvent::CallStart { name });
+            events.push(ReplyEvent::CallArguments(arguments));
+            events.push(ReplyEvent::CallEnd { whole: true });
+        }
         Some(cursor.rest().trim_end().to_owned())
     }
 

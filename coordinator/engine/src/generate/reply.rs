@@ -103,7 +103,7 @@ impl Reply {
 
     /// Notes any tool calls, and drops what the request does not want to see.
     fn screen(&mut self, mut events: Vec<ReplyEvent>, reading: &Reading) -> Vec<ReplyEvent> {
-        self.called_tools |= events.iter().any(|e| matches!(e, ReplyEvent::ToolCall { .. }));
+        self.called_tools |= events.iter().any(|e| matches!(e, ReplyEvent::CallStart { .. }));
         events.retain(|e| !(reading.hide_reasoning && matches!(e, ReplyEvent::Reasoning(_))));
         events
     }

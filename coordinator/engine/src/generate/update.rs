@@ -21,7 +21,8 @@ impl Update {
         for event in next.events {
             match (self.events.last_mut(), event) {
                 (Some(ReplyEvent::Content(text)), ReplyEvent::Content(more))
-                | (Some(ReplyEvent::Reasoning(text)), ReplyEvent::Reasoning(more)) => {
+                | (Some(ReplyEvent::Reasoning(text)), ReplyEvent::Reasoning(more))
+                | (Some(ReplyEvent::CallArguments(text)), ReplyEvent::CallArguments(more)) => {
                     *text += &more
                 }
                 (_, event) => self.events.push(event),
@@ -35,8 +36,11 @@ impl Update {
     /// About how much memory a reply grows by when this is appended, spare capacity included.
     pub fn heap_bytes(&self) -> usize {
         let texts = self.events.iter().map(|event| match event {
-            ReplyEvent::Content(text) | ReplyEvent::Reasoning(text) => text.len(),
-            ReplyEvent::ToolCall { name, arguments } => name.len() + arguments.len(),
+            ReplyEvent::Content(text)
+            | ReplyEvent::Reasoning(text)
+            | ReplyEvent::CallArguments(text) => text.len(),
+            ReplyEvent::CallStart { name } => name.len() + 3 * size_of::<ReplyEvent>(),
+            ReplyEvent::CallEnd { .. } => 0,
         });
         let alternatives: usize = self.logprobs.iter().map(|token| size_of_val(&*token.top)).sum();
         let appended =

@@ -56,29 +56,32 @@ impl MessageWriter {
     fn piece(&mut self, piece: ReplyEvent) -> String {
         let kind = Some(discriminant(&piece));
         let (empty, delta) = match piece {
-            ReplyEvent::Content(text) => {
-                (ReplyEvent::Content(String::new()), json!({ "type": "text_delta", "text": text }))
-            }
+            ReplyEvent::Content(text) => (
+                block(ReplyEvent::Content(String::new())),
+                Some(json!({ "type": "text_delta", "text": text })),
+            ),
             ReplyEvent::Reasoning(text) => (
-                ReplyEvent::Reasoning(String::new()),
-                json!({ "type": "thinking_delta", "thinking": text }),
+                block(ReplyEvent::Reasoning(String::new())),
+                Some(json!({ "type": "thinking_delta", "thinking": text })),
             ),
-            ReplyEvent::ToolCall { name, arguments } => (
-                ReplyEvent::ToolCall { name, arguments: String::new() },
-                json!({ "type": "input_json_delta", "partial_json": input(&arguments).to_string() }),
-            ),
+            ReplyEvent::CallStart { .. } => (block(piece), None),
+            ReplyEvent::CallArguments(text) => {
+                (None, Some(json!({ "type": "input_json_delta", "partial_json": text })))
+            }
+            ReplyEvent::CallEnd { .. } => return self.close_block(),
         };
         let mut events = String::new();
-        if self.open != kind || matches!(empty, ReplyEvent::ToolCall { .. }) {
+        if let Some(block) = empty.filter(|_| self.open != kind) {
             events += &self.close_block();
             self.open = kind;
-            let (index, block) = (self.closed, block(empty));
             events += &event(
-                json!({ "type": "content_block_start", "index": index, "content_block": block }),
+                json!({ "type": "content_block_start", "index": self.closed, "content_block": block }),
             );
         }
+        events.extend(delta.map(|delta| {
+            event(json!({ "type": "content_block_delta", "index": self.closed, "delta": delta }))
+        }));
         events
-            + &event(json!({ "type": "content_block_delta", "index": self.closed, "delta": delta }))
     }
 }
 
@@ -112,7 +115,14 @@ impl Writer for MessageWriter {
     fn whole(mut self, choices: Vec<Update>, usage: Usage) -> Pieces {
         let Update { events, end, .. } = choices.into_iter().next().unwrap_or_default();
         self.finish = end.map(|end| end.reason);
-        lazy_json::value(self.message(events.into_iter().map(block).collect(), usage))
+        let mut blocks = Vec::<Value>::new();
+        for piece in events {
+            match (piece, blocks.last_mut()) {
+                (ReplyEvent::CallArguments(text), Some(call)) => call["input"] = input(&text),
+                (piece, _) => blocks.extend(block(piece)),
+            }
+        }
+        lazy_json::value(self.message(blocks, usage))
     }
 }
 
@@ -120,17 +130,18 @@ fn event(data: Value) -> String {
     format!("event: {}\ndata: {data}\n\n", data["type"].as_str().unwrap_or_default())
 }
 
-fn block(piece: ReplyEvent) -> Value {
-    match piece {
+/// The content block that `piece` begins, if it begins one.
+fn block(piece: ReplyEvent) -> Option<Value> {
+    Some(match piece {
         ReplyEvent::Content(text) => json!({ "type": "text", "text": text }),
         ReplyEvent::Reasoning(text) => {
             json!({ "type": "thinking", "thinking": text, "signature": "" })
         }
-        ReplyEvent::ToolCall { name, arguments } => {
-            let (id, input) = (fresh_id("toolu_"), input(&arguments));
-            json!({ "type": "tool_use", "id": id, "name": name, "input": input })
+        ReplyEvent::CallStart { name } => {
+            json!({ "type": "tool_use", "id": fresh_id("toolu_"), "name": name, "input": {} })
         }
-    }
+        ReplyEvent::CallArguments(_) | ReplyEvent::CallEnd { .. } => return None,
+    })
 }
 
 /// A call's arguments as the object that this protocol requires.

@@ -198,13 +198,21 @@ fn event(data: impl std::fmt::Display) -> String {
 
 /// A message or a delta, with the fields that `events` have something for.
 fn message(events: Vec<ReplyEvent>, streamed: bool, sent: &mut Sent) -> Value {
-    let (mut content, mut reasoning, mut calls) = (String::new(), String::new(), Vec::new());
+    let (mut content, mut reasoning) = (String::new(), String::new());
+    let mut calls = Vec::<Value>::new();
     for event in events {
         match event {
             ReplyEvent::Content(text) => content += &text,
             ReplyEvent::Reasoning(text) => reasoning += &text,
-            ReplyEvent::ToolCall { name, arguments } => {
-                let function = json!({ "name": name, "arguments": arguments });
+            ReplyEvent::CallArguments(arguments) => match calls.last_mut() {
+                Some(call) => call["function"]["arguments"] = arguments.into(),
+                None => calls.push(
+                    json!({ "index": sent.calls - 1, "function": { "arguments": arguments } }),
+                ),
+            },
+            ReplyEvent::CallEnd { .. } => {}
+            ReplyEvent::CallStart { name } => {
+                let function = json!({ "name": name, "arguments": "" });
                 let mut call =
                     json!({ "id": fresh_id("call_"), "type": "function", "function": function });
                 if streamed {

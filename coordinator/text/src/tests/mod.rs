@@ -370,9 +370,11 @@ fn gather(mut parser: ReplyParser, tokens: &[u32]) -> Reply {
         match event {
             ReplyEvent::Reasoning(text) => reply.reasoning += &text,
             ReplyEvent::Content(text) => reply.content += &text,
-            ReplyEvent::ToolCall { name, arguments } => {
-                reply.calls.push((name, serde_json::from_str(&arguments).unwrap()));
+            ReplyEvent::CallStart { name } => reply.calls.push((name, Value::Null)),
+            ReplyEvent::CallArguments(text) => {
+                reply.calls.last_mut().unwrap().1 = serde_json::from_str(&text).unwrap();
             }
+            ReplyEvent::CallEnd { .. } => {}
         }
     }
     reply

@@ -111,8 +111,8 @@ fn numbers_keep_their_digits_and_stay_within_a_double() {
         let mut events: Vec<_> = tokens.into_iter().flat_map(|token| parser.push(token)).collect();
         events.extend(parser.finish());
         let arguments = r#"{"zip":"7","at":[1e308,12345678901234567890123]}"#.into();
-        let expected = ReplyEvent::ToolCall { name: "weather".into(), arguments };
-        assert_eq!(events.last(), Some(&expected), "{name}");
+        let expected = ReplyEvent::CallArguments(arguments);
+        assert_eq!(events.iter().nth_back(1), Some(&expected), "{name}");
     }
 }
 
