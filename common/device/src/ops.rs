@@ -18,6 +18,8 @@ pub enum Unary {
     Scale(f32),
     /// Keeps values within this distance of zero.
     Clamp(f32),
+    /// `cap * tanh(x / cap)`
+    SoftCap(f32),
     Sigmoid,
     Silu,
 }
@@ -89,6 +91,8 @@ pub struct Attention {
     /// A cache in the layout for keys.
     pub keys: KvId,
     pub values: KvId,
+    /// One score for each head, which takes a share of its softmax and adds nothing.
+    pub sinks: Option<Vector>,
 }
 
 /// A learned bias on attention scores, by the distance from query to key.

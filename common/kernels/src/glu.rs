@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::vector::{combine, flush, sigmoid, silu, tanh};
+use crate::vector::{combine, flush, gelu_tanh, sigmoid, silu, tanh};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -14,6 +14,21 @@ pub enum Activation {
     /// SiTU, which is `cap(g, gate_cap) * sigmoid(g) * cap(u, up_cap)` with the soft cap
     /// `cap(x, c) = c * tanh(x / c)`.
     Situ { gate_cap: f32, up_cap: f32 },
+    /// gpt-oss's SwiGLU, which is `g * sigmoid(alpha * g) * (u + 1)` after the same clamps.
+    OffsetSwiglu { limit: f32, alpha: f32 },
+    /// GeGLU, which is `gelu(g) * u` with GELU's approximation by `tanh`.
+    Geglu,
+}
+
+/// Unlike `min`, this lets a NaN through to be noticed.
+#[inline(always)]
+fn below(x: f32, limit: f32) -> f32 {
+    if x > limit { limit } else { x }
+}
+
+#[inline(always)]
+fn within(x: f32, limit: f32) -> f32 {
+    -below(-below(x, limit), limit)
 }
 
 impl Activation {
@@ -30,11 +45,7 @@ impl Activation {
                 gate,
                 up,
                 #[inline(always)]
-                move |g, u| {
-                    // Unlike `min`, this lets a NaN through to be noticed.
-                    let below = |x: f32| if x > limit { limit } else { x };
-                    flush(silu(below(g)) * -below(-below(u)))
-                },
+                move |g, u| flush(silu(below(g, limit)) * within(u, limit)),
             ),
             Self::Situ { gate_cap, up_cap } => combine(
                 gate,
@@ -43,6 +54,21 @@ impl Activation {
                 move |g, u| {
                     flush(gate_cap * tanh(g / gate_cap) * sigmoid(g) * (up_cap * tanh(u / up_cap)))
                 },
+            ),
+            Self::OffsetSwiglu { limit, alpha } => combine(
+                gate,
+                up,
+                #[inline(always)]
+                move |g, u| {
+                    let g = below(g, limit);
+                    flush(g * sigmoid(alpha * g) * (within(u, limit) + 1.0))
+                },
+            ),
+            Self::Geglu => combine(
+                gate,
+                up,
+                #[inline(always)]
+                |g, u| flush(gelu_tanh(g) * u),
             ),
         }
     }
@@ -75,5 +101,20 @@ mod tests {
         check(Activation::Situ { gate_cap: 4.0, up_cap: 25.0 }, &|g, u| {
             4.0 * (g / 4.0).tanh() * sigmoid(g) * 25.0 * (u / 25.0).tanh()
         });
+        check(Activation::OffsetSwiglu { limit: 7.0, alpha: 1.702 }, &|g, u| {
+            g.min(7.0) * sigmoid(1.702 * g.min(7.0)) * (u.clamp(-7.0, 7.0) + 1.0)
+        });
+    }
+
+    #[test]
+    fn geglu_follows_its_definition_by_tanh() {
+        let gate: Vec<_> = (-1200..1200).map(|step| step as f32 / 100.0).collect();
+        let mut ours = gate.clone();
+        Activation::Geglu.apply(&mut ours, &vec![3.0; gate.len()]);
+        for (ours, g) in ours.into_iter().map(f64::from).zip(gate.into_iter().map(f64::from)) {
+            let inner = (2.0 / std::f64::consts::PI).sqrt() * (g + 0.044715 * g.powi(3));
+            let exact = 0.5 * g * (1.0 + inner.tanh()) * 3.0;
+            assert!((ours - exact).abs() <= 3.0 * g.abs() * 4.0 * f64::from(f32::EPSILON), "{g}");
+        }
     }
 }

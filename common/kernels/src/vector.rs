@@ -52,6 +52,14 @@ pub fn silu(x: f32) -> f32 {
     x * sigmoid(x)
 }
 
+/// GELU in its approximation by `tanh`, written with `(1 + tanh(y)) / 2 = sigmoid(2y)`, which does
+/// not cancel for negative values.
+#[inline(always)]
+pub fn gelu_tanh(x: f32) -> f32 {
+    // The first constant is 2 sqrt(2 / pi), and the second 0.044715 times that.
+    x * sigmoid(x * (1.595_769_2 + 0.071_354_814 * (x * x)))
+}
+
 #[inline(always)]
 pub fn tanh(x: f32) -> f32 {
     let square = x * x;

@@ -76,8 +76,9 @@ impl Queries for Group<'_> {
         self.positions.end.div_ceil(SOFTMAX_RUN) - self.span().start / SOFTMAX_RUN
     }
 
-    fn sink(&self, _: usize) -> Option<f32> {
-        None
+    fn sink(&self, query: usize) -> Option<f32> {
+        let group = self.op.shape.heads / self.op.shape.kv_heads;
+        self.op.sinks.as_ref().map(|sinks| sinks[self.kv_head * group + query % group])
     }
 
     fn weigh(&self, runs: Range<usize>, mut take: impl FnMut(&[OnlineSoftmax], &Rows)) {

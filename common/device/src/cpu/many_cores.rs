@@ -76,6 +76,7 @@ fn gqa_with_two_kv_heads_is_split_by_position() {
         shape: AttentionShape { heads: 16, kv_heads: 2, head_dim: 64, scale: 0.5, window: None },
         keys: cache(&mut state, KvLayout::Keys, 2, 64),
         values: cache(&mut state, KvLayout::Values, 2, 64),
+        sinks: None,
     };
     let queries = random(1, 1, 16 * 64);
     let attend =

@@ -148,6 +148,11 @@ impl Device for Cpu {
         self.update(x, |_, row| match op {
             Unary::Scale(factor) => vector::scale(row, factor),
             Unary::Clamp(bound) => vector::map(row, |value| value.clamp(-bound, bound)),
+            Unary::SoftCap(cap) => vector::map(
+                row,
+                #[inline(always)]
+                move |value| cap * vector::tanh(value / cap),
+            ),
             Unary::Sigmoid => vector::map(row, vector::sigmoid),
             Unary::Silu => vector::map(row, vector::silu),
         });

@@ -223,31 +223,34 @@ fn elementwise_operations() {
         device.gate(Gate::Sigmoid, x, &other);
         device.scale_rows(x, &other, 7);
         device.map(Unary::Scale(3.0), x);
+        device.map(Unary::SoftCap(2.0), x);
     };
     check_rows(&x, op, |row, x| {
         let silu = |x: f64| x * sigmoid(x);
         let value = |col: usize| {
             let other = others[row][col];
             let sum = silu((x[col] + shifts[col]).clamp(-1.5, 1.5)) + 0.25 * other;
-            sigmoid(silu(sum) * other) * silu(other) * sigmoid(other) * others[row][7] * 3.0
+            let gated = sigmoid(silu(sum) * other) * silu(other) * sigmoid(other);
+            2.0 * (gated * others[row][7] * 3.0 / 2.0).tanh()
         };
         (0..x.len()).map(value).collect()
     });
 }
 
 #[test]
-fn gqa_with_a_window_and_a_relative_bias() {
+fn gqa_with_a_window_sinks_and_a_relative_bias() {
     let (tokens, heads, dim, extent) = (300, 10, 40, 50);
     let [q, k, v] = [(1, heads), (2, 2), (3, 2)].map(|(seed, n)| random(seed, tokens, n * dim));
     let (profiles, mixes) = (random(4, 3, extent), random(5, tokens, heads * 3));
     let [queries, keys, values, curves, weights] = [&q, &k, &v, &profiles, &mixes].map(wide);
-    let profiles = &vector(&profiles);
+    let (profiles, sinks) = (&vector(&profiles), random(6, 1, heads));
     for (window, biased) in [(None, false), (Some(101), true)] {
         let mut state = StateLayout::default();
         let op = Attention {
             shape: AttentionShape { heads, kv_heads: 2, head_dim: dim, scale: 0.5, window },
             keys: cache(&mut state, KvLayout::Keys, 2, dim),
             values: cache(&mut state, KvLayout::Values, 2, dim),
+            sinks: biased.then(|| vector(&sinks)),
         };
         let run = |step: &mut Step| {
             let [q, k, v, mixes] = [&q, &k, &v, &mixes].map(|all| step.own(all));
@@ -270,7 +273,9 @@ fn gqa_with_a_window_and_a_relative_bias() {
                     if biased { (plain + bias) * growth } else { plain }
                 };
                 let values = Vec::from_iter(seen.clone().map(|token| &values[token][own.clone()]));
-                blend(&softmax(&Vec::from_iter(seen.clone().map(score))), &values)
+                let sink = biased.then(|| f64::from(sinks[0][head]));
+                let shares = softmax(&Vec::from_iter(seen.clone().map(score).chain(sink)));
+                blend(&shares[..values.len()], &values)
             };
             (0..heads).flat_map(head).collect()
         });

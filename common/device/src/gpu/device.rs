@@ -209,6 +209,7 @@ impl Device for Gpu {
         let (function, constant) = match op {
             Unary::Scale(factor) => (Function::Multiply, factor),
             Unary::Clamp(bound) => (Function::Clamp, bound),
+            Unary::SoftCap(cap) => (Function::SoftCap, cap),
             Unary::Sigmoid => (Function::SigmoidTimes, 1.0),
             Unary::Silu => (Function::Swiglu, 1.0),
         };

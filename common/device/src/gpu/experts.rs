@@ -24,6 +24,8 @@ pub struct ExpertShape {
     pub formats: [Format; 3],
     /// Where each projection starts in a record, in bytes.
     pub offsets: [usize; 3],
+    /// Where their biases start, if they have any. Those are f32, and follow one another.
+    pub biases: Option<usize>,
     pub width: usize,
     pub inner: usize,
     pub activation: Activation,
@@ -298,7 +300,7 @@ impl ExpertWork<'_> {
         jobs: &[Located],
         weights: &[&Block],
     ) -> Option<CardRows> {
-        let ExpertShape { formats, offsets, width, inner, activation } = self.shape;
+        let ExpertShape { formats, offsets, biases, width, inner, activation } = self.shape;
         let (Rounded { words: input, form }, pairs) =
             (&self.input, jobs.iter().map(|own| own.job.rows.len()).sum());
         let firsts = || {
@@ -310,6 +312,14 @@ impl ExpertWork<'_> {
             bank,
             address: own.address + offsets[which] / 4,
             rows,
+        };
+        let add_biases = |recording: &mut Recording, x: &CardRows, skipped: usize| {
+            let Some(offset) = biases else { return };
+            let of_rows = |own: &Located| {
+                std::iter::repeat_n((own.address + offset / 4 + skipped) as u32, own.job.rows.len())
+            };
+            let addresses: Vec<_> = jobs.iter().flat_map(of_rows).collect();
+            recording.add_biases(x, bank, &addresses, weights);
         };
         let (out, both) =
             (recording.try_rows(pairs, width)?, recording.try_rows(pairs, 2 * inner)?);
@@ -330,6 +340,7 @@ impl ExpertWork<'_> {
             &products.collect::<Vec<_>>(),
             Access { reads: &reads, writes: &[&both.block] },
         );
+        add_biases(recording, &both, 0);
 
         let activated = recording.try_rows(pairs, inner)?;
         recording.glu(activation, &activated, both.flat(), both.flat().skip(inner));
@@ -344,13 +355,14 @@ impl ExpertWork<'_> {
             tokens: own.job.rows.len(),
             listed: None,
             out: Strided { address: out.row(first), stride: width },
-            flushes: true,
+            flushes: biases.is_none(),
         });
         let reads = [weights, &[&input.block]].concat();
         recording.multiply(
             &products.collect::<Vec<_>>(),
             Access { reads: &reads, writes: &[&out.block] },
         );
+        add_biases(recording, &out, 2 * inner);
         Some(out)
     }
 

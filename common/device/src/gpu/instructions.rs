@@ -179,6 +179,11 @@ impl Recording<'_> {
                 let map = Map { setting: up_cap, ..Map::new(Function::Situ, out) };
                 self.map(map, &[gate, up, Operand::constant(gate_cap)]);
             }
+            Activation::OffsetSwiglu { limit, alpha } => {
+                let map = Map { setting: alpha, ..Map::new(Function::OffsetSwiglu, out) };
+                self.map(map, &[gate, up, Operand::constant(limit)]);
+            }
+            Activation::Geglu => self.map(Map::new(Function::Geglu, out), &[gate, up]),
         }
     }
 
@@ -216,6 +221,17 @@ impl Recording<'_> {
             self.instruct(gather, Access { reads: &[&x.block], writes: &[&out.block] });
         }
         out
+    }
+
+    /// Adds to each row the values at its own address in a bank, where they lie within `blocks`.
+    pub fn add_biases(&mut self, x: &CardRows, bank: usize, addresses: &[u32], blocks: &[&Block]) {
+        let most = self.arg_limit() / 2;
+        for (first, addresses) in (0..).step_by(most).zip(addresses.chunks(most)) {
+            let args = words![x.row(first), x.width].into_iter().chain(addresses.iter().copied());
+            let add = instruction(Opcode::AddBiases, addresses.len(), args);
+            let access = Access { reads: blocks, writes: &[&x.block] };
+            self.instruct(Instruction { bank: Some(bank), ..add }, access);
+        }
     }
 
     /// Rounds each head of `x` to the words of [`coli_kernels::Activations`], head after head.

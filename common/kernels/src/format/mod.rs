@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 
 pub use element::{Element, FP8_FACTOR};
 pub use encoding::{
-    BlockScale, Dtype, Encoding, Evidence, FlatSizes, Ggml, GgmlType, Source, ggml_type,
+    BlockScale, Dtype, Encoding, Evidence, FlatSizes, Ggml, GgmlType, Source, Transposed, ggml_type,
 };
 pub(crate) use form::BLOCK_HEADER;
 pub use form::{Form, Precision};

@@ -47,7 +47,12 @@ pub fn dense_attention(
     let cache = |layout| {
         scope.kv_cache(KvShape { window, element, ..KvShape::new(layout, kv_heads, head_dim) })
     };
-    Ok(Attention { shape, keys: cache(KvLayout::Keys), values: cache(KvLayout::Values) })
+    Ok(Attention {
+        shape,
+        keys: cache(KvLayout::Keys),
+        values: cache(KvLayout::Values),
+        sinks: None,
+    })
 }
 
 pub struct Qkv {

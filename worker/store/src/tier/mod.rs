@@ -65,6 +65,7 @@ pub fn card_shape(layer: &ExpertLayer) -> Option<ExpertShape> {
     suits_card(layer).then(|| ExpertShape {
         formats: layer.formats(),
         offsets,
+        biases: None,
         width,
         inner,
         activation,

@@ -156,6 +156,7 @@ impl Gpu {
                 (recording.vector(bias.profiles), recording.input(bias.profile_weights));
             Bias { profiles, extent: bias.extent, weights, factors }
         });
+        let sinks = op.sinks.as_ref().map(|sinks| recording.vector(sinks));
         let attend = Attend {
             bank: tables[0][0].buffer,
             cache: *batch.segments[0].sequence.kv(op.values).shape(),
@@ -164,7 +165,7 @@ impl Gpu {
             value: 0..head_dim,
             query_scale: 1.0,
             score_scale: scale,
-            sinks: None,
+            sinks: sinks.as_ref(),
             bias,
         };
         let causal = |tables| whole(View::Causal, window.unwrap_or(usize::MAX), tables);

@@ -37,11 +37,18 @@ pub(super) fn rows(device: &dyn Device) -> Result<Vec<Outcome>> {
     let [narrow, gains] = [202, 15].map(|width| device.write(samples.rows(3, width)));
     let (wide, short) = (samples.vector(3 * 202)?, samples.vector(202)?);
 
-    for op in [Unary::Scale(0.3), Unary::Clamp(1.5), Unary::Sigmoid, Unary::Silu] {
+    for op in
+        [Unary::Scale(0.3), Unary::Clamp(1.5), Unary::SoftCap(3.0), Unary::Sigmoid, Unary::Silu]
+    {
         results.changed("an elementwise function", &x, |x| device.map(op, x));
     }
-    let situ = Activation::Situ { gate_cap: 4.0, up_cap: 25.0 };
-    for activation in [Activation::Silu, Activation::ClampedSilu { limit: 1.5 }, situ] {
+    for activation in [
+        Activation::Silu,
+        Activation::ClampedSilu { limit: 1.5 },
+        Activation::Situ { gate_cap: 4.0, up_cap: 25.0 },
+        Activation::OffsetSwiglu { limit: 1.5, alpha: 1.702 },
+        Activation::Geglu,
+    ] {
         results.changed("a gated linear unit", &x, |x| device.glu(activation, x, &y));
     }
     for gate in [Gate::Sigmoid, Gate::Silu] {
@@ -187,7 +194,7 @@ const LONG_STEPS: [usize; 5] = [0, 3, 270, 271, 281];
 
 pub(super) fn attention(device: &dyn Device, format: Format) -> Result<Vec<Outcome>> {
     let (mut samples, mut state) = (Samples::new(), StateLayout::default());
-    let mut gqa = |heads, head_dim, window| {
+    let mut gqa = |heads, head_dim, window, sinks| {
         let [keys, values] = [KvLayout::Keys, KvLayout::Values].map(|layout| {
             state.add_kv_cache(KvShape { window, ..cache(layout, 1, head_dim, format) })
         });
@@ -195,10 +202,14 @@ pub(super) fn attention(device: &dyn Device, format: Format) -> Result<Vec<Outco
             shape: AttentionShape { heads, kv_heads: 1, head_dim, scale: 0.3, window },
             keys,
             values,
+            sinks,
         }
     };
-    let (full, windowed, profiles) =
-        (gqa(3, 132, None), gqa(1, 5, Some(70)), samples.vector(2 * 50)?);
+    let (full, windowed, profiles) = (
+        gqa(3, 132, None, Some(samples.vector(3)?)),
+        gqa(1, 5, Some(70), None),
+        samples.vector(2 * 50)?,
+    );
     let entries = cache(KvLayout::Values, 2, 21, format);
     let (tokens, recent) =
         (state.add_kv_cache(entries), state.add_kv_cache(KvShape { window: Some(20), ..entries }));

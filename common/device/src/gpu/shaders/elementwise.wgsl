@@ -71,6 +71,15 @@ fn gated(function: u32, a: f32, b: f32, c: f32, d: f32) -> f32 {
             before = soft_cap(a, c);
             after = soft_cap(b, d);
         }
+        case OFFSET_SWIGLU: {
+            before = below(a, c);
+            logit = d * before;
+            after = -below(-below(b, c), c) + 1.0;
+        }
+        case GEGLU: {
+            before = a;
+            logit = a * (1.5957692 + 0.071354814 * (a * a));
+        }
         case AGREEMENT: {
             let score = divide(a, c);
             let size = root(select(1e-6, abs(score), abs(score) > 1e-6));
@@ -92,6 +101,7 @@ fn apply(function: u32, a: f32, b: f32, c: f32, d: f32) -> f32 {
         case MULTIPLY: { return a * b * c; }
         case MULTIPLY_PLUS_ONE: { return a * b * (1.0 + c); }
         case CLAMP: { return -below(-below(a, b), b); }
+        case SOFT_CAP: { return soft_cap(a, b); }
         case TO_BF16: { return round_to_bf16(a); }
         case SOFTPLUS_DECAY: { return exponential(-exponential(c) * softplus(a + b)); }
         default: {

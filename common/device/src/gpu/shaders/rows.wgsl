@@ -28,6 +28,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
             case ROUND_INT8: { round_int8(own); }
             case PACK_BF16: { pack_bf16(own); }
             case GATHER: { gather(own); }
+            case ADD_BIASES: { add_biases(own); }
             case COMBINE: { combine(own); }
             case ROPE: { rope(own); }
             case HADAMARD: { hadamard(own); }
@@ -116,6 +117,15 @@ fn gather(at: u32) {
     let width = args[at + 1u];
     for (var i = thread; i < width; i += THREADS) {
         scratch[args[at + 2u] + row * width + i] = scratch[args[at] + args[at + 3u + row] * width + i];
+    }
+}
+
+// Each row has the address of its own bias in the bank.
+fn add_biases(at: u32) {
+    let width = args[at + 1u];
+    for (var i = thread; i < width; i += THREADS) {
+        let own = args[at] + row * width + i;
+        store(own, flush(load(own) + bitcast<f32>(bank[args[at + 2u + row] + i])));
     }
 }
 

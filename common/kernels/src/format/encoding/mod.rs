@@ -25,6 +25,7 @@ use anyhow::{Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 
 pub use evidence::{Dtype, Evidence, FlatSizes};
+pub use float::Transposed;
 pub use fp8::BlockScale;
 pub use ggml::{Ggml, GgmlType, ggml_type};
 
