@@ -48,7 +48,8 @@ impl Quant {
             _ => Format::INT8,
         };
         // FP8 is no smaller as int8, but its kernel is slower.
-        if wanted.bits() < stored.bits() || stored == Format::Fp8 { wanted } else { stored }
+        let is_fp8 = matches!(stored, Format::Fp8 | Format::Mxfp8);
+        if wanted.bits() < stored.bits() || is_fp8 { wanted } else { stored }
     }
 }
 

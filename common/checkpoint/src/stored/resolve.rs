@@ -1,7 +1,7 @@
 //! Finding the tensors that hold a matrix, and checking them against the shape in the config.
 
 use anyhow::{Context, Result, ensure};
-use coli_kernels::format::{Dtype, Encoding, Evidence};
+use coli_kernels::format::{Dtype, Encoding, Evidence, MXFP8_GROUP};
 
 use super::{Parts, Stored};
 use crate::{CONFIG_FILE, Checkpoint, MANIFEST_FILE, Manifest, Slice, Tensor, colibri};
@@ -184,14 +184,18 @@ impl Checkpoint {
 /// The types decide, but for FP8 and packed integers, whose scales' shape tells what each covers.
 fn evidence(slice: &Slice, weights: &Tensor, scales: Option<&Tensor>) -> Evidence<'static> {
     let ((rows, cols), weights) = (slice.shape, weights.dtype);
-    let of_rows = |scales: &Tensor| {
+    let small_blocks = [rows, cols].map(|size| size.div_ceil(MXFP8_GROUP));
+    let by_shape = |scales: &Tensor| {
         let group = match (weights, &scales.shape[..]) {
             (Dtype::E4m3 | Dtype::I32, &[.., own, 1]) if own == rows => 0,
             (Dtype::I32, &[.., own, groups]) if own == rows => cols.checked_div(groups)?,
+            (Dtype::E4m3, shape) if shape.ends_with(&small_blocks) && small_blocks != [1, 1] => {
+                return Some(Evidence::SmallBlocks { scales: scales.dtype });
+            }
             _ => return None,
         };
         Some(Evidence::RowScales { weights, scales: scales.dtype, group })
     };
     let by_type = Evidence::Dtypes { weights, scales: scales.map(|scales| scales.dtype) };
-    scales.and_then(of_rows).unwrap_or(by_type)
+    scales.and_then(by_shape).unwrap_or(by_type)
 }

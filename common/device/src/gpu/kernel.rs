@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use coli_kernels::format::{Codes, Format, Integer, Layout, Packing, Values};
+use coli_kernels::format::{Codes, Format, Integer, Layout, MXFP8_GROUP, Packing, Values};
 use coli_kernels::{Form, Precision};
 use serde::{Deserialize, Serialize};
 
@@ -12,6 +12,8 @@ macro_rules! wgsl {
     ($($file:literal),*) => { concat!($(include_str!(concat!("shaders/", $file, ".wgsl"))),*) };
 }
 
+/// The columns that float activations are summed over at a time, but in MXFP8.
+const RUN: usize = 128;
 /// The group size that stands for a whole row.
 const WHOLE_ROW: usize = 1 << 24;
 
@@ -123,10 +125,12 @@ fn weights(Matmul { format, block }: Matmul, variant: Variant) -> String {
         }
         Format::Bf16 => floats("vec2<u32>", 2, "vec4(widen_bf16(quad.x), widen_bf16(quad.y))"),
         Format::Fp8 => wgsl!("fp8").into(),
+        Format::Mxfp8 => wgsl!("mxfp8").into(),
         Format::Integer(own) => quantised(integer(own)),
         Format::Planar(own) => quantised(planar(own.layout())),
     };
-    decoder + wgsl!("product")
+    let run = if format == Format::Mxfp8 { MXFP8_GROUP } else { RUN };
+    decoder + &constants(&[("RUN", run)]) + wgsl!("product")
 }
 
 fn integer(Integer { codes, group, scale }: Integer) -> String {

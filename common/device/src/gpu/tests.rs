@@ -20,6 +20,7 @@ fn formats() -> Vec<Format> {
         Format::F16,
         Format::Bf16,
         Format::Fp8,
+        Format::Mxfp8,
         Format::INT4,
         Format::INT8,
         integer(Codes::Int4, 0, Scale::F32),
@@ -43,7 +44,7 @@ fn other_checks() -> Vec<Check> {
 
 /// One kernel of each source file.
 fn some_kernels() -> Vec<Kernel> {
-    let formats = [Format::INT4, Format::Planar(Planar::Iq3S), Format::Fp8, Format::Bf16];
+    let formats = [Format::INT4, Format::Planar(Planar::Iq3S), Format::Fp8, Format::Mxfp8, Format::Bf16];
     let checks = [Check::Recurrences, Check::Attention(Format::F16), Check::Indexer(Format::F16)];
     let all = checks
         .into_iter()

@@ -9,6 +9,7 @@ mod form;
 mod fp8;
 mod grids;
 mod integer;
+mod mxfp8;
 mod planar;
 mod quantise;
 mod rotation;
@@ -27,6 +28,8 @@ pub use form::{Form, Precision};
 pub(crate) use fp8::{FP8_GROUP, FP8_GROUP_BYTES, FP8_SCALE_BYTES};
 pub use integer::{Codes, Integer, Scale};
 pub(crate) use integer::{UNIT, UNIT_ORDER};
+pub use mxfp8::{MXFP8_GROUP, widen_e8m0};
+pub(crate) use mxfp8::MXFP8_GROUP_BYTES;
 pub use planar::{Grid, Layout, Packing, Planar, Values};
 pub(crate) use planar::{HALF_LINE_BYTES, LINE_BYTES, PLANAR_BLOCK};
 pub(crate) use rotation::rotate;
@@ -47,6 +50,7 @@ pub enum Format {
     F16,
     Bf16,
     Fp8,
+    Mxfp8,
     Integer(Integer),
     Planar(Planar),
 }
@@ -81,7 +85,7 @@ impl Format {
             Self::F32 => Some(Element::F32),
             Self::F16 => Some(Element::F16),
             Self::Bf16 => Some(Element::Bf16),
-            Self::Fp8 => Some(Element::Fp8),
+            Self::Fp8 | Self::Mxfp8 => Some(Element::Fp8),
             Self::Integer(_) | Self::Planar(_) => None,
         }
     }
@@ -91,6 +95,7 @@ impl Format {
             Self::Integer(integer) => integer.panel_bytes(cols),
             Self::Planar(planar) => planar.layout().panel_bytes(cols),
             Self::Fp8 => fp8::panel_bytes(cols),
+            Self::Mxfp8 => mxfp8::panel_bytes(cols),
             float => cols * PANEL * float.bits() / 8,
         }
     }
@@ -104,7 +109,7 @@ impl Format {
         let precision = match self {
             Self::Integer(integer) if !exact => Precision::Int8 { block: integer.block() as u8 },
             Self::Planar(_) if !exact => Precision::Int8 { block: PLANAR_BLOCK as u8 },
-            Self::Fp8 if !exact => Precision::Bf16,
+            Self::Fp8 | Self::Mxfp8 if !exact => Precision::Bf16,
             _ => Precision::F32,
         };
         let rotated = matches!(self, Self::Integer(Integer { codes: Codes::Lattice, .. }));
@@ -118,6 +123,7 @@ impl Format {
             Self::F16 => Element::F16.decode(panel, columns.as_flattened_mut()),
             Self::Bf16 => Element::Bf16.decode(panel, columns.as_flattened_mut()),
             Self::Fp8 => fp8::decode_panel(panel, columns),
+            Self::Mxfp8 => mxfp8::decode_panel(panel, columns),
             Self::Integer(integer) => integer.decode_panel(panel, columns),
             Self::Planar(planar) => planar.decode_panel(panel, columns),
         }
@@ -148,6 +154,7 @@ impl fmt::Display for Format {
             Self::F16 => out.write_str("f16"),
             Self::Bf16 => out.write_str("bf16"),
             Self::Fp8 => out.write_str("fp8"),
+            Self::Mxfp8 => out.write_str("mxfp8"),
             Self::Integer(integer) => integer.fmt(out),
             Self::Planar(planar) => planar.fmt(out),
         }

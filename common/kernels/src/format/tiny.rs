@@ -1,11 +1,11 @@
 //! Flushing tiny weights and scales to zero as they are loaded; see [`crate::vector::flush`].
 
-use super::{FP8_GROUP_BYTES, FP8_SCALE_BYTES, Format, Integer, PANEL, Scale};
+use super::{FP8_GROUP_BYTES, FP8_SCALE_BYTES, Format, Integer, MXFP8_GROUP_BYTES, PANEL, Scale};
 use crate::cpu::vectorised;
 use crate::vector::TINY_BITS;
 
-/// The byte of the least E8M0 scale that is kept, which means 2^-40.
-const LEAST_E8M0: u8 = 128 - 40;
+/// The exponent of the least scale that is kept.
+const LEAST_POWER: i8 = -40;
 
 impl Format {
     /// Zeroes every weight or scale in `panels` that is below 2^-40. F16 has none.
@@ -16,6 +16,8 @@ impl Format {
             Self::Bf16 => flush_bf16(panels),
             Self::Fp8 => (each_panel.flat_map(|panel| panel.chunks_mut(FP8_GROUP_BYTES)))
                 .for_each(|group| flush_f32(&mut group[..FP8_SCALE_BYTES])),
+            Self::Mxfp8 => (each_panel.flat_map(|panel| panel.chunks_mut(MXFP8_GROUP_BYTES)))
+                .for_each(|group| flush_e8m0(&mut group[..PANEL], 127)),
             Self::Integer(integer) if integer.scale != Scale::F16 => {
                 each_panel.for_each(|panel| flush_scales(integer, cols, panel));
             }
@@ -30,13 +32,16 @@ fn flush_scales(integer: Integer, cols: usize, panel: &mut [u8]) {
     for group in groups.chunks_mut(integer.group_bytes(cols)) {
         match integer.scale {
             Scale::F32 => flush_f32(&mut group[..4 * PANEL]),
-            Scale::E8m0 => {
-                let scales = group[..PANEL].iter_mut();
-                scales.for_each(|scale| *scale = if *scale < LEAST_E8M0 { 0 } else { *scale });
-            }
+            Scale::E8m0 => flush_e8m0(&mut group[..PANEL], 128),
             _ => return,
         }
     }
+}
+
+/// `one` is the byte that counts as 1.
+fn flush_e8m0(scales: &mut [u8], one: u8) {
+    let least = one.saturating_add_signed(LEAST_POWER);
+    scales.iter_mut().for_each(|scale| *scale = if *scale < least { 0 } else { *scale });
 }
 
 fn flush_f32(bytes: &mut [u8]) {
@@ -73,7 +78,8 @@ mod tests {
     fn only_tiny_weights_change_and_they_become_zero() {
         let integer = |codes, scale| Format::Integer(Integer { codes, group: 32, scale });
         let scaled = [integer(Codes::Int4, Scale::F32), integer(Codes::Fp4, Scale::E8m0)];
-        for format in [Format::F32, Format::Bf16, Format::Fp8].into_iter().chain(scaled) {
+        let floats = [Format::F32, Format::Bf16, Format::Fp8, Format::Mxfp8];
+        for format in floats.into_iter().chain(scaled) {
             let mut panel = vec![0; format.panel_bytes(300)];
             rand_chacha::ChaCha8Rng::seed_from_u64(1).fill_bytes(&mut panel);
             let (mut before, mut after) = ([[0.0; PANEL]; 300], [[0.0; PANEL]; 300]);

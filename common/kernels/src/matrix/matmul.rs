@@ -56,7 +56,7 @@ impl Matrix<'_> {
                 prefetch: tiling.prefetch_bytes,
             };
             sums.values_mut().fill(0.0);
-            kernel.add_panels(&lanes, inputs, &mut sums.tile());
+            kernel.add_panels(self.format, &lanes, inputs, &mut sums.tile());
             store_all(sums.values(), panels * PANEL, first_row, out);
         };
         let Some(element) = self.format.element() else {

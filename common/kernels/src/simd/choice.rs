@@ -124,8 +124,8 @@ impl Sample {
                 let input = self.activations(format, tokens, 64);
                 results.extend(self.quantised(kernel, format, PANEL, &input));
             }
-            for element in [Element::F32, Element::F16, Element::Bf16, Element::Fp8] {
-                results.extend(self.floats(kernel, element, tokens + 2, 5, 9));
+            for format in [Format::F32, Format::F16, Format::Bf16, Format::Fp8] {
+                results.extend(self.floats(kernel, format, tokens + 2, 5, 9));
             }
         }
         results.into_iter().map(f32::to_bits).collect()
@@ -138,7 +138,7 @@ impl Sample {
         for input in &inputs {
             std::hint::black_box(self.quantised(kernel, Format::INT4, 6 * PANEL, input));
         }
-        std::hint::black_box(self.floats(kernel, Element::F16, 8, 4, 256));
+        std::hint::black_box(self.floats(kernel, Format::F16, 8, 4, 256));
         start.elapsed()
     }
 
@@ -167,11 +167,12 @@ impl Sample {
     fn floats(
         &self,
         kernel: Kernel,
-        element: Element,
+        format: Format,
         tokens: usize,
         groups: usize,
         depth: usize,
     ) -> Vec<f32> {
+        let element = format.element().unwrap_or(Element::F32);
         let (bytes, depth_stride) = (self.bytes(), PANEL * element.bytes());
         let group_stride = depth * depth_stride;
         let lanes =
@@ -181,7 +182,7 @@ impl Sample {
         let mut out = vec![0.0; tokens * groups * PANEL];
         let tile = &mut Tile::new(&mut out, groups * PANEL);
         kernel.accumulate(&lanes, &inputs, 0, tile);
-        kernel.add_panels(&lanes, &inputs, tile);
+        kernel.add_panels(format, &lanes, &inputs, tile);
         out
     }
 }

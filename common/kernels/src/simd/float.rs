@@ -93,9 +93,13 @@ unsafe fn tile<I: Isa, const E: usize, const T: usize, const G: usize>(
                             }
                         }
                     }
-                    if order == Order::Runs {
+                    if order != Order::Chain {
                         for g in 0..G {
                             let scales = match element {
+                                Element::Fp8 if order == Order::ShortRuns => {
+                                    let bytes = I::bytes(groups[g].add(run.at - PANEL + within(g)));
+                                    I::shift_left(I::and(bytes, I::splat(255)), 23)
+                                }
                                 Element::Fp8 => {
                                     I::load(groups[g].add(run.at - FP8_SCALE_BYTES + 4 * within(g)))
                                 }

@@ -32,7 +32,7 @@ pub use operands::Lanes;
 use operands::{FloatProduct, Order, Panels};
 pub use tile::{Tile, TilePart};
 
-use crate::format::{FP8_GROUP, Format, PANEL, PLANAR_BLOCK};
+use crate::format::{Format, PANEL, PLANAR_BLOCK};
 
 /// The kernels for one instruction set. An implementation keeps its type private, and hands out a
 /// value only on a CPU that can run it.
@@ -123,10 +123,10 @@ impl Kernel {
         self.float_matmul(FloatProduct { lanes, inputs, start, order: Order::Chain }, out);
     }
 
-    /// Adds the matmul of f32 `inputs` and float panels to `out`, in runs of 128 columns.
-    pub(crate) fn add_panels(self, panels: &Lanes, inputs: &[&[f32]], out: &mut Tile<f32>) {
+    /// Adds the matmul of f32 `inputs` and panels of a float `format` to `out`, in runs of columns.
+    pub(crate) fn add_panels(self, format: Format, panels: &Lanes, inputs: &[&[f32]], out: &mut Tile<f32>) {
         self.float_matmul(
-            FloatProduct { lanes: panels, inputs, start: 0, order: Order::Runs },
+            FloatProduct { lanes: panels, inputs, start: 0, order: Order::of_panels(format) },
             out,
         );
     }
@@ -136,7 +136,7 @@ impl Kernel {
         if lanes.depth == 0 || lanes.groups == 0 {
             return;
         }
-        let scales = lanes.depth.div_ceil(FP8_GROUP).saturating_mul(lanes.scale_bytes(order));
+        let scales = lanes.depth.div_ceil(order.run_depth()).saturating_mul(lanes.scale_bytes(order));
         let last = lanes.depth_stride.saturating_mul(lanes.depth - 1).saturating_add(scales);
         let last = last.saturating_add(lanes.group_stride.saturating_mul(lanes.groups - 1));
         assert!(last.saturating_add(PANEL * lanes.element.bytes()) <= lanes.bytes.len());

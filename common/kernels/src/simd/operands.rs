@@ -1,6 +1,6 @@
 //! The weights' side of each matmul kernel.
 
-use crate::format::{BLOCK_HEADER, Element, FP8_GROUP, FP8_SCALE_BYTES, Format};
+use crate::format::{BLOCK_HEADER, Element, FP8_GROUP, FP8_SCALE_BYTES, Format, MXFP8_GROUP, PANEL};
 
 /// A strided float matrix of `depth` steps of `groups` × 16 numbers, such as panels of weights or
 /// a page of the KV cache.
@@ -26,6 +26,20 @@ pub(super) enum Order {
     /// A chain from zero for each [`Run`], which then joins the output. FP8 has sixteen scales
     /// before each run, and its chains join by a fused multiply-add with those.
     Runs,
+    /// The same for MXFP8, whose runs are shorter and whose scales are E8M0.
+    ShortRuns,
+}
+
+impl Order {
+    pub fn of_panels(format: Format) -> Self {
+        if format == Format::Mxfp8 { Self::ShortRuns } else { Self::Runs }
+    }
+
+    /// The steps in a run, if there are runs.
+    #[inline(always)]
+    pub fn run_depth(self) -> usize {
+        if self == Self::ShortRuns { MXFP8_GROUP } else { FP8_GROUP }
+    }
 }
 
 /// The steps of one chain. One chain for a matmul's whole row would give a GPU too few threads.
@@ -40,7 +54,11 @@ impl Lanes<'_> {
     /// The bytes that lie before each run's steps.
     #[inline(always)]
     pub(super) fn scale_bytes(&self, order: Order) -> usize {
-        if order == Order::Runs && self.element == Element::Fp8 { FP8_SCALE_BYTES } else { 0 }
+        match (self.element, order) {
+            (Element::Fp8, Order::Runs) => FP8_SCALE_BYTES,
+            (Element::Fp8, Order::ShortRuns) => PANEL,
+            _ => 0,
+        }
     }
 
     #[inline(always)]
@@ -48,7 +66,7 @@ impl Lanes<'_> {
         let (Self { depth, depth_stride, .. }, scale_bytes) = (*self, self.scale_bytes(order));
         let (count, longest) = match order {
             Order::Chain => (1, depth),
-            Order::Runs => (depth.div_ceil(FP8_GROUP), FP8_GROUP),
+            Order::Runs | Order::ShortRuns => (depth.div_ceil(order.run_depth()), order.run_depth()),
         };
         (0..count).map(move |index| {
             let first = index * longest;

@@ -2,7 +2,7 @@
 
 use super::{FloatProduct, KernelSet, Order, Panels, Tile, Tiling};
 use crate::format::{
-    BLOCK_HEADER, Column, Element, Format, Integer, Layout, PANEL, PLANAR_BLOCK, UNIT, UNIT_ORDER,
+    BLOCK_HEADER, Column, Element, Format, Integer, Layout, PANEL, PLANAR_BLOCK, UNIT, UNIT_ORDER, widen_e8m0,
 };
 use crate::vector::add_products;
 
@@ -39,7 +39,7 @@ impl KernelSet for Scalar {
             for (token, chain) in chains.iter_mut().enumerate() {
                 match order {
                     Order::Chain => chain.copy_from_slice(&out.row(token)[cols.clone()]),
-                    Order::Runs => chain.fill(0.0),
+                    Order::Runs | Order::ShortRuns => chain.fill(0.0),
                 }
             }
             for step in 0..run.depth {
@@ -50,14 +50,19 @@ impl KernelSet for Scalar {
                     }
                 }
             }
-            if lanes.scale_bytes(order) > 0 {
-                Element::F32.decode(&bytes[run.at - lanes.scale_bytes(order)..], &mut scales);
+            let stored = &bytes[run.at - lanes.scale_bytes(order)..];
+            match (lanes.element, order) {
+                (Element::Fp8, Order::Runs) => Element::F32.decode(stored, &mut scales),
+                (Element::Fp8, Order::ShortRuns) => {
+                    scales = std::array::from_fn(|row| widen_e8m0(stored[row]));
+                }
+                _ => {}
             }
             for (token, chain) in chains.iter().enumerate() {
                 let sums = &mut out.row(token)[cols.clone()];
                 match order {
                     Order::Chain => sums.copy_from_slice(chain),
-                    Order::Runs => add_products(sums, chain, &scales),
+                    Order::Runs | Order::ShortRuns => add_products(sums, chain, &scales),
                 }
             }
         }

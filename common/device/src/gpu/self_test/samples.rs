@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use coli_host::Buffer;
-use coli_kernels::format::{Column, Format, PANEL, Scale};
+use coli_kernels::format::{Column, Format, MXFP8_GROUP, PANEL, Scale};
 use coli_kernels::{Rows, vector};
 use rand::{Rng, RngCore, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -62,6 +62,9 @@ impl Samples {
                 Format::Fp8 => panel
                     .chunks_mut((4 + FP8_GROUP) * PANEL)
                     .for_each(|group| tame(&mut group[..4 * PANEL], Scale::F32)),
+                Format::Mxfp8 => panel
+                    .chunks_mut((1 + MXFP8_GROUP) * PANEL)
+                    .for_each(|group| tame(&mut group[..PANEL], Scale::E8m0)),
                 Format::Integer(integer) => {
                     let (header, groups) = panel.split_at_mut(integer.scale.header_bytes());
                     tame(header, Scale::F32);

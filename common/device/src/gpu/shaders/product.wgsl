@@ -3,8 +3,6 @@
 // A float format supplies `column` and `run_scale`. A quantised one supplies `unit_codes` and
 // `span_scales`, from which `quantised.wgsl` makes those two as well.
 
-const RUN = 128u;
-
 // Where a format's lookup table lies in the scratch buffer.
 var<private> table: u32;
 

@@ -58,6 +58,8 @@ pub enum Evidence<'a> {
     /// compressed-tensors gives each row its own scales, one for every `group` columns. 0 is the
     /// whole row.
     RowScales { weights: Dtype, scales: Dtype, group: usize },
+    /// FP8 whose scales have the shape for blocks of 32 × 32.
+    SmallBlocks { scales: Dtype },
     /// colibri stores every encoding as flat bytes and f32 scales, so only the sizes differ.
     Sizes(FlatSizes<'a>),
 }
@@ -97,6 +99,9 @@ impl Evidence<'_> {
             Self::Dtypes { weights, scales: Some(scales) }
             | Self::RowScales { weights, scales, .. } => {
                 format!("it is {weights} with {scales} scales, which is not supported")
+            }
+            Self::SmallBlocks { scales } => {
+                format!("it is FP8 in blocks of 32 x 32, whose scales must be F8_E8M0 and not {scales}")
             }
             Self::Sizes(FlatSizes { stamp: Some(stamp @ "int4-rans256-g0"), .. }) => format!(
                 "it is in colibri's entropy-coded archive form {stamp}; unpack it with colibri first"

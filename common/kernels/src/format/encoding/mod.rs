@@ -13,6 +13,7 @@ mod fp8;
 mod ggml;
 mod interleave;
 mod mxfp4;
+mod mxfp8;
 mod nvfp4;
 mod packed;
 #[cfg(test)]
@@ -40,6 +41,7 @@ const RECOGNISERS: &[fn(&Evidence) -> Option<Encoding>] = &[
     compressed::recognise,
     fp8::recognise,
     mxfp4::recognise,
+    mxfp8::recognise,
     nvfp4::recognise,
 ];
 
@@ -54,6 +56,8 @@ pub enum Encoding {
     Fp8(BlockScale),
     /// E4M3 with a scale for each row.
     Fp8Rows(BlockScale),
+    /// E4M3 with a power-of-two scale for each 32 × 32 weights.
+    Mxfp8,
     /// compressed-tensors' 4-bit integers, with a bf16 scale for each group of columns.
     CompressedInt4 {
         group: u16,
@@ -167,6 +171,7 @@ impl Encoding {
             Self::Fp8Rows(scale) => call(&fp8::Fp8 { scale, by_row: true }),
             Self::CompressedInt4 { group } => call(&compressed::CompressedInt4 { group }),
             Self::Mxfp4 => call(&mxfp4::Mxfp4),
+            Self::Mxfp8 => call(&mxfp8::Mxfp8),
             Self::Nvfp4 => call(&nvfp4::Nvfp4),
             Self::Colibri { bits, group } => call(&colibri::Colibri { bits, group }),
             Self::E8 => call(&e8::E8),

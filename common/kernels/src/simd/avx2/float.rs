@@ -129,12 +129,17 @@ unsafe fn tile<const E: u8, const T: usize, const G: usize>(
                             let scales = first.add(g * group_stride + run.at - FP8_SCALE_BYTES);
                             _mm256_loadu_ps(scales.cast::<f32>().add(8 * half))
                         }
+                        (FP8, Order::ShortRuns) => {
+                            let scales = first.add(g * group_stride + run.at - PANEL + 8 * half);
+                            let exponents = _mm256_cvtepu8_epi32(_mm_loadl_epi64(scales.cast()));
+                            _mm256_castsi256_ps(_mm256_slli_epi32::<23>(exponents))
+                        }
                         _ => _mm256_set1_ps(1.0),
                     };
                     for t in 0..T {
                         let (out, mut sum) =
                             ((&raw mut (*outputs[t])[g][half]).cast(), sums[t][g][half]);
-                        if order == Order::Runs {
+                        if order != Order::Chain {
                             sum = _mm256_fmadd_ps(sum, scales, _mm256_loadu_ps(out));
                         }
                         _mm256_storeu_ps(out, sum);
