@@ -154,6 +154,7 @@ macro_rules! families {
 families! {
     deepseek_v3: "deepseek-v3",
     deepseek_v4: "deepseek-v4-flash",
+    deepseek_v41: "deepseek-v4.1-flash",
     glm_4_5: "glm-4.5",
     glm_5_2: "glm-5.2",
     glm_5_2_fp8: "glm-5.2-fp8",

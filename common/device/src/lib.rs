@@ -26,8 +26,9 @@ pub use gate::{Gate, softplus};
 pub use kv_cache::{KvLayout, KvShape};
 pub use offload::{DenseCounts, MatmulGroup, NumberedWeight, Offload};
 use ops::{
-    Attention, Conv1d, DeltaInput, DeltaRule, HyperGains, KvView, LatentAttention, Norm, Pooling,
-    RelativeBias, ResidualAttention, Rope, Rotation, Selection, SparseAttention, TopK, Unary,
+    Attention, Candidates, Conv1d, DeltaInput, DeltaRule, HyperGains, KvView, LatentAttention,
+    Norm, Pooling, RelativeBias, ResidualAttention, Rope, Rotation, Selection, SparseAttention,
+    TopK, Unary,
 };
 pub use page::live_bytes;
 pub use sequence::{KvId, RecurrentId, Sequence, StateLayout};
@@ -127,6 +128,17 @@ pub trait Device: Send + Sync {
     fn top_k(
         &self,
         op: &TopK,
+        batch: &Batch,
+        queries: &Tensor,
+        head_weights: Option<&Tensor>,
+    ) -> Selection {
+        self.top_k_among(op, Candidates::All, batch, queries, head_weights)
+    }
+
+    fn top_k_among(
+        &self,
+        op: &TopK,
+        candidates: Candidates,
         batch: &Batch,
         queries: &Tensor,
         head_weights: Option<&Tensor>,

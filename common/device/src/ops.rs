@@ -201,6 +201,47 @@ impl TopK {
     }
 }
 
+/// A coarse choice among an indexer's keys: the `count` blocks of `size` with the best ones. The
+/// newest block is always among them, and the others hold at least the indexer's budget.
+#[derive(Clone, Copy)]
+pub struct Blocks {
+    pub size: usize,
+    pub count: usize,
+}
+
+impl Blocks {
+    pub(crate) fn leave_out_some(self, keys: usize) -> bool {
+        keys.div_ceil(self.size) > self.count
+    }
+}
+
+/// The keys that an indexer may choose.
+pub enum Candidates<'a> {
+    All,
+    /// All of them, and it also lists its best blocks for later indexers.
+    Nominate(Blocks, &'a mut Selection),
+    /// Those in the blocks that were nominated.
+    Within(Blocks, &'a Selection),
+}
+
+impl Candidates<'_> {
+    /// The size of the blocks that a row is kept to, and their numbers, if the host has them.
+    pub(crate) fn of_row(&self, row: usize) -> Option<(usize, &[u32])> {
+        let Self::Within(blocks, nominees) = self else { return None };
+        Some((blocks.size, nominees.rows.get(row)?.as_deref()?))
+    }
+
+    pub(crate) fn to_nominate(&self) -> Option<Blocks> {
+        if let Self::Nominate(blocks, _) = self { Some(*blocks) } else { None }
+    }
+
+    pub(crate) fn nominate(self, nominees: Selection) {
+        if let Self::Nominate(_, out) = self {
+            *out = nominees;
+        }
+    }
+}
+
 /// For each row, the groups of tokens that it attends to. The default is every token.
 #[derive(Default)]
 pub struct Selection {

@@ -79,6 +79,11 @@ impl StateLayout {
         KvId(self.kv_caches.len() - 1)
     }
 
+    /// Counts `cache` to the layer of `other`, so that both share a bank on a card.
+    pub fn keep_beside(&mut self, cache: KvId, other: KvId) {
+        self.kv_layers[cache.0] = self.kv_layer(other);
+    }
+
     pub fn add_recurrent(&mut self, values: usize) -> RecurrentId {
         self.recurrent_layers.push(self.layer);
         self.recurrent.push(values);

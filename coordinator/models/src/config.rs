@@ -39,6 +39,8 @@ fn check_sizes(config: &Value) -> Result<()> {
         let is_size =
             ["_size", "_dim", "_rank", "_window"].iter().any(|suffix| key.ends_with(suffix));
         let limit = if is_count { MAX_COUNT } else { MAX_SIZE };
+        // This one counts the rows of a table on disk, and has a limit of its own.
+        let is_size = is_size && key != "engram_vocab_size";
         let absurd = (is_count || is_size) && value.as_u64().is_some_and(|size| size > limit);
         ensure!(!absurd, "config.json sets {key} to {value}, above the limit of {limit}; {REMEDY}");
         check_sizes(value)?;

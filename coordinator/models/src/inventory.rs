@@ -1,8 +1,8 @@
 //! The dense tensors that a family has declared: where each is stored, and what it takes in RAM.
 
 use std::ops::Range;
-use std::sync::Arc;
 
+use anyhow::Result;
 use coli_checkpoint::{Slice, Stored};
 use coli_kernels::format::{Encoding, Format};
 
@@ -40,9 +40,9 @@ pub struct TensorPlan {
     pub(crate) range: Range<usize>,
 }
 
-/// Values that are loaded as a tensor's are, but that come from the config.
+/// Values that are loaded as a tensor's are, but that come from the config or the tokenizer.
 pub(crate) struct ConstantPlan {
-    pub bytes: Arc<[u8]>,
+    pub bytes: Box<dyn Fn() -> Result<Vec<u8>> + Send + Sync>,
     /// Their offset among the loaded weights.
     pub start: usize,
 }
@@ -75,10 +75,9 @@ impl MatrixPlan {
     /// Its format in RAM when the file holds it as `stored`.
     pub fn resident_format(&self, stored: Format, exact: bool) -> Format {
         match stored {
-            Format::Fp8 | Format::Integer(_) | Format::Planar(_) if self.transposed && exact => {
-                Format::F32
-            }
-            Format::Fp8 | Format::Integer(_) | Format::Planar(_) if self.transposed => Format::F16,
+            Format::F32 | Format::F16 | Format::Bf16 => stored,
+            _ if self.transposed && exact => Format::F32,
+            _ if self.transposed => Format::F16,
             _ => stored,
         }
     }

@@ -3,6 +3,7 @@
 
 use std::cell::{RefCell, RefMut};
 use std::fmt::Display;
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
@@ -208,8 +209,36 @@ impl<'a> Scope<'a> {
         Integers(self.tensor(name, shape, TensorKind::Integers).region)
     }
 
+    /// `count` integers that no tensor holds. They are worked out from the model's folder as it is
+    /// loaded.
+    pub fn derived(
+        &self,
+        count: usize,
+        derive: impl Fn(&Path) -> Result<Vec<i64>> + Send + Sync + 'static,
+    ) -> Integers {
+        let region = self.reserve(count * TensorKind::Integers.resident_bytes());
+        if let Some(folder) = self.sources.map(|sources| sources.experts.folder().to_owned()) {
+            let bytes = Box::new(move || Ok(bytemuck::cast_slice(&derive(&folder)?).to_vec()));
+            self.claims().constants.push(ConstantPlan { bytes, start: region.range().start });
+        }
+        Integers(region)
+    }
+
     pub fn on_disk(&self, name: &str, shape: &[usize]) -> OnDisk {
-        OnDisk(self.tensor(name, shape, TensorKind::OnDisk).found)
+        self.table(name, shape, |tensor| is_float(tensor) || tensor.dtype == Dtype::E4m3)
+    }
+
+    /// The E8M0 scales of a table that is [`Self::on_disk`].
+    pub fn scales_on_disk(&self, name: &str, shape: &[usize]) -> OnDisk {
+        self.table(name, shape, |tensor| tensor.dtype == Dtype::E8m0)
+    }
+
+    fn table(&self, name: &str, shape: &[usize], is_readable: fn(&Tensor) -> bool) -> OnDisk {
+        let found = self.tensor(name, shape, TensorKind::OnDisk).found;
+        if let Some((_, tensor)) = &found {
+            self.note(ensure_readable(is_readable(tensor), &self.name(name), tensor));
+        }
+        OnDisk(found)
     }
 
     fn tensor(&self, name: &str, shape: &[usize], kind: TensorKind) -> Reserved {
@@ -221,6 +250,7 @@ impl<'a> Scope<'a> {
             if bytes.len() != region.range().len() {
                 self.note::<()>(Err(anyhow!("the key for {name} must have {values} values")));
             }
+            let bytes = Box::new(move || Ok(bytes.to_vec()));
             self.claims().constants.push(ConstantPlan { bytes, start: region.range().start });
             return Reserved { region, found: None };
         }
@@ -300,6 +330,11 @@ impl<'a> Scope<'a> {
         self.claims().state.in_layer(self.layer).add_kv_cache(KvShape { element, ..shape })
     }
 
+    /// Puts `cache` where `other` lies on a card, so that one operation can read both.
+    pub fn keep_beside(&self, cache: KvId, other: KvId) {
+        self.claims().state.keep_beside(cache, other);
+    }
+
     /// State of this many f32 values, which each step overwrites.
     pub fn recurrent_state(&self, values: usize) -> RecurrentId {
         self.claims().state.in_layer(self.layer).add_recurrent(values)
@@ -338,12 +373,19 @@ fn find_tensor<'a>(
     if !tensor.fits(shape) {
         checkpoint.shaped(name, shape)?;
     }
-    let is_float = tensor.element().is_some() || tensor.blocks.is_some();
     let readable = match kind {
-        TensorKind::Floats => is_float,
+        TensorKind::Floats => is_float(tensor),
         TensorKind::Integers => matches!(tensor.dtype, Dtype::I64 | Dtype::I32),
-        TensorKind::OnDisk => is_float || tensor.dtype == Dtype::E4m3,
+        TensorKind::OnDisk => true,
     };
+    ensure_readable(readable, name, tensor).map(|()| tensor)
+}
+
+fn is_float(tensor: &Tensor) -> bool {
+    tensor.element().is_some() || tensor.blocks.is_some()
+}
+
+fn ensure_readable(readable: bool, name: &str, tensor: &Tensor) -> Result<()> {
     ensure!(readable, "tensor {name} cannot be {}", tensor.type_name().to_uppercase());
-    Ok(tensor)
+    Ok(())
 }

@@ -170,6 +170,7 @@ impl ForwardPass {
     pub fn hand_to_cpu(&mut self, device: &dyn Device) -> Result<()> {
         let Self { stream: Stream { hidden, finished }, carried, branch, shared_experts, .. } =
             self;
+        device.hand_to_cpu(Vec::new(), &mut carried.candidates)?;
         let (angles, selection) = carried.parts();
         let own = [hidden, &mut branch.input, &mut branch.gains]
             .into_iter()

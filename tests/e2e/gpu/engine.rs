@@ -151,6 +151,7 @@ macro_rules! families {
 families! {
     deepseek_v3: "deepseek-v3" 32,
     deepseek_v4: "deepseek-v4-flash" 32,
+    deepseek_v41: "deepseek-v4.1-flash" 32,
     glm_4_5: "glm-4.5" 20,
     glm_5_2_fp8: "glm-5.2-fp8" 32,
     glm_5_2_g64: "glm-5.2-colibri-g64" 32,

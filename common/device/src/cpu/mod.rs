@@ -28,8 +28,9 @@ use coli_kernels::{Activation, Activations, Form, Rows, ThreadPool, vector};
 
 use crate::kv_cache::HeadWrite;
 use crate::ops::{
-    Attention, Conv1d, DeltaInput, DeltaRule, HyperGains, KvView, LatentAttention, Norm, Pooling,
-    RelativeBias, ResidualAttention, Rope, Rotation, Selection, SparseAttention, TopK, Unary,
+    Attention, Candidates, Conv1d, DeltaInput, DeltaRule, HyperGains, KvView, LatentAttention,
+    Norm, Pooling, RelativeBias, ResidualAttention, Rope, Rotation, Selection, SparseAttention,
+    TopK, Unary,
 };
 use crate::{Arena, Batch, Device, ExpertInput, Gate, KvId, Readout, Tensor, Vector, Weight};
 pub use workspace::Workspace;
@@ -236,14 +237,22 @@ impl Device for Cpu {
         Tensor::from(sparse_attention::latent(self, op, batch, &queries.rows, view))
     }
 
-    fn top_k(
+    fn top_k_among(
         &self,
         op: &TopK,
+        candidates: Candidates,
         batch: &Batch,
         queries: &Tensor,
         head_weights: Option<&Tensor>,
     ) -> Selection {
-        top_k::run(self, op, batch, &queries.rows, head_weights.map(|weights| &weights.rows))
+        top_k::run(
+            self,
+            op,
+            candidates,
+            batch,
+            &queries.rows,
+            head_weights.map(|weights| &weights.rows),
+        )
     }
 
     fn pool(

@@ -336,6 +336,43 @@ fn mla_over_an_indexers_choice() {
 }
 
 #[test]
+fn a_later_indexer_chooses_within_the_blocks_that_an_earlier_one_nominated() {
+    let (tokens, budget, blocks) = (700, 20, Blocks { size: 6, count: 9 });
+    let [first, later, index_k] = [(1, 32), (2, 32), (3, 8)].map(|(i, w)| random(i, tokens, w));
+    let weights = random(4, tokens, 4);
+    let mut state = StateLayout::default();
+    let keys = cache(&mut state, KvLayout::Keys, 1, 8);
+    let op = TopK { keys, group: 1, budget, drops_tail: false };
+    let all = [&first, &later, &index_k, &weights];
+    let run = |step: &mut Step| {
+        let (device, [first, later, index_k, weights]) = (step.device, all.map(|x| step.own(x)));
+        device.kv_append(keys, &mut step.batch, &index_k);
+        let rank = |among: Candidates, queries: &Tensor| {
+            device.top_k_among(&op, among, &step.batch, queries, Some(&weights))
+        };
+        let mut nominees = Selection::default();
+        rank(Candidates::Nominate(blocks, &mut nominees), &first);
+        let lists = rank(Candidates::Within(blocks, &nominees), &later).rows;
+        let chosen = lists.into_iter().flat_map(|list| list.unwrap_or_else(|| vec![0; budget]));
+        Rows::from_values(budget, chosen.map(|key| key as f32).collect()).into()
+    };
+    let [first, later, index_k, weights] = all.map(wide);
+    check(state, tokens, [20, 53, 54, 55, 300, 514, 699], run, |row| {
+        let ranked = |count| best_keys(&first[row], &weights[row], &index_k[..=row], count);
+        let mut kept = std::collections::BTreeSet::from([row / blocks.size]);
+        for count in 1..=row + 1 {
+            if kept.len() < blocks.count {
+                kept.extend(ranked(count).iter().map(|key| key / blocks.size));
+            }
+        }
+        let allowed = Vec::from_iter((0..=row).filter(|key| kept.contains(&(key / blocks.size))));
+        let own = Vec::from_iter(allowed.iter().map(|&key| index_k[key].clone()));
+        let chosen = best_keys(&later[row], &weights[row], &own, budget);
+        chosen.into_iter().map(|at| allowed[at] as f64).collect()
+    });
+}
+
+#[test]
 fn sparse_attention_over_groups_and_a_window_with_sinks() {
     let (tokens, heads, window) = (420, 36, 70);
     let (q, recent, pooled) =

@@ -1,5 +1,7 @@
 //! An indexer's scores, and the choice of the best keys.
 
+use std::ops::Range;
+
 use coli_kernels::format::PANEL;
 use coli_kernels::{AlignedScratch, Rows, Scratch, vector};
 
@@ -7,7 +9,7 @@ use super::Cpu;
 use super::runs::Few;
 use crate::batch::Batch;
 use crate::kv_cache::KvCache;
-use crate::ops::{Selection, TopK};
+use crate::ops::{Blocks, Candidates, Selection, TopK};
 
 /// The scores of this many keys, for all heads, stay in the L2 cache.
 const MOST_KEYS_PER_TASK: usize = 512;
@@ -17,6 +19,7 @@ pub(super) const ROWS_PER_THREAD: usize = 4;
 pub(super) fn run(
     cpu: &Cpu,
     op: &TopK,
+    candidates: Candidates,
     batch: &Batch,
     queries: &Rows,
     head_weights: Option<&Rows>,
@@ -25,7 +28,9 @@ pub(super) fn run(
     let (sequences, threads) = (batch.sequences(), cpu.threads.threads());
     let room = |row| (visible(row) > op.budget).then(|| Vec::with_capacity(op.budget + 1));
     let mut rows: Vec<_> = (0..batch.tokens.len()).map(room).collect();
-    let crowded = rows.iter_mut().enumerate().filter_map(|(row, list)| Some((row, list.as_mut()?)));
+    let mut nominees = vec![None; rows.len()];
+    let crowded = rows.iter_mut().zip(&mut nominees).enumerate();
+    let crowded = crowded.filter_map(|(row, (list, own))| Some((row, (list.as_mut()?, own))));
     for band in crowded.collect::<Vec<_>>().chunks_mut(ROWS_PER_THREAD * threads) {
         let counts: Vec<_> = band.iter().map(|&(row, _)| (row, visible(row))).collect();
         let longest = counts.iter().map(|&(_, count)| count).max().unwrap_or(0);
@@ -37,12 +42,21 @@ pub(super) fn run(
         });
         cpu.threads.for_each(tasks, |(row, first, scores)| {
             let weights = head_weights.map(|all| &all[row]);
-            score(sequences[row].kv(op.keys), first, &queries[row], weights, scores);
+            let score = |first, scores: &mut [f32]| {
+                score(sequences[row].kv(op.keys), first, &queries[row], weights, scores);
+            };
+            match candidates.of_row(row) {
+                Some((size, blocks)) => score_blocks(size, blocks, first, scores, score),
+                None => score(first, scores),
+            }
         });
-        cpu.threads.for_each(band.iter_mut().zip(scores.iter()), |((row, chosen), scores)| {
-            choose(&scores[..visible(*row)], op.budget, chosen);
+        cpu.threads.for_each(band.iter_mut().zip(scores.iter()), |((row, (chosen, own)), all)| {
+            let scores = &all[..visible(*row)];
+            choose(scores, op.budget, chosen);
+            **own = candidates.to_nominate().and_then(|blocks| nominate(scores, blocks));
         });
     }
+    candidates.nominate(Selection { rows: nominees, ..Selection::default() });
     Selection { rows, group: op.group, drops_tail: op.drops_tail, ..Selection::default() }
 }
 
@@ -62,6 +76,43 @@ fn score(
         vector::combine(scores, &dots[..count], |score, dot| score + weight * dot.max(0.0));
     }
     vector::flush_all(scores);
+}
+
+/// Scores the keys from `first` on that lie in `blocks` of `size`, and gives the others the least
+/// score. Only the panels that a block touches are computed.
+fn score_blocks(
+    size: usize,
+    blocks: &[u32],
+    first: usize,
+    scores: &mut [f32],
+    score: impl Fn(usize, &mut [f32]),
+) {
+    let end = first + scores.len();
+    let before = blocks.partition_point(|&block| (block as usize + 1) * size <= first);
+    let starts = blocks[before..].iter().map(|&block| block as usize * size);
+    let own = |start: usize| start.max(first) - first..(start + size).min(end) - first;
+    let kept: Few<Range<usize>> = starts.take_while(|&start| start < end).map(own).collect();
+    for near in kept.chunk_by(|a, b| b.start / PANEL <= a.end.div_ceil(PANEL)) {
+        let (from, to) = (near[0].start / PANEL * PANEL, near[near.len() - 1].end);
+        score(first + from, &mut scores[from..to]);
+    }
+    let mut done = 0;
+    for keys in kept {
+        scores[done..keys.start].fill(f32::MIN);
+        done = keys.end;
+    }
+    scores[done..].fill(f32::MIN);
+}
+
+/// The blocks with the best keys, unless all fit.
+fn nominate(scores: &[f32], blocks: Blocks) -> Option<Vec<u32>> {
+    blocks.leave_out_some(scores.len()).then_some(())?;
+    let peak = |block: &[f32]| block.iter().copied().max_by(f32::total_cmp);
+    let mut peaks: Vec<f32> = scores.chunks(blocks.size).filter_map(peak).collect();
+    *peaks.last_mut()? = f32::INFINITY;
+    let mut chosen = Vec::new();
+    choose(&peaks, blocks.count, &mut chosen);
+    Some(chosen)
 }
 
 /// Lists the `budget` best of a greater number of scores, as [`vector::top_indices`] does. Finding

@@ -9,7 +9,7 @@ use super::kernel::Kernel;
 use super::memory::{Block, CardRows};
 use super::schedule::{Access, Job};
 use crate::kv_cache::KvShape;
-use crate::ops::{SOFTMAX_RUN as RUN, TopK};
+use crate::ops::{Blocks, SOFTMAX_RUN as RUN, TopK};
 
 /// The queries that one workgroup takes.
 const QUERIES: usize = 8;
@@ -216,6 +216,8 @@ impl Recording<'_> {
             let (rows, position) =
                 (band.min(seen.rows.end - first), seen.first_position + first - seen.rows.start);
             let scores = self.try_rows(rows, stride)?;
+            let (lists, size) =
+                (op.within.map(|(_, lists)| lists), op.within.map(|(own, _)| own.size));
             let args = words![
                 op.queries.row(first),
                 op.queries.width / op.cache.width,
@@ -227,9 +229,12 @@ impl Recording<'_> {
                 budget,
                 scores.address,
                 stride,
-                address(op.head_weights, first)
+                address(op.head_weights, first),
+                address(lists, first),
+                lists.map_or(0, |lists| lists.width),
+                size.unwrap_or(1)
             ];
-            let tensors = [op.queries].into_iter().chain(op.head_weights);
+            let tensors = [op.queries].into_iter().chain(op.head_weights).chain(lists);
             let reads: Vec<&Block> = tensors.map(|rows| &*rows.block).chain([keys]).collect();
             let (kernel, jobs) = (
                 Kernel::IndexScores(Number::from(op.cache.element)),
@@ -242,14 +247,39 @@ impl Recording<'_> {
                 rows * row_work,
                 Access { reads: &reads, writes: &[&scores.block] },
             );
-            let args =
-                words![scores.address, stride, group, budget, out.row(first), 0, rows, position, 0];
-            self.instruct(
-                instruction(Opcode::SelectTop, rows, args),
-                Access { reads: &[&scores.block], writes: &[&out.block] },
-            );
+            let own = first..first + rows;
+            self.select_top(&scores, position, group, &out.band(own.clone()));
+            if let Some((Blocks { size, .. }, nominees)) = op.nominees {
+                let peaks = self.try_rows(rows, stride.div_ceil(size))?;
+                let args = words![
+                    scores.address,
+                    stride,
+                    group,
+                    position,
+                    size,
+                    peaks.address,
+                    peaks.width
+                ];
+                self.instruct(
+                    instruction(Opcode::BlockPeaks, rows, args),
+                    Access { reads: &[&scores.block], writes: &[&peaks.block] },
+                );
+                // The shift makes a block count from its first key on.
+                let position = position + group * (size - 1);
+                self.select_top(&peaks, position, group * size, &nominees.band(own));
+            }
         }
         Some(())
+    }
+
+    /// A row has a score for each whole `group` of tokens, and the first is at `position`.
+    fn select_top(&mut self, scores: &CardRows, position: usize, group: usize, out: &CardRows) {
+        let CardRows { address, rows, width, .. } = *scores;
+        let args = words![address, width, group, out.width, out.address, 0, rows, position, 0];
+        self.instruct(
+            instruction(Opcode::SelectTop, rows, args),
+            Access { reads: &[&scores.block], writes: &[&out.block] },
+        );
     }
 }
 
@@ -259,4 +289,8 @@ pub struct Index<'a> {
     pub cache: KvShape,
     pub queries: &'a CardRows,
     pub head_weights: Option<&'a CardRows>,
+    /// Each row's list of the blocks that it chooses in.
+    pub within: Option<(Blocks, &'a CardRows)>,
+    /// Where each row's best blocks are to be listed.
+    pub nominees: Option<(Blocks, &'a CardRows)>,
 }

@@ -51,6 +51,7 @@ codes! {
         Pool POOL,
         SaveRecent SAVE_RECENT,
         SelectTop SELECT_TOP,
+        BlockPeaks BLOCK_PEAKS,
     }
     /// What [`Opcode::Map`] computes; `elementwise.wgsl` has the formulas.
     Function {

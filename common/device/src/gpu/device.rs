@@ -23,8 +23,9 @@ use super::paging::BankPages;
 use super::placement::Placement;
 use super::stateless::MAX_STREAMS;
 use crate::ops::{
-    Attention, Conv1d, DeltaInput, DeltaRule, HyperGains, KvView, LatentAttention, Norm, Pooling,
-    RelativeBias, ResidualAttention, Rope, Rotation, Selection, SparseAttention, TopK, Unary,
+    Attention, Candidates, Conv1d, DeltaInput, DeltaRule, HyperGains, KvView, LatentAttention,
+    Norm, Pooling, RelativeBias, ResidualAttention, Rope, Rotation, Selection, SparseAttention,
+    TopK, Unary,
 };
 use crate::tensor::{ExpertInput, Readout};
 use crate::{Arena, Batch, Cpu, Device, Gate, KvId, Tensor, Vector, Weight};
@@ -339,19 +340,32 @@ impl Device for Gpu {
         Tensor::on_card(out)
     }
 
-    fn top_k(
+    fn top_k_among(
         &self,
         op: &TopK,
+        candidates: Candidates,
         batch: &Batch,
         queries: &Tensor,
         head_weights: Option<&Tensor>,
     ) -> Selection {
-        self.try_top_k(op, batch, queries, head_weights).unwrap_or_else(|| {
-            let [queries, weights] =
-                self.on_host([queries, head_weights.unwrap_or(&Tensor::default())]);
-            batch.fetch_kv(&[op.keys]);
-            self.cpu.top_k(op, batch, &queries, head_weights.and(Some(&weights)))
-        })
+        if let Some([chosen, nominees]) =
+            self.try_top_k(op, &candidates, batch, queries, head_weights)
+        {
+            candidates.nominate(nominees);
+            return chosen;
+        }
+        let [queries, weights] =
+            self.on_host([queries, head_weights.unwrap_or(&Tensor::default())]);
+        batch.fetch_kv(&[op.keys]);
+        let on_host;
+        let candidates = match candidates {
+            Candidates::Within(blocks, nominees) => {
+                on_host = self.selection_on_host(nominees);
+                Candidates::Within(blocks, &on_host)
+            }
+            others => others,
+        };
+        self.cpu.top_k_among(op, candidates, batch, &queries, head_weights.and(Some(&weights)))
     }
 
     fn pool(

@@ -44,7 +44,8 @@ fn other_checks() -> Vec<Check> {
 
 /// One kernel of each source file.
 fn some_kernels() -> Vec<Kernel> {
-    let formats = [Format::INT4, Format::Planar(Planar::Iq3S), Format::Fp8, Format::Mxfp8, Format::Bf16];
+    let formats =
+        [Format::INT4, Format::Planar(Planar::Iq3S), Format::Fp8, Format::Mxfp8, Format::Bf16];
     let checks = [Check::Recurrences, Check::Attention(Format::F16), Check::Indexer(Format::F16)];
     let all = checks
         .into_iter()

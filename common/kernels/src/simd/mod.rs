@@ -124,7 +124,13 @@ impl Kernel {
     }
 
     /// Adds the matmul of f32 `inputs` and panels of a float `format` to `out`, in runs of columns.
-    pub(crate) fn add_panels(self, format: Format, panels: &Lanes, inputs: &[&[f32]], out: &mut Tile<f32>) {
+    pub(crate) fn add_panels(
+        self,
+        format: Format,
+        panels: &Lanes,
+        inputs: &[&[f32]],
+        out: &mut Tile<f32>,
+    ) {
         self.float_matmul(
             FloatProduct { lanes: panels, inputs, start: 0, order: Order::of_panels(format) },
             out,
@@ -136,7 +142,8 @@ impl Kernel {
         if lanes.depth == 0 || lanes.groups == 0 {
             return;
         }
-        let scales = lanes.depth.div_ceil(order.run_depth()).saturating_mul(lanes.scale_bytes(order));
+        let scales =
+            lanes.depth.div_ceil(order.run_depth()).saturating_mul(lanes.scale_bytes(order));
         let last = lanes.depth_stride.saturating_mul(lanes.depth - 1).saturating_add(scales);
         let last = last.saturating_add(lanes.group_stride.saturating_mul(lanes.groups - 1));
         assert!(last.saturating_add(PANEL * lanes.element.bytes()) <= lanes.bytes.len());

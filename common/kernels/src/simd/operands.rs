@@ -1,6 +1,8 @@
 //! The weights' side of each matmul kernel.
 
-use crate::format::{BLOCK_HEADER, Element, FP8_GROUP, FP8_SCALE_BYTES, Format, MXFP8_GROUP, PANEL};
+use crate::format::{
+    BLOCK_HEADER, Element, FP8_GROUP, FP8_SCALE_BYTES, Format, MXFP8_GROUP, PANEL,
+};
 
 /// A strided float matrix of `depth` steps of `groups` × 16 numbers, such as panels of weights or
 /// a page of the KV cache.
@@ -66,7 +68,9 @@ impl Lanes<'_> {
         let (Self { depth, depth_stride, .. }, scale_bytes) = (*self, self.scale_bytes(order));
         let (count, longest) = match order {
             Order::Chain => (1, depth),
-            Order::Runs | Order::ShortRuns => (depth.div_ceil(order.run_depth()), order.run_depth()),
+            Order::Runs | Order::ShortRuns => {
+                (depth.div_ceil(order.run_depth()), order.run_depth())
+            }
         };
         (0..count).map(move |index| {
             let first = index * longest;

@@ -2,7 +2,8 @@
 
 use super::{FloatProduct, KernelSet, Order, Panels, Tile, Tiling};
 use crate::format::{
-    BLOCK_HEADER, Column, Element, Format, Integer, Layout, PANEL, PLANAR_BLOCK, UNIT, UNIT_ORDER, widen_e8m0,
+    BLOCK_HEADER, Column, Element, Format, Integer, Layout, PANEL, PLANAR_BLOCK, UNIT, UNIT_ORDER,
+    widen_e8m0,
 };
 use crate::vector::add_products;
 

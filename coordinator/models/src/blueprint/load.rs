@@ -80,7 +80,8 @@ impl Blueprint {
 
         let mut buffer = Buffer::zeroed(stage.arena.bytes())?;
         for ConstantPlan { bytes, start } in &stage.constants {
-            buffer[*start..][..bytes.len()].copy_from_slice(bytes);
+            let bytes = bytes()?;
+            buffer[*start..][..bytes.len()].copy_from_slice(&bytes);
         }
         let bytes = items.iter().map(|(range, _)| range.len() as u64).sum();
         let (mut rest, mut end) = (&mut buffer[..], 0);

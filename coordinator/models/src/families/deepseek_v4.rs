@@ -144,7 +144,7 @@ impl V4 {
         if ratio > 0 {
             let compressor =
                 Compressor::new(&attn, self, shape(self.attention.head_dim), KvLayout::Values);
-            mixer.entries = Some(Box::new(OwnEntries { compressor, indexer }));
+            mixer.set_entries(&attn, OwnEntries { compressor, indexer });
         }
         let moe = self.moe(&scope.at("ffn"), layer)?;
         let first = self.mhc.connection(scope, "hc_attn", "attn_norm");
@@ -191,13 +191,16 @@ struct OwnEntries {
 }
 
 impl Entries for OwnEntries {
-    fn select(&self, ctx: &mut Context, x: &Tensor, query_latent: &Tensor) -> KvId {
+    fn cache(&self) -> KvId {
+        self.compressor.pool.cache
+    }
+
+    fn select(&self, ctx: &mut Context, x: &Tensor, query_latent: &Tensor) {
         self.compressor.append(ctx, x);
         ctx.carried.selection = self.indexer.as_ref().map_or_else(Selection::default, |indexer| {
             indexer.keys.append(ctx, x);
             indexer.ranker.select(ctx, x, query_latent)
         });
-        self.compressor.pool.cache
     }
 
     fn scratch_values(&self) -> usize {

@@ -3,6 +3,7 @@
 mod decoder;
 mod deepseek_v3;
 mod deepseek_v4;
+mod deepseek_v41;
 pub mod gguf;
 mod glm;
 mod glm4_moe;
@@ -53,6 +54,7 @@ const NEAREST: usize = 3;
 const FAMILIES: &[(&str, Declare)] = &[
     ("deepseek_v3", deepseek_v3::declare),
     ("deepseek_v4", deepseek_v4::declare),
+    ("deepseek_v41", deepseek_v41::declare),
     ("glm4_moe", glm4_moe::declare),
     ("glm5_next", glm5_next::declare),
     ("glm_moe_dsa", glm_moe_dsa::declare),

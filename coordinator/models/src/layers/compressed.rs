@@ -26,9 +26,10 @@ pub struct CompressedConfig {
 
 /// What a layer sees beyond its window.
 pub trait Entries: Send + Sync {
-    /// Takes in the batch's tokens. Returns the cache, and leaves the choice among its entries in
-    /// the context.
-    fn select(&self, ctx: &mut Context, x: &Tensor, query_latent: &Tensor) -> KvId;
+    fn cache(&self) -> KvId;
+
+    /// Takes in the batch's tokens, and leaves the choice among the entries in the context.
+    fn select(&self, ctx: &mut Context, x: &Tensor, query_latent: &Tensor);
 
     /// The most f32 values that it holds for each token.
     fn scratch_values(&self) -> usize;
@@ -47,12 +48,12 @@ pub struct CompressedAttention {
     rope: Rope,
     window: usize,
     window_cache: KvId,
-    pub entries: Option<Box<dyn Entries>>,
+    entries: Option<Box<dyn Entries>>,
     attention: SparseAttention,
 }
 
 impl CompressedAttention {
-    /// A layer that sees its window alone, until it is given `entries`.
+    /// A layer that sees its window alone, until it is given entries.
     pub fn new(
         scope: &Scope,
         config: &CompressedConfig,
@@ -96,6 +97,11 @@ impl CompressedAttention {
             attention,
         })
     }
+
+    pub fn set_entries(&mut self, scope: &Scope, entries: impl Entries + 'static) {
+        scope.keep_beside(self.window_cache, entries.cache());
+        self.entries = Some(Box::new(entries));
+    }
 }
 
 impl Mixer for CompressedAttention {
@@ -107,7 +113,7 @@ impl Mixer for CompressedAttention {
         device.kv_append(self.window_cache, ctx.batch, &recent);
 
         device.norm(&self.q_norm, &mut q_latent);
-        let compressed = self.entries.as_ref().map(|entries| entries.select(ctx, x, &q_latent));
+        self.entries.iter().for_each(|entries| entries.select(ctx, x, &q_latent));
         let mut queries = device.linear(&self.q_up, &q_latent);
         if self.normalises_queries {
             device.norm(&Norm::rms(head_dim, self.kv_norm.epsilon), &mut queries);
@@ -115,9 +121,10 @@ impl Mixer for CompressedAttention {
         device.rope(Rotation::LastPairs { head_dim }, &angles, &mut queries);
 
         let selection = &ctx.carried.selection;
-        let groups = compressed.map(|cache| KvView::Groups { cache, selection });
+        let groups =
+            self.entries.iter().map(|own| KvView::Groups { cache: own.cache(), selection });
         let window = KvView::Window { cache: self.window_cache, tokens: self.window };
-        let views: Vec<_> = groups.into_iter().chain([window]).collect();
+        let views: Vec<_> = groups.chain([window]).collect();
         let mut attended = device.sparse_attention(&self.attention, ctx.batch, &queries, &views);
         drop(queries);
         // The values were rotated with the keys; this leaves them relative to the query.

@@ -69,6 +69,14 @@ impl Mhc {
         HyperConnection { streams: self.shape.streams, projection: None, norm }
     }
 
+    /// A connection that is read with the gains of the one before. An exit has no `name`.
+    pub fn delayed(&self, scope: &Scope, name: Option<&str>, norm: &str) -> DelayedConnection {
+        DelayedConnection(match name {
+            Some(name) => self.connection(scope, name, norm),
+            None => self.mean(scope, norm),
+        })
+    }
+
     fn projection(
         &self,
         scope: &Scope,
@@ -83,13 +91,18 @@ impl Mhc {
     }
 }
 
+impl HyperConnection {
+    fn gains(&self, device: &dyn Device, stream: &Stream) -> Option<Tensor> {
+        let (weight, op) = self.projection.as_ref()?;
+        let mut gains = device.linear(weight, &stream.hidden);
+        device.hyper_gains(op, &stream.hidden, &mut gains);
+        Some(gains)
+    }
+}
+
 impl Connection for HyperConnection {
     fn read(&self, device: &dyn Device, stream: &Stream) -> Branch {
-        let gains = self.projection.as_ref().map(|(weight, op)| {
-            let mut gains = device.linear(weight, &stream.hidden);
-            device.hyper_gains(op, &stream.hidden, &mut gains);
-            gains
-        });
+        let gains = self.gains(device, stream);
         let mut input = device.sum_streams(&stream.hidden, self.streams, gains.as_ref());
         device.norm(&self.norm, &mut input);
         Branch { input, gains: gains.unwrap_or_default() }
@@ -101,6 +114,31 @@ impl Connection for HyperConnection {
 
     fn scratch_values(&self) -> usize {
         self.streams * self.norm.group
+    }
+}
+
+/// Its gains for reading serve the next sublayer. The first of a model reads one stream alone.
+pub struct DelayedConnection(HyperConnection);
+
+impl Connection for DelayedConnection {
+    fn read(&self, device: &dyn Device, stream: &Stream) -> Branch {
+        let HyperConnection { streams, norm, .. } = &self.0;
+        let mut input = match stream.finished.last() {
+            Some(gains) => device.sum_streams(&stream.hidden, *streams, Some(gains)),
+            None => device.select_columns(&stream.hidden, 1, 0..norm.group),
+        };
+        device.norm(norm, &mut input);
+        input.into()
+    }
+
+    fn write(&self, ctx: &mut Context, stream: &mut Stream, _: &Tensor, output: Tensor) {
+        let gains = self.0.gains(ctx.device, stream).expect("an exit is only read");
+        self.0.write(ctx, stream, &gains, output);
+        stream.finished = vec![gains];
+    }
+
+    fn scratch_values(&self) -> usize {
+        self.0.scratch_values()
     }
 }
 

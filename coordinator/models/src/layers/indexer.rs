@@ -2,7 +2,7 @@
 //! tokens, picks those that the real attention sees.
 
 use anyhow::{Result, ensure};
-use coli_device::ops::{Norm, PoolShape, Rope, Rotation, Selection, TopK};
+use coli_device::ops::{Blocks, Candidates, Norm, PoolShape, Rope, Rotation, Selection, TopK};
 use coli_device::{KvLayout, KvShape, Tensor, Weight};
 use serde::Deserialize;
 
@@ -31,6 +31,14 @@ pub struct Ranker {
     head_weights: Weight,
     top_k: TopK,
     rope: Option<(Rope, Rotation)>,
+    pub narrowing: Option<Narrowing>,
+}
+
+/// A ranker's part where one layer names the blocks of keys that later ones choose in.
+#[derive(Clone, Copy)]
+pub enum Narrowing {
+    Nominates(Blocks),
+    Follows(Blocks),
 }
 
 impl Ranker {
@@ -47,6 +55,7 @@ impl Ranker {
             head_weights: scope.linear("weights_proj", heads, config.hidden_size, Role::Wide),
             top_k,
             rope,
+            narrowing: None,
         })
     }
 
@@ -61,13 +70,20 @@ impl Ranker {
             let mut queries = ctx.device.linear(&self.q_proj, query_latent);
             self.rotate(ctx, &mut queries);
             let weights = ctx.device.linear(&self.head_weights, x);
-            ctx.device.top_k(&self.top_k, ctx.batch, &queries, Some(&weights))
+            let nominees = &mut ctx.carried.candidates;
+            let candidates = match self.narrowing {
+                None => Candidates::All,
+                Some(Narrowing::Nominates(blocks)) => Candidates::Nominate(blocks, nominees),
+                Some(Narrowing::Follows(blocks)) => Candidates::Within(blocks, nominees),
+            };
+            ctx.device.top_k_among(&self.top_k, candidates, ctx.batch, &queries, Some(&weights))
         })
     }
 
-    /// The count includes the selection.
+    /// The count includes the selection and any candidates.
     pub fn scratch_values(&self) -> usize {
-        self.q_proj.rows + self.top_k.budget.min(1 << 16)
+        let blocks = |(Narrowing::Nominates(own) | Narrowing::Follows(own))| own.count;
+        self.q_proj.rows + (self.top_k.budget + self.narrowing.map_or(0, blocks)).min(1 << 16)
     }
 }
 

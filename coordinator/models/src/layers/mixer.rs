@@ -25,6 +25,8 @@ pub struct Carried {
     angles: Vec<(Rope, Arc<Tensor>)>,
     /// The choice of the latest layer with an indexer.
     pub selection: Selection,
+    /// The blocks of keys that one indexer has nominated for the later ones.
+    pub candidates: Selection,
 }
 
 impl Carried {

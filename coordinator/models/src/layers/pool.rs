@@ -30,10 +30,16 @@ impl PooledCache {
         Self { pooling: Pooling { shape, position_bias, recent }, finish: None, cache }
     }
 
-    /// Takes in the batch's tokens. Without gates an entry is their plain mean.
+    /// Takes in the batch's tokens, and gives the entries that they complete. Without gates an
+    /// entry is a plain mean.
+    pub fn completed(&self, ctx: &mut Context, values: &Tensor, gates: Option<&Tensor>) -> Tensor {
+        ctx.device.pool(&self.pooling, ctx.batch, values, gates)
+    }
+
+    /// Finishes the [`Self::completed`] entries, and adds them to the cache.
     pub fn append(&self, ctx: &mut Context, values: &Tensor, gates: Option<&Tensor>) {
         let device = ctx.device;
-        let mut entries = device.pool(&self.pooling, ctx.batch, values, gates);
+        let mut entries = self.completed(ctx, values, gates);
         let positions = ctx.batch.completed_groups(self.pooling.shape.group);
         if positions.is_empty() {
             return;

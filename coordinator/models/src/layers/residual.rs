@@ -11,7 +11,8 @@ use crate::scope::Scope;
 pub struct Stream {
     /// With hyper-connections, a row is several streams side by side.
     pub hidden: Tensor,
-    /// The sums that [`AttentionResidual`]s have set aside.
+    /// What connections have set aside for later ones: the sums of [`AttentionResidual`]s, or the
+    /// gains of a delayed hyper-connection.
     pub finished: Vec<Tensor>,
 }
 

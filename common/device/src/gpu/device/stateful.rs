@@ -12,8 +12,8 @@ use crate::gpu::memory::{Block, CardRows};
 use crate::gpu::paging::{self, Pager};
 use crate::gpu::recurrent::{CardSegment, DELTA_WIDTH, Delta};
 use crate::ops::{
-    Attention, AttentionShape, CardSelection, Conv1d, DeltaInput, DeltaRule, KvView, Pooling,
-    RelativeBias, Selection, SparseAttention, TopK,
+    Attention, AttentionShape, Candidates, CardSelection, Conv1d, DeltaInput, DeltaRule, KvView,
+    Pooling, RelativeBias, Selection, SparseAttention, TopK,
 };
 use crate::sequence::StateLayout;
 use crate::{Batch, Device, KvId, RecurrentId, Segment, Tensor};
@@ -181,6 +181,11 @@ impl Gpu {
         Some(Tensor::on_card(out))
     }
 
+    pub(super) fn selection_on_host(&self, selection: &Selection) -> Selection {
+        let lists = self.card.record().read(selection.only_on_card().as_slice());
+        selection.on_host(lists.unwrap_or_default().first())
+    }
+
     /// Sparse attention for the batch's rows from `first_row` on, on the card or else on the CPU.
     pub(super) fn attend_band(
         &self,
@@ -192,11 +197,9 @@ impl Gpu {
     ) -> Tensor {
         self.try_attend_band(op, batch, first_row, &queries, views).unwrap_or_else(|| {
             let rows = queries.rows;
-            let selections = views.iter().map(|view| {
-                let selection = view.selection()?;
-                let lists = self.card.record().read(selection.only_on_card().as_slice());
-                Some(selection.on_host(lists.unwrap_or_default().first()).skip_rows(first_row))
-            });
+            let selections = views
+                .iter()
+                .map(|view| Some(self.selection_on_host(view.selection()?).skip_rows(first_row)));
             let selections: Vec<Option<Selection>> = selections.collect();
             let [queries] = self.on_host([&Tensor::on_card(queries)]);
             batch.fetch_kv(&views.iter().map(KvView::cache).collect::<Vec<_>>());
@@ -280,20 +283,41 @@ impl Gpu {
         Some(Tensor::on_card(out))
     }
 
+    /// The chosen keys, and any nominated blocks.
     pub(super) fn try_top_k(
         &self,
         op: &TopK,
+        candidates: &Candidates,
         batch: &Batch,
         queries: &Tensor,
         head_weights: Option<&Tensor>,
-    ) -> Option<Selection> {
+    ) -> Option<[Selection; 2]> {
         let mut recording = self.card.record();
         let tables = self.tables(&mut recording, batch, &[op.keys])?;
         let (queries, head_weights) =
             (recording.input(queries), head_weights.map(|own| recording.input(own)));
         let cache = *batch.segments[0].sequence.kv(op.keys).shape();
-        let index =
-            Index { top_k: *op, cache, queries: &queries, head_weights: head_weights.as_ref() };
+        let keys = || batch.positions.iter().map(|last| (last + 1) / op.group);
+        let within = match candidates {
+            Candidates::Within(blocks, nominees) => {
+                Some(*blocks).zip(recording.selection(nominees))
+            }
+            _ => None,
+        };
+        let nominees = match candidates.to_nominate() {
+            Some(blocks) if keys().any(|keys| blocks.leave_out_some(keys)) => {
+                Some((blocks, recording.try_rows(queries.rows, blocks.count)?))
+            }
+            _ => None,
+        };
+        let index = Index {
+            top_k: *op,
+            cache,
+            queries: &queries,
+            head_weights: head_weights.as_ref(),
+            within: within.as_ref().map(|(blocks, lists)| (*blocks, lists)),
+            nominees: nominees.as_ref().map(|(blocks, lists)| (*blocks, lists)),
+        };
         let lists = recording.try_rows(queries.rows, op.budget)?;
         for (segment, tables) in batch.segments.iter().zip(&tables) {
             recording.top_k(
@@ -302,9 +326,15 @@ impl Gpu {
                 &lists,
             )?;
         }
-        let listed = batch.positions.iter().map(|last| (last + 1) / op.group > op.budget).collect();
-        let card = CardSelection { lists, listed }.into();
-        Some(Selection { rows: Vec::new(), group: op.group, drops_tail: op.drops_tail, card })
+        let on_card = |lists, listed| {
+            let card = CardSelection { lists, listed }.into();
+            Selection { rows: Vec::new(), group: op.group, drops_tail: op.drops_tail, card }
+        };
+        let nominees = nominees.map(|(blocks, lists)| {
+            on_card(lists, keys().map(|keys| blocks.leave_out_some(keys)).collect())
+        });
+        let chosen = on_card(lists, keys().map(|keys| keys > op.budget).collect());
+        Some([chosen, nominees.unwrap_or_default()])
     }
 
     pub(super) fn try_pool(

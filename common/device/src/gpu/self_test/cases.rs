@@ -267,10 +267,16 @@ pub(super) fn indexer(device: &dyn Device, format: Format) -> Result<Vec<Outcome
     let op = TopK { keys, group: 1, budget: 200, drops_tail: false };
     steps(device, state, &LONG_STEPS, |batch, input, results| {
         device.kv_append(keys, batch, &input(12));
+        let (blocks, mut nominees) = (Blocks { size: 6, count: 45 }, Selection::default());
         // One head leaves half of the scores tied at zero.
         for heads in [1, 10].into_iter().filter(|_| batch.tokens.len() < 100) {
-            let mut selection = device.top_k(
+            let candidates = match heads {
+                1 => Candidates::Nominate(blocks, &mut nominees),
+                _ => Candidates::Within(blocks, &nominees),
+            };
+            let mut selection = device.top_k_among(
                 &op,
+                candidates,
                 batch,
                 &input(12 * heads),
                 (heads > 1).then(|| input(heads)).as_ref(),

@@ -1,5 +1,17 @@
 // An indexer's scores. A workgroup takes one row and 128 keys, eight heads at a time.
 
+// Whether the row may choose this one of its `count` keys. Its blocks are listed in rising order.
+fn is_candidate(at: u32, row: u32, count: u32, key: u32) -> bool {
+    let listed = args[at + 12u];
+    let size = args[at + 13u];
+    if args[at + 11u] == NONE || ceil_div(count, size) <= listed { return true; }
+    var first = args[at + 11u] + row * listed;
+    for (var left = listed; left > 1u; left -= left / 2u) {
+        if scratch[first + left / 2u] <= key / size { first += left / 2u; }
+    }
+    return scratch[first] == key / size;
+}
+
 @compute @workgroup_size(128)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     if is_spare(workgroup_index(id)) { return; }
@@ -13,7 +25,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     let count = (args[at + 5u] + row + 1u) / args[at + 6u];
     if count <= args[at + 7u] || first >= count { return; }
     var key = NONE;
-    if first + thread < count { key = entry_address(args[at + 3u], first + thread, 0u, args[at + 4u]); }
+    if first + thread < count && is_candidate(at, row, count, first + thread) { key = entry_address(args[at + 3u], first + thread, 0u, args[at + 4u]); }
     var score = 0.0;
     for (var head = 0u; head < heads; head += 8u) {
         if thread < 8u { query_at[thread] = select(NONE, args[at] + (row * heads + head + thread) * width, head + thread < heads); }
@@ -24,5 +36,5 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
             score += weight * select(0.0, pick(dots, i), pick(dots, i) > 0.0);
         }
     }
-    store(args[at + 8u] + row * stride + first + thread, flush(score));
+    store(args[at + 8u] + row * stride + first + thread, select(flush(score), LOWEST, key == NONE));
 }

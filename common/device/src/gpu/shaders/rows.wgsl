@@ -39,6 +39,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
             case POOL: { pool(own); }
             case SAVE_RECENT: { save_recent(own); }
             case SELECT_TOP: { select_top(own); }
+            case BLOCK_PEAKS: { block_peaks(own); }
             default: {}
         }
         storageBarrier();

@@ -129,6 +129,20 @@ fn rank(at: u32) -> u32 {
     return scratch[at] ^ select(0x80000000u, NONE, scratch[at] > MAGNITUDE);
 }
 
+// The best score in each block of keys. The newest block outranks all.
+fn block_peaks(at: u32) {
+    let scores = args[at] + row * args[at + 1u];
+    let count = (args[at + 3u] + row + 1u) / args[at + 2u];
+    let size = args[at + 4u];
+    for (var first = thread * size; first < count; first += THREADS * size) {
+        var best = scores + first;
+        for (var i = first + 1u; i < min(first + size, count); i++) {
+            best = select(best, scores + i, rank(scores + i) > rank(best));
+        }
+        scratch[args[at + 5u] + row * args[at + 6u] + first / size] = select(scratch[best], INFINITY, first + size >= count);
+    }
+}
+
 // Lists the keys with the best scores in rising order; ties go to the earlier. The lowest score
 // that is taken is found a byte at a time.
 fn select_top(at: u32) {

@@ -101,7 +101,9 @@ impl Evidence<'_> {
                 format!("it is {weights} with {scales} scales, which is not supported")
             }
             Self::SmallBlocks { scales } => {
-                format!("it is FP8 in blocks of 32 x 32, whose scales must be F8_E8M0 and not {scales}")
+                format!(
+                    "it is FP8 in blocks of 32 x 32, whose scales must be F8_E8M0 and not {scales}"
+                )
             }
             Self::Sizes(FlatSizes { stamp: Some(stamp @ "int4-rans256-g0"), .. }) => format!(
                 "it is in colibri's entropy-coded archive form {stamp}; unpack it with colibri first"

@@ -120,7 +120,10 @@ impl StoredMatrix {
         }
         let scale_bytes = rows.div_ceil(encoding.rows_per_scale()) * encoding.scale_row_bytes(cols);
         let scales = match encoding {
-            Encoding::Mxfp4 | Encoding::Mxfp8 | Encoding::Nvfp4 | Encoding::Fp8(BlockScale::E8m0) => {
+            Encoding::Mxfp4
+            | Encoding::Mxfp8
+            | Encoding::Nvfp4
+            | Encoding::Fp8(BlockScale::E8m0) => {
                 (0..scale_bytes).map(|_| rng.random_range(112..127)).collect()
             }
             Encoding::Fp8(BlockScale::Bf16) | Encoding::CompressedInt4 { .. } => {

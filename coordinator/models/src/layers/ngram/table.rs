@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use coli_checkpoint::gguf::decode_blocks;
 use coli_device::Vector;
-use coli_kernels::format::{Dtype, Element, FP8_FACTOR};
+use coli_kernels::format::{Dtype, Element, FP8_FACTOR, MXFP8_GROUP, widen_e8m0};
 use coli_kernels::{Rows, vector};
 use rayon::prelude::*;
 
@@ -14,12 +14,20 @@ pub struct Table {
     shards: Vec<OnDisk>,
     rows_per_shard: usize,
     width: usize,
-    /// One number for the whole table, if that is FP8.
-    scale: Option<Vector>,
+    /// A table has these if it is FP8.
+    scales: Option<Scales>,
+}
+
+enum Scales {
+    /// One number for the whole table.
+    Whole(Vector),
+    /// An E8M0 byte for each 32 columns of a row.
+    ByRow(OnDisk),
 }
 
 impl Table {
-    pub fn new(scope: &Scope, rows: usize, width: usize, shards: usize) -> Result<Self> {
+    /// A table in one tensor or in numbered shards, with one scale.
+    pub fn sharded(scope: &Scope, rows: usize, width: usize, shards: usize) -> Result<Self> {
         let whole = scope.has("weight") == Some(true);
         // No key of a GGUF says how far its table is padded.
         let stated = scope.shape("weight").filter(|_| scope.is_gguf()).and_then(<[usize]>::first);
@@ -32,20 +40,25 @@ impl Table {
         let shards: Vec<_> = (0..rows).step_by(rows_per_shard).enumerate().map(shard).collect();
         let fp8 = shards.iter().flat_map(OnDisk::tensor).any(|tensor| tensor.dtype == Dtype::E4m3);
         ensure!(width > 0, "config.json gives the n-gram table no width");
-        Ok(Self {
-            shards,
-            rows_per_shard,
-            width,
-            scale: fp8.then(|| scope.vector("weight_scale", &[1])),
-        })
+        let scales = fp8.then(|| Scales::Whole(scope.vector("weight_scale", &[1])));
+        Ok(Self { shards, rows_per_shard, width, scales })
     }
 
-    /// These rows, each `together` of them side by side.
-    pub fn read(&self, rows: &[i64], together: usize) -> Result<Rows> {
+    /// A table in one tensor, which is MXFP8 as published.
+    pub fn scaled_by_row(scope: &Scope, rows: usize, width: usize) -> Self {
+        let weights = scope.on_disk("weight", &[rows, width]);
+        let fp8 = weights.tensor().is_none_or(|tensor| tensor.dtype == Dtype::E4m3);
+        let scales = || scope.scales_on_disk("scale", &[rows, width.div_ceil(MXFP8_GROUP)]);
+        let scales = fp8.then(scales).map(Scales::ByRow);
+        Self { shards: vec![weights], rows_per_shard: rows, width, scales }
+    }
+
+    /// These rows, side by side in rows of `joined` values.
+    pub fn read(&self, rows: &[i64], joined: usize) -> Result<Rows> {
         let mut values = vec![0.0; rows.len() * self.width];
         let reads = values.par_chunks_mut(self.width).zip(rows);
         reads.try_for_each(|(out, &row)| self.read_row(row, out))?;
-        Ok(Rows::from_values(together * self.width, values))
+        Ok(Rows::from_values(joined, values))
     }
 
     fn read_row(&self, row: i64, out: &mut [f32]) -> Result<()> {
@@ -62,8 +75,17 @@ impl Table {
             Some(encoding) => decode_blocks(encoding, &bytes, out),
             None => element.decode(&bytes, out),
         }
-        if let (Element::Fp8, Some(scale)) = (element, &self.scale) {
-            vector::scale(out, scale[0] * FP8_FACTOR);
+        match self.scales.as_ref().filter(|_| element == Element::Fp8) {
+            Some(Scales::Whole(scale)) => vector::scale(out, scale[0] * FP8_FACTOR),
+            Some(Scales::ByRow(scales)) => {
+                let mut own = vec![0; self.width.div_ceil(MXFP8_GROUP)];
+                scales.read(row * own.len(), &mut own)?;
+                for (group, scale) in out.chunks_mut(MXFP8_GROUP).zip(own) {
+                    vector::scale(group, widen_e8m0(scale) * FP8_FACTOR);
+                }
+                vector::flush_all(out);
+            }
+            None => {}
         }
         Ok(())
     }
