@@ -8,7 +8,9 @@ pub mod names;
 mod value;
 
 pub use header::{Header, TensorInfo};
-pub use local::{KEYS_FILE, files_under, is_gguf, keys_file, model_file};
+pub use local::{
+    KEYS_FILE, MMPROJ_FILE, files_under, is_gguf, keys_file, mmproj_beside, model_file,
+};
 pub use value::Value;
 
 pub const ARCHITECTURE_KEY: &str = "general.architecture";

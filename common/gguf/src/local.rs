@@ -10,6 +10,8 @@ use crate::names;
 
 /// Holds a GGUF's keys in a folder that was made from it, such as a conversion.
 pub const KEYS_FILE: &str = "gguf-keys.bin";
+/// A GGUF's vision tower in such a folder.
+pub const MMPROJ_FILE: &str = "mmproj.gguf";
 
 /// Whether a file is meant as a GGUF. Ollama's have no extension, and a damaged one no magic.
 pub fn is_gguf(path: &Path) -> bool {
@@ -74,4 +76,18 @@ pub fn keys_file(path: &Path) -> Result<Option<PathBuf>> {
     };
     let first = file.file_name().and_then(|name| name.to_str()).map(names::first_part);
     Ok(Some(first.map_or(file.clone(), |first| file.with_file_name(first))))
+}
+
+/// The vision tower of the GGUF at `path`, or of the folder there that was made from one.
+pub fn mmproj_beside(path: &Path) -> Option<PathBuf> {
+    let file = std::path::absolute(keys_file(path).ok()??).ok()?;
+    let (name, folder) = (file.file_name()?.to_str()?, file.parent()?);
+    let within = |folder: &Path| {
+        let files = files_under(folder, 0);
+        let files: Vec<_> = files.iter().map(String::as_str).collect();
+        names::mmproj(&files, name).map(|tower| folder.join(tower))
+    };
+    // A large quant lies in a folder that is named after it, below the tower that all quants share.
+    let is_below = folder.file_name().is_some_and(|own| name.contains(&*own.to_string_lossy()));
+    within(folder).or_else(|| within(folder.parent().filter(|_| is_below)?))
 }

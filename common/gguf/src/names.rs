@@ -2,11 +2,16 @@
 //!
 //! A name here is a path within a folder or a repository, with `/` between its parts.
 
+use std::cmp::Reverse;
+
 use anyhow::{Result, bail};
 
 const EXTENSION: &str = ".gguf";
+const MMPROJ: &str = "mmproj";
+/// The types of a tower, from the most to the least wanted. Publishers train them in BF16.
+const TOWER_TYPES: [&str; 3] = ["bf16", "f16", "f32"];
 /// Vision towers and drafters are GGUF files too, with one of these in their names.
-const ACCESSORIES: [&str; 4] = ["mmproj", "dflash-", "dspark-", "eagle3-"];
+const ACCESSORIES: [&str; 4] = [MMPROJ, "dflash-", "dspark-", "eagle3-"];
 /// What llama.cpp takes when no quant is named.
 const DEFAULT_TAGS: [&str; 2] = ["Q4_K_M", "Q8_0"];
 const TAG_STARTS: [&str; 8] = ["Q", "IQ", "TQ", "F", "FP", "BF", "MXFP", "NVFP"];
@@ -147,6 +152,33 @@ pub fn choose<'a>(models: &'a [String], tag: Option<&str>) -> Result<&'a str> {
     }
 }
 
+/// The vision tower of `model` among `files`, which lies in its folder or in one above that.
+pub fn mmproj<'a>(files: &[&'a str], model: &str) -> Option<&'a str> {
+    // This is a name's words without its quant, and without those that every tower may have.
+    let subject = |name: &str| {
+        let lower = stem(name).to_ascii_lowercase().replace("mmproj_", "mmproj-");
+        let rest = quant(&lower).map_or(lower.clone(), |quant| lower.replace(quant, ""));
+        let words = rest.split(['-', '.', '_']).filter(|word| ![MMPROJ, "model"].contains(word));
+        words.collect::<String>()
+    };
+    let own = subject(model);
+    // Where several models share a folder, a tower that is named after another is not this one's.
+    let is_alone = models(files).iter().all(|other| subject(other) == own);
+    let towers = files.iter().copied().filter(|name| {
+        let (file, folder) = (file_name(name), &name[..name.len() - file_name(name).len()]);
+        file.to_ascii_lowercase().contains(MMPROJ)
+            && has_extension(file)
+            && !file.starts_with('.')
+            && model.starts_with(folder)
+            && (is_alone || own.contains(&subject(name)))
+    });
+    towers.min_by_key(|name| {
+        let is_of = |kind: &&str| quant(stem(name)).is_some_and(|it| it.eq_ignore_ascii_case(kind));
+        let shared = own.contains(&subject(name)).then(|| subject(name).len());
+        (Reverse(shared), TOWER_TYPES.iter().position(is_of).unwrap_or(usize::MAX), *name)
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -191,6 +223,25 @@ mod tests {
         let models = models(["a-MTP-Q4_0.gguf", "b-Q4_0-imatrix.gguf"]);
         let error = choose(&models, Some("Q4_0")).unwrap_err().to_string();
         assert!(error.ends_with("name one of a-MTP-Q4_0, b-Q4_0-imatrix"), "{error}");
+    }
+
+    #[test]
+    fn a_model_gets_its_own_tower_in_the_best_type() {
+        assert_eq!(mmproj(&FILES, FILES[11]), Some("mmproj-F16.gguf"));
+        let types =
+            ["mmproj-F32.gguf", "mmproj-Q8_0.gguf", "mmproj-BF16.gguf", "._mmproj-BF16.gguf"];
+        assert_eq!(mmproj(&types, "M.gguf"), Some(types[2]));
+        let shared = [
+            "A-3.5-Q4_0.gguf",
+            "A-3.6-Q4_0.gguf",
+            "B-Q4_0.gguf",
+            "mmproj-A-3.5-BF16.gguf",
+            "A-3.6.mmproj-Q8_0.gguf",
+            "other/mmproj-F16.gguf",
+        ];
+        let towers = [0, 1, 2].map(|model| mmproj(&shared, shared[model]));
+        assert_eq!(towers, [Some(shared[3]), Some(shared[4]), None]);
+        assert_eq!(mmproj(&shared[2..4], shared[2]), Some(shared[3]));
     }
 
     #[test]

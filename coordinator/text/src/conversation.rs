@@ -7,6 +7,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use coli_image::Image;
 use serde_json::{Map, Value};
 
 /// A template takes memory for each message, call or tool, however short it is.
@@ -66,11 +67,47 @@ impl ToolCall {
     }
 }
 
+/// A piece of a message's content.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Part {
+    Text(String),
+    /// Only a user's message or a tool's result may hold one.
+    Image(Image),
+}
+
+impl Part {
+    pub fn text(&self) -> Option<&str> {
+        if let Self::Text(text) = self { Some(text) } else { None }
+    }
+
+    pub fn image(&self) -> Option<&Image> {
+        if let Self::Image(image) = self { Some(image) } else { None }
+    }
+}
+
+impl From<String> for Part {
+    fn from(text: String) -> Self {
+        Self::Text(text)
+    }
+}
+
+impl From<&str> for Part {
+    fn from(text: &str) -> Self {
+        Self::Text(text.to_owned())
+    }
+}
+
+impl From<Image> for Part {
+    fn from(image: Image) -> Self {
+        Self::Image(image)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Message {
     pub role: Role,
-    /// The text parts of the content; none for null content.
-    pub parts: Vec<String>,
+    /// The content; none for null content.
+    pub parts: Vec<Part>,
     pub name: Option<String>,
     pub reasoning: Option<String>,
     pub tool_calls: Vec<ToolCall>,
@@ -82,7 +119,7 @@ impl Message {
     pub fn new(role: Role, text: impl Into<String>) -> Self {
         Self {
             role,
-            parts: vec![text.into()],
+            parts: vec![Part::Text(text.into())],
             name: None,
             reasoning: None,
             tool_calls: Vec::new(),
@@ -91,7 +128,15 @@ impl Message {
     }
 
     pub fn text(&self) -> String {
-        self.parts.concat()
+        self.texts().collect()
+    }
+
+    pub fn texts(&self) -> impl Iterator<Item = &str> {
+        self.parts.iter().filter_map(Part::text)
+    }
+
+    pub fn images(&self) -> impl Iterator<Item = &Image> {
+        self.parts.iter().filter_map(Part::image)
     }
 
     fn may_hold_reasoning(&self) -> bool {
@@ -104,7 +149,7 @@ impl Message {
         {
             let reasoning = reasoning.rsplit("<think>").next().unwrap_or_default();
             self.reasoning = Some(reasoning.trim_matches('\n').to_owned());
-            self.parts = vec![content.trim_start_matches('\n').to_owned()];
+            self.parts = vec![content.trim_start_matches('\n').into()];
         }
     }
 }
@@ -243,6 +288,7 @@ impl ConversationDraft {
             self.messages.len() + calls + self.tools.len() <= MAX_ENTRIES,
             "the conversation has more than {MAX_ENTRIES} messages, calls and tools; shorten it"
         );
+        self.check_images()?;
         self.read_template_variables()?;
         if self.reasoning_budget == Some(0) {
             self.thinking = Some(false);
@@ -298,6 +344,22 @@ impl ConversationDraft {
         Ok(Conversation { draft: self, continued })
     }
 
+    /// The images of all messages, in order.
+    pub fn images(&self) -> Vec<Image> {
+        self.messages.iter().flat_map(Message::images).cloned().collect()
+    }
+
+    fn check_images(&self) -> Result<()> {
+        for message in self.messages.iter().filter(|one| one.images().next().is_some()) {
+            ensure!(
+                matches!(message.role, Role::User | Role::Tool),
+                "a message with the role {} cannot hold an image; put it in a user message",
+                message.role.as_str()
+            );
+        }
+        coli_image::check_together(&self.images())
+    }
+
     /// Takes up the variables that also decide how the reply is read, or that need mapping.
     fn read_template_variables(&mut self) -> Result<()> {
         let variables = &mut self.template_variables;
@@ -351,9 +413,9 @@ impl Conversation {
         let messages = self.messages.iter().chain(&self.continued);
         let texts = messages.flat_map(|message| {
             let calls = message.tool_calls.iter().flat_map(|call| [&call.name, &call.arguments]);
-            message.parts.iter().chain(calls)
+            message.texts().chain(calls.map(String::as_str))
         });
-        texts.map(String::as_str).collect()
+        texts.collect()
     }
 
     /// The assistant's message that the reply goes on with.

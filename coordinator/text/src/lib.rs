@@ -36,7 +36,7 @@ use vocabulary::Vocabulary;
 
 pub use constraint::{Constraint, Unenforceable};
 pub use conversation::{
-    Conversation, ConversationDraft, Effort, Message, ResponseFormat, Role, Tool, ToolCall,
+    Conversation, ConversationDraft, Effort, Message, Part, ResponseFormat, Role, Tool, ToolCall,
     ToolChoice,
 };
 pub use formats::Prompt;

@@ -65,7 +65,7 @@ fn turn(turn: Value) -> Result<Vec<Message>> {
                 },
             }),
             Some("tool_result") => messages.push(tool_result(block)?),
-            _ => own.parts.push(text_part(block)?),
+            _ => own.parts.push(text_part(block)?.into()),
         }
     }
     if messages.is_empty() || !own.parts.is_empty() {

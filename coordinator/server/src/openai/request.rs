@@ -85,7 +85,7 @@ fn message(message: Value) -> Result<Message> {
     );
     Ok(Message {
         role: string(&message, "role")?.parse()?,
-        parts: text_parts(&message["content"])?,
+        parts: text_parts(&message["content"])?.into_iter().map(Into::into).collect(),
         name: optional_string(&message, "name"),
         reasoning: optional_string(&message, "reasoning_content")
             .or_else(|| optional_string(&message, "reasoning")),

@@ -10,6 +10,7 @@ use minijinja::value::{Kwargs, Serde};
 use minijinja::{Environment, Error, ErrorKind};
 use serde_json::{Map, Value};
 
+use super::images::ImageShape;
 use super::messages::{CallShape, MessageWriter, add_to_system, quote_all, recast_system};
 use crate::conversation::{Conversation, Effort, Message, Role, Tool};
 use crate::folder::Folder;
@@ -62,6 +63,7 @@ pub(super) struct Template {
     /// How to call tools, where the template leaves that out of a client's own system prompt.
     pub call_instructions: Option<String>,
     pub call_shape: CallShape,
+    pub image_shape: ImageShape,
     /// Whether it leaves out, without a word, a system message that is not the first.
     pub drops_late_system: bool,
 }
@@ -96,6 +98,7 @@ impl Template {
             writes_calls,
             call_instructions: None,
             call_shape: CallShape::default(),
+            image_shape: ImageShape::default(),
             drops_late_system: false,
         })
     }
@@ -119,6 +122,7 @@ impl Template {
             syntax,
             writes_calls: self.writes_calls[name],
             call_shape: self.call_shape,
+            image_shape: self.image_shape,
         };
         let variables = self.variables(conversation, vocabulary, syntax);
         let variables: BTreeMap<_, _> =

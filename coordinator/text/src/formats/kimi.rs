@@ -50,7 +50,7 @@ pub(super) fn render(
     out.open(if thinks { "think" } else { "response" }, &[])?;
     out.text(conversation.opening_reasoning().unwrap_or(&conversation.opening()))?;
     let channel = if thinks { Channel::Reasoning } else { Channel::Content };
-    Ok(Prompt { tokens: out.tokens, assistant_start, channel })
+    Ok(Prompt { tokens: out.tokens, images: Vec::new(), assistant_start, channel })
 }
 
 fn fenced(mut value: Value) -> String {
@@ -152,7 +152,7 @@ impl Writer<'_> {
             }
             _ => attributes.extend(name.map(|name| ("name", name))),
         }
-        let content = |out: &mut Self| message.parts.iter().try_for_each(|part| out.text(part));
+        let content = |out: &mut Self| message.texts().try_for_each(|part| out.text(part));
         self.element("message", &attributes, |out| {
             if message.role != Role::Assistant {
                 return content(out);

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::images::ImageShape;
 use crate::conversation::{Message, Role, ToolCall};
 use crate::python_json;
 use crate::syntax::Syntax;
@@ -28,6 +29,7 @@ pub(super) struct MessageWriter<'a> {
     pub syntax: &'a Syntax,
     pub writes_calls: bool,
     pub call_shape: CallShape,
+    pub image_shape: ImageShape,
 }
 
 impl MessageWriter<'_> {
@@ -46,6 +48,9 @@ impl MessageWriter<'_> {
             }
         }
         let mut fields = quote_all(fields, vocabulary);
+        if message.images().next().is_some() {
+            fields["content"] = self.image_shape.content(&message.parts, vocabulary);
+        }
         let opener = syntax.call_opener();
         if message.role == Role::System && !self.writes_calls {
             // Such a template leaves it to the system prompt to name the marker that begins a call.
@@ -113,7 +118,7 @@ pub(super) fn recast_system(messages: &[Message], keep_first: bool) -> Vec<Messa
         }
         let joins = matches!(message.role, Role::System | Role::User);
         match recast.last_mut().filter(|last| joins && last.role == message.role) {
-            Some(last) => last.parts.extend(["\n\n".to_owned(), message.text()]),
+            Some(last) => last.parts.extend(["\n\n".into()].into_iter().chain(message.parts)),
             None => recast.push(message),
         }
     }

@@ -2,6 +2,7 @@
 
 mod deepseek;
 mod glm;
+mod images;
 mod jinja;
 mod kimi;
 mod messages;
@@ -9,7 +10,8 @@ mod probe;
 
 use std::borrow::Cow;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
+use coli_image::Image;
 
 use crate::conversation::Conversation;
 use crate::folder::Folder;
@@ -22,6 +24,8 @@ use probe::Probe;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Prompt {
     pub tokens: Vec<u32>,
+    /// The tokens hold one placeholder for each of these, all before the assistant's turn.
+    pub images: Vec<Image>,
     /// Where the assistant's turn begins, before any think marker. The next turn's prompt shares
     /// the tokens up to here even if the format drops reasoning, so it is the place for a snapshot.
     pub assistant_start: usize,
@@ -104,6 +108,11 @@ impl Format {
         context: usize,
     ) -> Result<Prompt> {
         refuse_vast(conversation, vocabulary, context)?;
+        ensure!(
+            matches!(self.renderer, Renderer::Jinja(_) | Renderer::Unavailable(_))
+                || conversation.images().is_empty(),
+            "this model's chat format has no place for images; send the request without them"
+        );
         let conversation = &match vocabulary.marker("</think>") {
             Some(_) => conversation.with_reasoning_lifted(),
             None => Cow::Borrowed(conversation),
@@ -177,5 +186,6 @@ fn encode(
     let (mut tokens, mut turn) = (Vec::new(), Vec::new());
     vocabulary.encode(&text, Source::Quoted, context, &mut tokens)?;
     vocabulary.encode(&text[turn_start..], Source::Quoted, context, &mut turn)?;
-    Ok(Prompt { assistant_start: tokens.len().saturating_sub(turn.len()), tokens, channel })
+    let assistant_start = tokens.len().saturating_sub(turn.len());
+    Ok(Prompt { tokens, images: conversation.images(), assistant_start, channel })
 }

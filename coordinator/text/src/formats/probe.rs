@@ -1,5 +1,8 @@
 //! What a chat template shows of itself when it renders small conversations.
 
+use coli_image::Image;
+
+use super::images::ImageShape;
 use super::jinja::Template;
 use super::messages::CallShape;
 use crate::conversation::{ConversationDraft, Message, Role, Tool, ToolCall};
@@ -10,6 +13,8 @@ use crate::vocabulary::{Piece, Vocabulary};
 const CONTENT: &str = "q7z";
 /// A longer line that ends with a colon is a sentence, and not a label such as `### Response:`.
 const MAX_LABEL: usize = 20;
+/// A GIF of one black pixel.
+const DOT: &[u8] = b"GIF89a\x01\0\x01\0\x80\0\0\0\0\0\0\0\0,\0\0\0\0\x01\0\x01\0\0\x02\x02D\x01\0;";
 
 pub(super) struct Probe<'a> {
     pub template: &'a Template,
@@ -17,7 +22,7 @@ pub(super) struct Probe<'a> {
     pub syntax: &'a Syntax,
 }
 
-/// Tells `template` how it must be given calls and system messages, so that it loses none.
+/// Tells `template` how it must be given calls, images and system messages, so that it loses none.
 pub(super) fn fit_messages(template: &mut Template, vocabulary: &Vocabulary, syntax: &Syntax) {
     let shapes = [CallShape::Object, CallShape::Text, CallShape::TextWithoutContent];
     let fitting = shapes.into_iter().find(|&shape| {
@@ -26,6 +31,8 @@ pub(super) fn fit_messages(template: &mut Template, vocabulary: &Vocabulary, syn
     });
     template.call_shape = fitting.unwrap_or_default();
     template.drops_late_system = Probe { template, vocabulary, syntax }.drops_late_system();
+    let probe = Probe { template, vocabulary, syntax };
+    template.image_shape = ImageShape::fitting(vocabulary, |marker| probe.shows_images(marker));
 }
 
 impl Probe<'_> {
@@ -51,12 +58,26 @@ impl Probe<'_> {
     }
 
     fn shows_calls(&self) -> bool {
+        self.render_messages(Self::exchange().into(), true).contains(CONTENT)
+    }
+
+    /// Whether it writes `placeholder` both for a user's image and for a tool's.
+    fn shows_images(&self, placeholder: &str) -> bool {
+        let mut messages = Self::exchange();
+        for message in messages.iter_mut().step_by(2) {
+            message.parts.extend(Image::new(DOT.into()).map(Into::into));
+        }
+        self.render_messages(messages.into(), false).matches(placeholder).count() == 2
+    }
+
+    /// A question, a call and its result.
+    fn exchange() -> [Message; 3] {
         let mut messages =
             [Role::User, Role::Assistant, Role::Tool].map(|role| Message::new(role, ""));
         let arguments = format!(r#"{{"a": "{CONTENT}"}}"#);
         messages[1].tool_calls = vec![ToolCall { id: "1".into(), name: "f".into(), arguments }];
         messages[2].tool_call_id = Some("1".into());
-        self.render_messages(messages.into(), true).contains(CONTENT)
+        messages
     }
 
     fn drops_late_system(&self) -> bool {

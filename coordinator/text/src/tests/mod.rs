@@ -2,6 +2,7 @@
 
 mod constraints;
 mod gguf;
+mod images;
 mod prompts;
 mod publishers;
 mod replies;
