@@ -104,7 +104,7 @@ impl Session {
                 messages.push(Message::new(Role::Assistant, ""));
             }
             if let Some(answer) = messages.last_mut() {
-                answer.parts = vec![answer.text() + &printer.content];
+                answer.parts = vec![(answer.text() + &printer.content).into()];
                 let reasoning = answer.reasoning.take().unwrap_or_default() + &printer.reasoning;
                 answer.reasoning = Some(reasoning).filter(|text| !text.is_empty());
             }
