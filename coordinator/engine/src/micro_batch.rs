@@ -261,14 +261,15 @@ impl MicroBatch {
         })
     }
 
-    /// Adds the logits of the `wanted` rows that are its own, and its final states if a drafter is loaded.
+    /// Adds the logits of the `wanted` rows that are its own, and every row's final state if asked.
     pub fn head(
         &mut self,
         devices: Devices,
         wanted: &[Range<usize>],
+        with_states: bool,
         out: &mut HeadOutput,
     ) -> Result<()> {
-        let (engine, with_states) = (devices.engine, devices.engine.blueprint.drafter().is_some());
+        let engine = devices.engine;
         for band in &mut self.bands {
             let own = wanted.iter().flat_map(|wanted| overlap(wanted, &band.rows));
             let rows: Vec<_> = own.map(|row| row - band.rows.start).collect();

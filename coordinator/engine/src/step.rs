@@ -192,28 +192,56 @@ impl<'e> Step<'e> {
         Ok(None)
     }
 
-    fn run_head(&mut self) -> Result<HeadOutput> {
+    fn run_head(&mut self, wanted: &[Range<usize>], with_states: bool) -> Result<HeadOutput> {
         let mut output = HeadOutput { logits: Rows::default(), states: Rows::default() };
         for micro_batch in &mut self.micro_batches {
             micro_batch.collect(self.devices, &mut self.rows)?;
-            micro_batch.head(self.devices, &self.wanted, &mut output)?;
+            micro_batch.head(self.devices, wanted, with_states, &mut output)?;
         }
         self.devices.gpu.iter().for_each(|gpu| gpu.submit());
         Ok(output)
     }
 
-    /// Runs what is left, and returns the entries in their order.
-    pub fn finish(mut self) -> Result<Vec<Output>> {
-        let HeadOutput { mut logits, mut states } = loop {
+    /// Runs the layers that are left, and then the head.
+    fn head(&mut self, wanted: &[Range<usize>], with_states: bool) -> Result<HeadOutput> {
+        let output = loop {
             while self.advance()? {}
-            if let Some(output) = self.unless_card_fails(Self::run_head)? {
+            if let Some(output) =
+                self.unless_card_fails(|step| step.run_head(wanted, with_states))?
+            {
                 break output;
             }
         };
         ensure!(
-            vector::sum(logits.values()).is_finite(),
+            vector::sum(output.logits.values()).is_finite(),
             "the model gave NaN or infinite logits, so some weights are damaged; download or convert it again"
         );
+        Ok(output)
+    }
+
+    /// Shows `visit` the logits of some of an entry's `tokens`, in order. They are made a few at a
+    /// time, in the scratch that the layers no longer need.
+    pub fn visit_logits(
+        &mut self,
+        entry: usize,
+        tokens: Range<usize>,
+        visit: &mut dyn FnMut(&[f32]),
+    ) -> Result<()> {
+        let (engine, first) = (self.devices.engine, self.rows.sequences[entry].rows.start);
+        let scratch =
+            engine.blueprint.footprint().scratch_per_token as usize * self.rows.tokens.len();
+        let at_once = (scratch / 2 / (4 * engine.vocab())).max(1);
+        tokens.clone().step_by(at_once).try_for_each(|start| {
+            let rows = first + start..first + tokens.end.min(start + at_once);
+            self.head(&[rows], false)?.logits.iter().for_each(&mut *visit);
+            Ok(())
+        })
+    }
+
+    /// Runs what is left, and returns the entries in their order.
+    pub fn finish(mut self) -> Result<Vec<Output>> {
+        let with_states = self.devices.engine.blueprint.drafter().is_some();
+        let HeadOutput { mut logits, mut states } = self.head(&self.wanted.clone(), with_states)?;
         let outputs = self.rows.sequences.into_iter().zip(self.wanted).rev().map(
             |(StepSequence { rows: own, mut sequence }, wanted)| {
                 sequence.end_step();

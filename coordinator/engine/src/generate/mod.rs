@@ -14,7 +14,7 @@ use crate::scheduler::{Caching, Job, Rejected, Scheduler};
 use reply::Reading;
 
 pub use reply::{PartialReply, Replies};
-pub use update::{End, FinishReason, Logprob, TokenLogprobs, Update, Usage};
+pub use update::{End, FinishReason, Logprob, PromptToken, TokenLogprobs, Update, Usage};
 
 /// What the model is asked to go on from.
 pub enum Input {
@@ -50,6 +50,9 @@ pub struct Request {
     pub n: usize,
     /// Whether to go on past the model's stop tokens.
     pub ignore_eos: bool,
+    /// Asks for [`Update::prompt`], with so many alternatives to each token. `max_tokens` may then
+    /// be 0.
+    pub prompt_logprobs: Option<usize>,
     /// The format of replies to raw prompts. A conversation has its own.
     pub raw_format: ResponseFormat,
     /// Whether the model's reasoning is left out of the updates.
@@ -71,6 +74,7 @@ impl Request {
             max_tokens,
             n: 1,
             ignore_eos: false,
+            prompt_logprobs: None,
             raw_format: ResponseFormat::Text,
             hide_reasoning: false,
             resumable: false,
@@ -87,7 +91,9 @@ impl Request {
 pub fn generate(scheduler: &Scheduler, request: Request) -> Result<Replies> {
     let Request { input, params, stops, stop_tokens, n, hide_reasoning, resumable, .. } = request;
     let (text, context) = (scheduler.text(), scheduler.engine().context());
-    let mut replies = Replies::new(scheduler, Reading { stop_tokens, hide_reasoning, resumable });
+    let scores_stops = request.prompt_logprobs.is_some();
+    let mut replies =
+        Replies::new(scheduler, Reading { stop_tokens, hide_reasoning, resumable, scores_stops });
     let mut submit = |choice: usize, partial: PartialReply, constraint: &Option<Constraint>| {
         let seed = params.seed.map(|seed| seed.wrapping_add(choice as u64));
         let job = Job {
@@ -97,6 +103,7 @@ pub fn generate(scheduler: &Scheduler, request: Request) -> Result<Replies> {
             constraint: constraint.clone(),
             max_tokens: request.max_tokens,
             ignore_eos: request.ignore_eos,
+            prompt_logprobs: request.prompt_logprobs,
             caching: request.caching.clone(),
         };
         replies.grammar_bytes = constraint.as_ref().map_or(0, Constraint::shared_bytes);

@@ -8,7 +8,7 @@ use coli_host::progress::Progress;
 use coli_text::sampling::Choice;
 use coli_text::{ReplyEvent, ReplyParser, TextModel};
 
-use super::update::{End, FinishReason, Logprob, TokenLogprobs, Update, Usage};
+use super::update::{End, FinishReason, PromptToken, TokenLogprobs, Update, Usage};
 use crate::scheduler::{Event, Finish, Generation, Rejected, Scheduler, Turn};
 use crate::{Engine, RouteCounts};
 
@@ -26,6 +26,9 @@ pub(super) struct Reading {
     pub stop_tokens: Vec<u32>,
     pub hide_reasoning: bool,
     pub resumable: bool,
+    /// Whether a stop token has log-probabilities too. Those who score a prompt count on one entry
+    /// after it.
+    pub scores_stops: bool,
 }
 
 /// One choice of a request.
@@ -71,14 +74,16 @@ impl Reply {
         if self.stopped {
             self.generation.stop();
         }
-        let entry = |(token, value)| Logprob { token, value };
-        let logprobs = logprobs.filter(|_| !is_stop && !text.stop_ids().contains(&token));
-        let logprobs = logprobs.map(|logprobs| TokenLogprobs {
-            chosen: entry((token, logprobs.chosen)),
-            top: logprobs.top.into_iter().map(entry).collect(),
-        });
+        let ends = is_stop || text.stop_ids().contains(&token);
+        let logprobs = logprobs.filter(|_| reading.scores_stops || !ends);
+        let logprobs = logprobs.map(|logprobs| TokenLogprobs::new(token, logprobs));
         let events = self.screen(events, reading);
-        Update { events, tokens: vec![token], logprobs: logprobs.into_iter().collect(), end: None }
+        Update {
+            events,
+            tokens: vec![token],
+            logprobs: logprobs.into_iter().collect(),
+            ..Update::default()
+        }
     }
 
     fn finish(&mut self, turn: Turn, reading: &Reading) -> Update {
@@ -228,6 +233,10 @@ impl Replies {
             Event::Prefill { done, total } => {
                 reply.show_prefill(done, total, &mut self.usage);
                 None
+            }
+            Event::Prompt(Choice { token, logprobs }) => {
+                let logprobs = logprobs.map(|logprobs| TokenLogprobs::new(token, logprobs));
+                Some(Update { prompt: vec![PromptToken { token, logprobs }], ..Update::default() })
             }
             // This token was already on its way when a stop ended the reply.
             Event::Token(_) if reply.stopped => None,

@@ -1,16 +1,20 @@
 //! What a reply reports as it grows, in terms that suit every API.
 
 use coli_text::ReplyEvent;
+use coli_text::sampling::Logprobs;
 
 use crate::scheduler::Turn;
 
 /// A piece of one choice. A whole reply is its pieces appended, so it equals the streamed one.
 #[derive(Debug, Default)]
 pub struct Update {
+    /// The next tokens of the prompt, if the request asked for them. They come before the reply.
+    pub prompt: Vec<PromptToken>,
     pub events: Vec<ReplyEvent>,
     /// The tokens generated since the last update, a stop token included.
     pub tokens: Vec<u32>,
-    /// One entry for each of those but a stop token, if the request asked for them.
+    /// One entry for each of those if the request asked for them. A stop token has one only
+    /// after a scored prompt.
     pub logprobs: Vec<TokenLogprobs>,
     /// Present in a choice's last update.
     pub end: Option<End>,
@@ -28,6 +32,7 @@ impl Update {
                 (_, event) => self.events.push(event),
             }
         }
+        self.prompt.extend(next.prompt);
         self.tokens.extend(next.tokens);
         self.logprobs.extend(next.logprobs);
         self.end = next.end;
@@ -42,10 +47,11 @@ impl Update {
             ReplyEvent::CallStart { name } => name.len() + 3 * size_of::<ReplyEvent>(),
             ReplyEvent::CallEnd { .. } => 0,
         });
-        let alternatives: usize = self.logprobs.iter().map(|token| size_of_val(&*token.top)).sum();
+        let scored = self.prompt.iter().flat_map(|token| &token.logprobs).chain(&self.logprobs);
+        let alternatives: usize = scored.map(|token| size_of_val(&*token.top)).sum();
         let appended =
             texts.sum::<usize>() + size_of_val(&*self.tokens) + size_of_val(&*self.logprobs);
-        2 * appended + alternatives
+        2 * (appended + size_of_val(&*self.prompt)) + alternatives
     }
 }
 
@@ -74,11 +80,25 @@ pub struct Logprob {
     pub value: f32,
 }
 
-/// A generated token and its likeliest alternatives.
+/// A token and its likeliest alternatives.
 #[derive(Clone, Debug, PartialEq)]
 pub struct TokenLogprobs {
     pub chosen: Logprob,
     pub top: Vec<Logprob>,
+}
+
+impl TokenLogprobs {
+    pub(super) fn new(token: u32, Logprobs { chosen, top }: Logprobs) -> Self {
+        let entry = |(token, value)| Logprob { token, value };
+        Self { chosen: entry((token, chosen)), top: top.into_iter().map(entry).collect() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct PromptToken {
+    pub token: u32,
+    /// Absent for the first token, which nothing predicts.
+    pub logprobs: Option<TokenLogprobs>,
 }
 
 /// The tokens of a request so far. A prompt counts once, however many choices it has.

@@ -65,7 +65,7 @@ pub struct EventSender {
 impl EventSender {
     pub fn send(&self, event: Result<Event>) {
         let logprobs = match &event {
-            Ok(Event::Token(choice)) => choice.logprobs.as_ref(),
+            Ok(Event::Token(choice) | Event::Prompt(choice)) => choice.logprobs.as_ref(),
             _ => None,
         };
         let top_bytes = logprobs.map_or(0, |each| each.top.capacity() * size_of::<(u32, f32)>());

@@ -20,6 +20,9 @@ pub struct Job {
     pub max_tokens: usize,
     /// Whether to go on past the model's stop tokens.
     pub ignore_eos: bool,
+    /// Asks for the log-probability of each token of the prompt, with so many alternatives. The
+    /// reply may then have no tokens.
+    pub prompt_logprobs: Option<usize>,
     pub caching: Caching,
 }
 
@@ -63,6 +66,8 @@ pub enum Event {
         done: usize,
         total: usize,
     },
+    /// The next token of the prompt, if their log-probabilities were asked for. The first has none.
+    Prompt(Choice),
     /// A stop token is reported like any other.
     Token(Choice),
     Finished(Turn),

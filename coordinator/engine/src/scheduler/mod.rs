@@ -153,11 +153,11 @@ impl Scheduler {
 
     fn check(&self, job: &Job) -> Result<(), Rejected> {
         let (context, vocab) = (self.engine().context(), self.engine().vocab());
-        let fault = if job.prompt.len() >= context {
+        let fault = if job.prompt.len() + job.max_tokens.min(1) > context {
             return Err(Rejected::TooLong { tokens: job.prompt.len(), context });
         } else if job.prompt.is_empty() {
             "the prompt is empty; give it at least one token".to_owned()
-        } else if job.max_tokens == 0 {
+        } else if job.max_tokens == 0 && job.prompt_logprobs.is_none() {
             "the reply is limited to 0 tokens; allow it at least one".to_owned()
         } else if let Some(token) = job.prompt.iter().find(|&&token| token as usize >= vocab) {
             format!("the prompt holds token {token}; this model's ids are below {vocab}")

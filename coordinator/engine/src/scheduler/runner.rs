@@ -103,6 +103,13 @@ impl<'e> Runner<'e> {
         let step = self.steps.get_mut(&id)?;
         self.policy.layer_done(step.batch.lane, step.run_layer(), Instant::now());
         if step.is_done() {
+            for index in 0..step.batch.chunks.len() {
+                let chunk = &step.batch.chunks[index];
+                let task = task(&mut self.tasks, chunk.job);
+                if let Some(positions) = task.positions_to_score(chunk) {
+                    step.visit_logits(index, positions, |logits| task.score(Some(logits)));
+                }
+            }
             return self.steps.remove(&id).map(RunningStep::finish);
         }
         if step.batch.lane == Lane::Prefill {

@@ -1,5 +1,6 @@
 //! An engine step under way.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -65,6 +66,23 @@ impl<'e> RunningStep<'e> {
     /// A chunk's position as if its tokens were computed one after another.
     pub fn progress(&self, chunk: &Chunk) -> usize {
         chunk.tokens.start + chunk.tokens.len() * self.layers_done / self.layers
+    }
+
+    /// As [`Step::visit_logits`], for the tokens of a chunk at these `positions`.
+    pub fn visit_logits(
+        &mut self,
+        chunk: usize,
+        positions: Range<usize>,
+        mut visit: impl FnMut(&[f32]),
+    ) {
+        let (started, first) = (Instant::now(), self.batch.chunks[chunk].tokens.start);
+        let tokens = positions.start - first..positions.end - first;
+        if let Ok(step) = &mut self.step
+            && let Err(error) = self.span.in_scope(|| step.visit_logits(chunk, tokens, &mut visit))
+        {
+            self.step = Err(error);
+        }
+        self.work += started.elapsed();
     }
 
     pub fn finish(self) -> FinishedStep {

@@ -1,13 +1,14 @@
 //! A job inside the scheduler: its tokens, its state and its sampler.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use coli_text::sampling::{Sampler, Spread};
+use coli_text::sampling::{Choice, Sampler, Spread};
 use coli_text::{Constraint, TextModel};
 
 use super::cache::{self, PrefixCache, Query, Tags};
-use super::job::{Finish, Job};
+use super::job::{Event, Finish, Job};
 use super::policy::{Chunk, FEW_TOKENS, Lengths};
 use super::reporter::Reporter;
 use crate::draft::{Leeway, Pacer, Speculator, Tally};
@@ -35,13 +36,18 @@ pub struct Task {
     sampler: Sampler,
     constraint: Option<Constraint>,
     ignore_eos: bool,
+    /// The tokens of the prompt whose log-probabilities have yet to be reported.
+    unscored: Range<usize>,
+    /// How many of the likeliest tokens are reported with each.
+    alternatives: usize,
     /// Absent once the job has ended. The task lives on while its step may still be of use.
     pub reporter: Option<Reporter>,
 }
 
 impl Task {
     pub fn new(job: Job, reporter: Reporter, engine: &Engine, text: &TextModel) -> Self {
-        let Job { prompt, turn_start, params, constraint, max_tokens, ignore_eos, caching } = job;
+        let Job { prompt, turn_start, params, constraint, max_tokens, ignore_eos, caching, .. } =
+            job;
         let message_ends = cache::message_ends(&prompt, text.stop_ids());
         let snapshot_lengths = if caching.disabled {
             Vec::new()
@@ -59,6 +65,8 @@ impl Task {
             sampler: Sampler::new(params, &prompt).spread_by(spread),
             limit: prompt.len().saturating_add(max_tokens).min(engine.context()),
             tags: (!caching.disabled).then(|| Tags::new(&caching, boundaries)),
+            unscored: 0..job.prompt_logprobs.map_or(0, |_| prompt.len()),
+            alternatives: job.prompt_logprobs.unwrap_or(0),
             tokens: prompt,
             snapshot_lengths,
             sequence: None,
@@ -84,9 +92,11 @@ impl Task {
         self.speculator.tally
     }
 
-    /// What it asks of the prefix cache, if it may use that.
+    /// What it asks of the prefix cache, if it may use that. The cache holds no logits, so it cannot
+    /// supply the tokens that predict those still to be scored.
     pub fn query(&self) -> Option<Query<'_>> {
-        Some(Query::prompt(&self.tokens, self.tags.as_ref()?))
+        let known = self.unscored.clone().next().unwrap_or(self.tokens.len());
+        Some(Query::prompt(&self.tokens[..known], self.tags.as_ref()?))
     }
 
     /// Starts from the state that it was given, or from none.
@@ -101,6 +111,26 @@ impl Task {
         if let Some(reporter) = &mut self.reporter {
             reporter.admitted(cached, engine);
         }
+        if self.unscored.start == 0 {
+            self.score(None);
+        }
+    }
+
+    /// The positions in `chunk` whose logits [`Self::score`] needs.
+    pub fn positions_to_score(&self, chunk: &Chunk) -> Option<Range<usize>> {
+        self.reporter.as_ref()?;
+        let end = chunk.tokens.end.min(self.unscored.end.checked_sub(1)?);
+        Some(self.unscored.start - 1..end).filter(|positions| !positions.is_empty())
+    }
+
+    /// Reports the next token of the prompt, given the logits of the one before.
+    pub fn score(&mut self, logits: Option<&[f32]>) {
+        let Some((position, reporter)) = self.unscored.next().zip(self.reporter.as_ref()) else {
+            return;
+        };
+        let token = self.tokens[position];
+        let logprobs = logits.map(|row| self.sampler.logprobs(row, token, self.alternatives));
+        reporter.events.send(Ok(Event::Prompt(Choice { token, logprobs })));
     }
 
     /// Moves the state into a step's entry for the chunk's tokens and a draft.
@@ -139,6 +169,9 @@ impl Task {
 
     /// Samples the next token from one row of logits, and says whether it ends the reply.
     fn sample(&mut self, logits: &[f32], text: &TextModel) -> Result<Option<Finish>> {
+        if self.tokens.len() == self.limit {
+            return Ok(Some(Finish::Length));
+        }
         let allowed = self.constraint.as_mut().map(Constraint::mask).transpose()?;
         let mask = allowed.as_ref().unwrap_or_else(|| text.valid_tokens());
         let choice = self.sampler.sample(logits, Some(mask))?;

@@ -186,7 +186,9 @@ impl Sampler {
         drawn.unwrap_or(&candidates[0]).token
     }
 
-    fn logprobs(&mut self, logits: &[f32], token: u32, count: usize) -> Logprobs {
+    /// The log-probabilities of `token` and of the `count` likeliest. It changes no later choice.
+    pub fn logprobs(&mut self, logits: &[f32], token: u32, count: usize) -> Logprobs {
+        self.blocks.cover(logits.len());
         self.blocks.update(|block| block.best = maximum(block.part(logits)));
         let best = self.blocks.best();
         self.blocks.update(|block| {

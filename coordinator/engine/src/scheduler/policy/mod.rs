@@ -453,7 +453,7 @@ impl Policy {
             Chunk {
                 job: request.id,
                 tokens: request.computed..request.computed + count,
-                draft_room: (spare / demands.len()).min(limit - tokens - 1),
+                draft_room: (spare / demands.len()).min(limit.saturating_sub(tokens + 1)),
             }
         });
         let chunks = chunks.collect();

@@ -1,6 +1,7 @@
 //! The scheduler on a tiny model, whose expert calls a test can watch, hold and fail.
 
 mod prefixes;
+mod scoring;
 
 use std::path::{Path, PathBuf};
 
@@ -167,6 +168,7 @@ fn job(prompt: &[u32], max_tokens: usize) -> Job {
         constraint: None,
         max_tokens,
         ignore_eos: true,
+        prompt_logprobs: None,
         caching: Caching::default(),
     }
 }
@@ -175,7 +177,7 @@ fn read(generation: Generation) -> (Vec<Choice>, Turn) {
     let mut reply = Vec::new();
     for event in generation {
         match event.unwrap() {
-            Event::Prefill { .. } => {}
+            Event::Prefill { .. } | Event::Prompt(_) => {}
             Event::Token(choice) => reply.push(choice),
             Event::Finished(turn) => return (reply, turn),
         }
