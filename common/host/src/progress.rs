@@ -1,9 +1,12 @@
 //! Progress of long work: a bar on a terminal, a log line every few seconds elsewhere.
 
+use std::fmt::Write;
 use std::sync::{Arc, LazyLock, Weak};
 use std::time::{Duration, Instant};
 
-use indicatif::{DecimalBytes, HumanDuration, ProgressBar, ProgressDrawTarget, ProgressStyle};
+use indicatif::{
+    DecimalBytes, HumanDuration, ProgressBar, ProgressDrawTarget, ProgressState, ProgressStyle,
+};
 use parking_lot::Mutex;
 use serde::Serialize;
 
@@ -22,6 +25,8 @@ struct Task {
     in_bytes: bool,
     bar: ProgressBar,
     next_report: Mutex<Instant>,
+    /// The caller's own forecast of the time left.
+    left: Arc<Mutex<Option<Duration>>>,
 }
 
 /// How far a piece of work has come.
@@ -44,22 +49,27 @@ pub fn current() -> Option<Snapshot> {
 
 impl Progress {
     pub fn bytes(label: impl Into<String>, total: u64) -> Self {
-        let template = "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec}, {eta} left";
+        let template = "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec}, {left} left";
         Self::start(label.into(), total, true, template)
     }
 
     pub fn items(label: impl Into<String>, total: u64) -> Self {
-        let template = "{msg} {wide_bar} {pos}/{len} {per_sec:1}, {eta} left";
+        let template = "{msg} {wide_bar} {pos}/{len} {per_sec:1}, {left} left";
         Self::start(label.into(), total, false, template)
     }
 
     fn start(label: String, total: u64, in_bytes: bool, template: &str) -> Self {
         let style = ProgressStyle::with_template(template).expect("the templates are constant");
+        let left = Arc::<Mutex<Option<Duration>>>::default();
+        let forecast = Arc::clone(&left);
+        let style = style.with_key("left", move |state: &ProgressState, out: &mut dyn Write| {
+            let _ = write!(out, "{:#}", HumanDuration(forecast.lock().unwrap_or(state.eta())));
+        });
         let bar = ProgressBar::with_draw_target(Some(total), ProgressDrawTarget::hidden())
             .with_style(style)
             .with_message(label.clone());
         let next_report = Mutex::new(Instant::now() + QUIET_START);
-        let task = Arc::new(Task { label, in_bytes, bar, next_report });
+        let task = Arc::new(Task { label, in_bytes, bar, next_report, left });
         let mut running = RUNNING.lock();
         running.retain(|task| task.strong_count() > 0);
         running.push(Arc::downgrade(&task));
@@ -69,6 +79,11 @@ impl Progress {
     pub fn add(&self, amount: u64) {
         self.0.bar.inc(amount);
         self.0.report();
+    }
+
+    /// Gives the time left, for work that does not go on at the pace so far.
+    pub fn set_left(&self, left: Duration) {
+        *self.0.left.lock() = Some(left);
     }
 
     /// Counts work that an earlier run did, without it inflating the rate.
@@ -92,7 +107,8 @@ impl Task {
             return;
         }
         let (done, total) = (self.bar.position(), self.bar.length().unwrap_or(0));
-        let (rate, left) = (self.bar.per_sec(), HumanDuration(self.bar.eta()));
+        let forecast = *self.left.lock();
+        let (rate, left) = (self.bar.per_sec(), HumanDuration(forecast.unwrap_or(self.bar.eta())));
         let label = &self.label;
         if self.in_bytes {
             let [done, total, rate] = [done, total, rate as u64].map(DecimalBytes);

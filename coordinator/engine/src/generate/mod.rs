@@ -4,6 +4,7 @@
 //! parse replies alike. Nothing here knows a wire format or a terminal.
 
 mod reply;
+mod turn;
 mod update;
 
 use anyhow::Result;
@@ -122,10 +123,11 @@ pub fn generate(scheduler: &Scheduler, request: Request) -> Result<Replies> {
         Input::Chat(conversation) => {
             let prompt = render(scheduler, &conversation)?;
             let constraint = text.constraint(&conversation, &prompt).map_err(rejection)?;
+            let turn_start = turn::turn_start(text, &conversation, &prompt);
             for choice in 0..n {
                 let partial = PartialReply {
                     tokens: prompt.tokens.clone(),
-                    turn_start: prompt.assistant_start,
+                    turn_start,
                     parser: text.reply_parser(&conversation, &prompt, stops.clone()),
                 };
                 submit(choice, partial, &constraint)?;

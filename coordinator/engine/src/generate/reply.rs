@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use anyhow::Result;
 use coli_host::progress::Progress;
@@ -51,12 +52,19 @@ struct PrefillProgress {
 }
 
 impl Reply {
-    fn show_prefill(&mut self, done: usize, total: usize, usage: &mut Usage) {
+    fn show_prefill(
+        &mut self,
+        done: usize,
+        total: usize,
+        left: Option<Duration>,
+        usage: &mut Usage,
+    ) {
         let shown = self.prefill.get_or_insert_with(|| {
             // The first report comes before any work, so it says what the cache supplied.
             usage.cached += if self.first_of_prompt { done } else { 0 };
             PrefillProgress { bar: Progress::items("prefill", (total - done) as u64), done }
         });
+        left.inspect(|&left| shown.bar.set_left(left));
         // A preempted job may start over.
         shown.bar.add(done.saturating_sub(shown.done) as u64);
         shown.done = done.max(shown.done);
@@ -230,8 +238,8 @@ impl Replies {
     fn read(&mut self, index: usize, event: Option<Result<Event>>) -> Result<Option<Update>> {
         let reply = &mut self.replies[index];
         Ok(match event.ok_or(Rejected::Stopped)?? {
-            Event::Prefill { done, total } => {
-                reply.show_prefill(done, total, &mut self.usage);
+            Event::Prefill { done, total, left } => {
+                reply.show_prefill(done, total, left, &mut self.usage);
                 None
             }
             Event::Prompt(Choice { token, logprobs }) => {

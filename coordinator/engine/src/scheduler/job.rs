@@ -61,10 +61,11 @@ pub enum Rejected {
 pub enum Event {
     /// `done` of the prompt's `total` tokens are computed. The first of these comes when the job
     /// leaves the queue, and its `done` is what the prefix cache supplied. Within a chunk, `done`
-    /// advances with the layers.
+    /// advances with the layers. `left` is a forecast of the time that the rest will take.
     Prefill {
         done: usize,
         total: usize,
+        left: Option<Duration>,
     },
     /// The next token of the prompt, if their log-probabilities were asked for. The first has none.
     Prompt(Choice),

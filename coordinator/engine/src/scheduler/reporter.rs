@@ -1,6 +1,7 @@
 //! Tells a job's reader what happens, and keeps the job's timings and trace spans.
 
-use std::time::Instant;
+use std::ops::Range;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use coli_text::sampling::Choice;
@@ -8,6 +9,7 @@ use tracing::{Span, info_span};
 
 use super::channel::EventSender;
 use super::job::{Event, Finish, Turn};
+use super::policy::Forecast;
 use super::status::Running;
 use crate::draft::Tally;
 use crate::{Engine, Stats};
@@ -20,6 +22,7 @@ pub struct Reporter {
     pub phase_span: Span,
     pub progress: Running,
     pub submitted: Instant,
+    forecast: Forecast,
     admission: Option<Admission>,
     first_token: Option<Instant>,
     last_token: Option<Instant>,
@@ -39,6 +42,7 @@ impl Reporter {
             phase_span: info_span!("queue", job = id),
             progress: Running { id, prompt_tokens, prefilled_tokens: 0, generated_tokens: 0 },
             submitted: Instant::now(),
+            forecast: Forecast::default(),
             admission: None,
             first_token: None,
             last_token: None,
@@ -54,13 +58,22 @@ impl Reporter {
         self.admission = Some(Admission { at, cached_tokens: cached, work_before });
         let Running { id: job, prompt_tokens: tokens, .. } = self.progress;
         self.phase_span = info_span!(parent: &self.request_span, "prefill", job, tokens, cached);
-        self.prefilled(cached);
+        self.prefilled(cached, None);
     }
 
-    pub fn prefilled(&mut self, done: usize) {
+    /// Notes that this `share` of the layers of the chunk of `tokens` has taken `time`.
+    pub fn layer_done(&mut self, tokens: &Range<usize>, share: f64, time: Duration) {
+        if share >= 1.0 {
+            return self.forecast.chunk_done(tokens, time);
+        }
+        let left = self.forecast.left(tokens, share, time, self.progress.prompt_tokens);
+        self.prefilled(tokens.start + (tokens.len() as f64 * share) as usize, Some(left));
+    }
+
+    fn prefilled(&mut self, done: usize, left: Option<Duration>) {
         if self.first_token.is_none() {
             self.progress.prefilled_tokens = done;
-            self.events.send(Ok(Event::Prefill { done, total: self.progress.prompt_tokens }));
+            self.events.send(Ok(Event::Prefill { done, total: self.progress.prompt_tokens, left }));
         }
     }
 

@@ -102,6 +102,12 @@ impl<'e> Runner<'e> {
     fn run_layer(&mut self, id: StepId) -> Option<FinishedStep> {
         let step = self.steps.get_mut(&id)?;
         self.policy.layer_done(step.batch.lane, step.run_layer(), Instant::now());
+        let shows_progress = step.batch.lane != Lane::Decode;
+        for chunk in step.batch.chunks.iter().filter(|_| shows_progress) {
+            if let Some(reporter) = &mut task(&mut self.tasks, chunk.job).reporter {
+                reporter.layer_done(&chunk.tokens, step.share_done(), step.started.elapsed());
+            }
+        }
         if step.is_done() {
             for index in 0..step.batch.chunks.len() {
                 let chunk = &step.batch.chunks[index];
@@ -112,12 +118,7 @@ impl<'e> Runner<'e> {
             }
             return self.steps.remove(&id).map(RunningStep::finish);
         }
-        if step.batch.lane == Lane::Prefill {
-            for chunk in &step.batch.chunks {
-                if let Some(reporter) = &mut task(&mut self.tasks, chunk.job).reporter {
-                    reporter.prefilled(step.progress(chunk));
-                }
-            }
+        if shows_progress {
             self.publish();
         }
         None
@@ -198,6 +199,8 @@ impl<'e> Runner<'e> {
             Loaded::Nothing => {}
         }
         task.admit(&self.context.engine);
+        task.snapshot_branch_point(&self.cache);
+        self.policy.set_snapshots(job, task.lengths().snapshots);
         self.policy.ready(job, task.computed(), task.tokens.len());
     }
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use tracing::Span;
 
-use super::policy::{Batch, Chunk};
+use super::policy::Batch;
 use crate::{Engine, Entry, Output, Step};
 
 pub struct RunningStep<'e> {
@@ -18,6 +18,7 @@ pub struct RunningStep<'e> {
     /// A step serves many requests but can be traced under only one.
     span: Span,
     work: Duration,
+    pub started: Instant,
 }
 
 pub struct FinishedStep {
@@ -37,7 +38,15 @@ impl<'e> RunningStep<'e> {
     ) -> Self {
         let started = Instant::now();
         let step = span.in_scope(|| engine.start(entries?));
-        Self { batch, step, layers: engine.layers(), layers_done: 0, span, work: started.elapsed() }
+        Self {
+            batch,
+            step,
+            layers: engine.layers(),
+            layers_done: 0,
+            span,
+            work: started.elapsed(),
+            started,
+        }
     }
 
     /// Runs one layer, and returns how long it took.
@@ -63,9 +72,8 @@ impl<'e> RunningStep<'e> {
         self.span = Span::none();
     }
 
-    /// A chunk's position as if its tokens were computed one after another.
-    pub fn progress(&self, chunk: &Chunk) -> usize {
-        chunk.tokens.start + chunk.tokens.len() * self.layers_done / self.layers
+    pub fn share_done(&self) -> f64 {
+        self.layers_done as f64 / self.layers as f64
     }
 
     /// As [`Step::visit_logits`], for the tokens of a chunk at these `positions`.

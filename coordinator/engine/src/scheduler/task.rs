@@ -14,8 +14,8 @@ use super::reporter::Reporter;
 use crate::draft::{Leeway, Pacer, Speculator, Tally};
 use crate::{Engine, Entry, Output, Sequence};
 
-/// A shorter system prompt is not worth the extra step that its snapshot takes.
-const MIN_SYSTEM_SNAPSHOT: usize = 256;
+/// Fewer shared tokens are not worth the extra step that their snapshot takes.
+const MIN_SHARED_SNAPSHOT: usize = 256;
 
 pub struct Task {
     /// The prompt, then the reply. Prefill and decode alike compute those that the state lacks.
@@ -113,6 +113,16 @@ impl Task {
         }
         if self.unscored.start == 0 {
             self.score(None);
+        }
+    }
+
+    /// Adds a snapshot where the prompt leaves an earlier one, since the next is likely to as well.
+    pub fn snapshot_branch_point(&mut self, cache: &PrefixCache) {
+        let Some(branch) = self.query().and_then(|query| cache.branch_point(query)) else { return };
+        let at = self.snapshot_lengths.partition_point(|&len| len <= branch);
+        let served = self.snapshot_lengths[..at].last().map_or(0, |&len| len).max(self.computed());
+        if branch >= served + MIN_SHARED_SNAPSHOT && at < self.snapshot_lengths.len() {
+            self.snapshot_lengths.insert(at, branch);
         }
     }
 
@@ -232,5 +242,5 @@ impl Task {
 fn system_prompt_end(message_ends: &[usize], turn_start: usize) -> Option<usize> {
     let &end = message_ends.first()?;
     let followed = message_ends.len() > 1 || end + FEW_TOKENS < turn_start;
-    (followed && (MIN_SYSTEM_SNAPSHOT..turn_start).contains(&end)).then_some(end)
+    (followed && (MIN_SHARED_SNAPSHOT..turn_start).contains(&end)).then_some(end)
 }

@@ -2,7 +2,10 @@
 
 use std::cmp::Reverse;
 
-use super::prefix::{Prefix, Query};
+use super::prefix::{Prefix, Query, Reuse};
+
+/// How many of a conversation's snapshots count as used by each of its turns.
+const KEPT_SNAPSHOTS: usize = 6;
 
 pub struct Cached<T> {
     pub prefix: Prefix,
@@ -51,11 +54,39 @@ impl<T> Index<T> {
 
     /// Marks the best match as used, unless it shares little more than a preamble.
     pub fn touch(&mut self, query: Query) {
+        self.touch_snapshots(query);
         if let Some((at, len)) = self.best(query)
             && len * 2 >= self.entries[at].prefix.tokens.len()
         {
             self.entries[at..].rotate_left(1);
         }
+    }
+
+    /// Marks as used a few snapshots along the query, as far apart as can be. A conversation goes back
+    /// to one when its earlier messages change, as when a template drops their reasoning.
+    fn touch_snapshots(&mut self, query: Query) {
+        let along = |entry: &Cached<T>| {
+            (entry.prefix.reuse == Reuse::Whole)
+                .then(|| entry.prefix.supplies(query))
+                .filter(|&len| len > 0)
+        };
+        let mut lengths: Vec<_> = self.entries.iter().filter_map(along).chain([0]).collect();
+        lengths.sort_unstable();
+        while lengths.len() > KEPT_SNAPSHOTS + 1 {
+            let nearest = (1..lengths.len() - 1).min_by_key(|&at| lengths[at] - lengths[at - 1]);
+            lengths.remove(nearest.unwrap_or(1));
+        }
+        self.entries.sort_by_cached_key(|entry| along(entry).filter(|len| lengths.contains(len)));
+    }
+
+    /// The furthest place at which the query leaves a cached state's prompt, as a plain KV cache
+    /// would be cut there.
+    pub fn branch_point(&self, query: Query) -> usize {
+        let within_prompt = |Cached { prefix: Prefix { tokens, tags, .. }, .. }: &Cached<T>| {
+            let len = query.supplied_by(tokens, tags, Reuse::Cut);
+            tags.boundaries.range(len + 1..).next().map(|_| len)
+        };
+        self.entries.iter().filter_map(within_prompt).max().unwrap_or(0)
     }
 
     /// Adds an entry, and returns those that it replaces. It takes over their boundaries, so that
@@ -88,10 +119,12 @@ impl<T> Index<T> {
     pub fn evict(&mut self, budget: u64) -> Vec<Cached<T>> {
         let mut evicted = Vec::new();
         // A place is worth more to a long prefix, so a run of side requests pushes out its own kind.
+        // The newer half stays whatever its lengths.
         while self.entries.len() > self.capacity {
             let count = self.entries.len();
             let worth = |&at: &usize| self.entries[at].prefix.tokens.len() * count / (count - at);
-            evicted.extend((0..count).min_by_key(worth).map(|at| self.entries.remove(at)));
+            evicted
+                .extend((0..count.div_ceil(2)).min_by_key(worth).map(|at| self.entries.remove(at)));
         }
         while self.bytes() > budget {
             evicted.push(self.entries.remove(0));
@@ -102,7 +135,7 @@ impl<T> Index<T> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::prefix::{Reuse, Tags};
+    use super::super::prefix::Tags;
     use super::*;
 
     /// An entry whose prompt ended a token before its state does.
@@ -154,6 +187,20 @@ mod tests {
         index.touch(query(&[2, 7, 7]));
         let evicted: Vec<_> = index.evict(3).into_iter().map(|old| old.prefix.tokens).collect();
         assert_eq!(evicted, [[2, 2, 2], [3, 3, 3]]);
+    }
+
+    #[test]
+    fn a_long_run_of_tool_calls_keeps_the_snapshot_at_its_start() {
+        let (mut index, mut tokens) = (Index::new(16), vec![0; 3000]);
+        for turn in 1..100 {
+            index.touch(query(&tokens));
+            index.insert(entry(&tokens, Reuse::Whole));
+            index.insert(entry(&[&tokens[..], &[999; 50]].concat(), Reuse::Whole));
+            index.evict(u64::MAX);
+            assert_eq!(index.supplies(query(&tokens)), tokens.len());
+            tokens.extend([turn; 100]);
+        }
+        assert_eq!(index.supplies(query(&[0; 4000])), 3000);
     }
 
     #[test]

@@ -75,6 +75,12 @@ impl PrefixCache {
         self.in_memory(query, running).map_or(0, |(_, len)| len).max(on_disk)
     }
 
+    /// Where the query leaves an earlier prompt, if states cannot be cut there.
+    pub fn branch_point(&self, query: Query) -> Option<usize> {
+        let indexed = || self.disk.as_ref().map_or(0, |disk| disk.index.branch_point(query));
+        (self.reuse != Reuse::Cut).then(|| self.memory.branch_point(query).max(indexed()))
+    }
+
     /// The state in memory that supplies most, and how many tokens that is.
     fn in_memory<'s, 'r: 's>(
         &'s self,

@@ -1,4 +1,4 @@
-//! Sharing a step's tokens between jobs, and time between the decode and prefill steps.
+//! Sharing a step's tokens between jobs, and time between the steps.
 
 use std::time::Duration;
 
@@ -15,35 +15,40 @@ pub fn split_budget(demands: &[usize], mut budget: usize) -> Vec<usize> {
     shares
 }
 
-/// The two steps that may be under way at once.
+/// The steps that may be under way at once. Of two that have had the same time, the earlier goes on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lane {
     Decode,
+    /// Short prompts, while a long one is being computed.
+    Express,
     Prefill,
 }
 
-/// Gives the lanes equal time while both have work.
+impl Lane {
+    pub const ALL: [Self; 3] = [Self::Decode, Self::Express, Self::Prefill];
+}
+
+/// Gives equal time to the lanes that have work.
 #[derive(Default)]
 pub struct TimeShare {
-    /// Seconds that decode has had more than prefill.
-    decode_lead: f64,
+    /// The time that each lane has had beyond the one with the least.
+    leads: [Duration; Lane::ALL.len()],
 }
 
 impl TimeShare {
     /// The lane whose next layer runs now.
-    pub fn choose(&mut self, decode: bool, prefill: bool) -> Option<Lane> {
-        if decode && prefill {
-            return Some(if self.decode_lead > 0.0 { Lane::Prefill } else { Lane::Decode });
+    pub fn choose(&mut self, has_work: impl Fn(Lane) -> bool) -> Option<Lane> {
+        let working = Lane::ALL.into_iter().filter(|&lane| has_work(lane));
+        let next = working.min_by_key(|&lane| self.leads[lane as usize]);
+        let least = next.map_or(Duration::ZERO, |lane| self.leads[lane as usize]);
+        for (lane, lead) in Lane::ALL.into_iter().zip(&mut self.leads) {
+            *lead = if has_work(lane) { *lead - least } else { Duration::ZERO };
         }
-        self.decode_lead = 0.0;
-        decode.then_some(Lane::Decode).or(prefill.then_some(Lane::Prefill))
+        next
     }
 
     pub fn charge(&mut self, lane: Lane, time: Duration) {
-        self.decode_lead += match lane {
-            Lane::Decode => time.as_secs_f64(),
-            Lane::Prefill => -time.as_secs_f64(),
-        };
+        self.leads[lane as usize] += time;
     }
 }
 
@@ -63,7 +68,7 @@ mod tests {
         let mut time = TimeShare::default();
         let mut prefill_layers = 0;
         for _ in 0..1010 {
-            let lane = time.choose(true, true).unwrap();
+            let lane = time.choose(|lane| lane != Lane::Express).unwrap();
             let slow = lane == Lane::Prefill;
             prefill_layers += usize::from(slow);
             time.charge(lane, Duration::from_secs(if slow { 100 } else { 1 }));
@@ -75,8 +80,8 @@ mod tests {
     fn a_lane_that_ran_alone_owes_nothing() {
         let mut time = TimeShare::default();
         time.charge(Lane::Decode, Duration::from_secs(60));
-        assert_eq!(time.choose(true, false), Some(Lane::Decode));
-        assert_eq!(time.choose(true, true), Some(Lane::Decode));
-        assert_eq!(time.choose(false, false), None);
+        assert_eq!(time.choose(|lane| lane == Lane::Decode), Some(Lane::Decode));
+        assert_eq!(time.choose(|_| true), Some(Lane::Decode));
+        assert_eq!(time.choose(|_| false), None);
     }
 }

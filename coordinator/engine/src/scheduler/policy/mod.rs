@@ -1,11 +1,13 @@
 //! Which jobs run, and which of their tokens go into each step. It is given counts and the time,
 //! and knows no clock, disk or engine.
 //!
-//! Two steps can be under way, taking turns layer by layer. The decode step carries every job with
-//! few tokens to compute, and the prefill step a chunk of the long prompts. A prefill step whose
-//! jobs were all cancelled is paused, so that a client's retry resumes it at the same layer.
+//! Three steps can be under way, taking turns layer by layer. The decode step carries every job with
+//! few tokens to compute, and the prefill step a chunk of the prompts. The express step takes short
+//! prompts past a long one. A prefill step whose jobs were all cancelled is paused, so that a
+//! client's retry resumes it at the same layer.
 
 mod fairness;
+mod forecast;
 #[cfg(test)]
 mod tests;
 
@@ -15,10 +17,13 @@ use std::time::{Duration, Instant};
 
 pub use fairness::Lane;
 use fairness::{TimeShare, split_budget};
+pub use forecast::Forecast;
 
 /// Tokens that cost about as much as a decode step. So few go into the decode step, and are not
 /// worth waiting for or saving.
 pub const FEW_TOKENS: usize = 32;
+/// A job waits for another's prefix only if that spares it one in so many of the tokens awaited.
+const WORTH_WAITING: usize = 4;
 /// A job is admitted with room for this much of its reply. Reserving `max_tokens`, which clients
 /// set to the whole context, would let in one job at a time.
 const REPLY_RESERVE: usize = 256;
@@ -126,10 +131,19 @@ impl Request {
         self.snapshots_ahead().next().unwrap_or(self.lengths.tokens) - self.computed
     }
 
-    fn is_ready_for(&self, lane: Lane) -> bool {
-        self.phase == Phase::Ready
-            && !self.stalled
-            && (self.demand() <= FEW_TOKENS) == (lane == Lane::Decode)
+    /// How many tokens are left to compute before it samples.
+    fn backlog(&self) -> usize {
+        self.lengths.tokens - self.computed
+    }
+
+    /// A backlog of up to `short` tokens goes by the express lane.
+    fn is_ready_for(&self, lane: Lane, short: usize) -> bool {
+        let own = || match self.demand() {
+            ..=FEW_TOKENS => Lane::Decode,
+            _ if self.backlog() <= short => Lane::Express,
+            _ => Lane::Prefill,
+        };
+        self.phase == Phase::Ready && !self.stalled && own() == lane
     }
 }
 
@@ -145,6 +159,7 @@ pub struct Policy {
     /// The admitted jobs, with the oldest first.
     running: Vec<Request>,
     decode: Option<Batch>,
+    express: Option<Batch>,
     prefill: Option<Batch>,
     /// A prefill step that nobody wants at present.
     paused: Option<Batch>,
@@ -163,6 +178,7 @@ impl Policy {
             queue: VecDeque::new(),
             running: Vec::new(),
             decode: None,
+            express: None,
             prefill: None,
             paused: None,
             steps_started: 0,
@@ -196,6 +212,13 @@ impl Policy {
         self.retry_admission |= new_prefix;
     }
 
+    /// Replaces the [`Lengths::snapshots`] of a job that is being admitted.
+    pub fn set_snapshots(&mut self, job: JobId, snapshots: Vec<usize>) {
+        if let Some(request) = self.request(job) {
+            request.lengths.snapshots = snapshots;
+        }
+    }
+
     /// Notes that a job has finished, failed or been cancelled.
     pub fn end(&mut self, job: JobId) {
         let Some(request) = self.request(job) else { return };
@@ -222,19 +245,20 @@ impl Policy {
         if self.actions.is_empty() {
             self.time_out(now);
         }
-        if self.actions.is_empty() && self.decode.is_none() {
-            self.decode = self.start(Lane::Decode, now);
-        }
-        if self.actions.is_empty() && self.prefill.is_none() {
-            self.prefill = self.start(Lane::Prefill, now);
+        for lane in Lane::ALL {
+            if self.actions.is_empty() && self.slot(lane).is_none() {
+                *self.slot(lane) = self.start(lane, now);
+            }
         }
         std::mem::take(&mut self.actions)
     }
 
     /// The step whose next layer should run, if any has work.
     pub fn next_step(&mut self) -> Option<StepId> {
-        let decode = self.decode.is_some() && self.has_open_jobs();
-        let lane = self.time.choose(decode, self.prefill.is_some())?;
+        let is_open = self.has_open_jobs();
+        let has_work =
+            Lane::ALL.map(|lane| self.slot(lane).is_some() && (is_open || lane == Lane::Prefill));
+        let lane = self.time.choose(|lane| has_work[lane as usize])?;
         self.slot(lane).as_ref().map(|batch| batch.step)
     }
 
@@ -255,8 +279,8 @@ impl Policy {
 
     /// The steps that wait for a client to come back.
     pub fn idle_steps(&self) -> impl Iterator<Item = StepId> {
-        let decode = self.decode.iter().filter(|_| !self.has_open_jobs());
-        decode.chain(&self.paused).map(|batch| batch.step)
+        let short = self.decode.iter().chain(&self.express).filter(|_| !self.has_open_jobs());
+        short.chain(&self.paused).map(|batch| batch.step)
     }
 
     pub fn queued(&self) -> usize {
@@ -284,6 +308,7 @@ impl Policy {
     fn slot(&mut self, lane: Lane) -> &mut Option<Batch> {
         match lane {
             Lane::Decode => &mut self.decode,
+            Lane::Express => &mut self.express,
             Lane::Prefill => &mut self.prefill,
         }
     }
@@ -294,6 +319,12 @@ impl Policy {
 
     fn has_open_jobs(&self) -> bool {
         !self.queue.is_empty() || self.open_running() > 0
+    }
+
+    /// The longest backlog that counts as short: it fits a step, and another is twice as long.
+    fn short_backlog(&self) -> usize {
+        let computing = self.running.iter().filter(|request| !request.ended && !request.stalled);
+        (computing.map(Request::backlog).max().unwrap_or(0) / 2).min(self.limits.step_tokens)
     }
 
     fn is_restoring(&self) -> bool {
@@ -343,7 +374,8 @@ impl Policy {
         self.retry_admission = true;
     }
 
-    /// Admits the first queued job that waits for no other, or else makes room for it.
+    /// Admits the first queued job that waits for no other, or else makes room for it. While a long
+    /// prompt holds the memory that it needs, short jobs that fit may pass it.
     fn admit_one(&mut self, prefixes: &impl Prefixes) {
         // The next job may want the very prefix that is being read.
         if self.is_restoring() {
@@ -354,23 +386,30 @@ impl Policy {
         if !has_place && stalled.is_none() {
             return;
         }
-        let next = (0..self.queue.len()).find(|&at| {
+        let (short, mut next, mut is_blocked) = (self.short_backlog(), None, false);
+        for at in 0..self.queue.len() {
             self.queue[at].leader = self.leader_of(self.queue[at].id, prefixes);
-            self.queue[at].leader.is_none() && !self.queue[at].stalled
-        });
-        let Some(at) = next else { return };
-        let Lengths { tokens, limit, .. } = self.queue[at].lengths;
-        let reserve = (self.limits.footprint)(limit.min(tokens + REPLY_RESERVE));
-        if has_place && (reserve <= self.spare_bytes() || self.running.is_empty()) {
-            let Some(request) = self.queue.remove(at) else { return };
-            self.actions.push(Action::Admit(request.id));
-            self.running.push(Request { phase: Phase::Restoring, waiting_since: None, ..request });
-            self.retry_admission = true;
-        } else if let Some(at) = stalled {
-            self.preempt(at);
-        } else {
-            self.discard_paused();
+            let request = &self.queue[at];
+            let Lengths { tokens, limit, .. } = request.lengths;
+            let may_not_pass = || is_blocked && tokens - prefixes.cached(request.id) > short;
+            if request.leader.is_some() || request.stalled || may_not_pass() {
+                continue;
+            }
+            let reserve = (self.limits.footprint)(limit.min(tokens + REPLY_RESERVE));
+            if has_place && (reserve <= self.spare_bytes() || self.running.is_empty()) {
+                next = Some(at);
+                break;
+            } else if let Some(at) = stalled {
+                return self.preempt(at);
+            } else if self.discard_paused() || short <= FEW_TOKENS {
+                return;
+            }
+            is_blocked = true;
         }
+        let Some(request) = next.and_then(|at| self.queue.remove(at)) else { return };
+        self.actions.push(Action::Admit(request.id));
+        self.running.push(Request { phase: Phase::Restoring, waiting_since: None, ..request });
+        self.retry_admission = true;
     }
 
     /// The running job that is about to compute a good part of this one's prompt.
@@ -379,10 +418,20 @@ impl Policy {
         let gain = |leader: &Request| {
             let gain_at = |len| prefixes.shared(job, leader.id, len).saturating_sub(cached);
             if !leader.ended {
-                return leader.snapshots_ahead().filter(|_| !leader.stalled).map(gain_at).max();
+                // A preamble is not worth the wait for a whole chunk.
+                let worth = |len: usize| {
+                    let awaited = (len - leader.computed).min(self.limits.step_tokens);
+                    Some(gain_at(len)).filter(|gain| gain * WORTH_WAITING >= awaited)
+                };
+                return leader
+                    .snapshots_ahead()
+                    .filter(|_| !leader.stalled)
+                    .filter_map(worth)
+                    .max();
             }
             // A cancelled chunk is finished only for a job that needs at least half of it.
-            let batches = [&self.decode, &self.prefill, &self.paused].into_iter().flatten();
+            let batches =
+                [&self.decode, &self.express, &self.prefill, &self.paused].into_iter().flatten();
             let chunk = batches.flat_map(|b| &b.chunks).find(|chunk| chunk.job == leader.id)?;
             Some(gain_at(chunk.tokens.end)).filter(|gain| gain * 2 >= chunk.tokens.len())
         };
@@ -434,19 +483,22 @@ impl Policy {
 
     /// Makes a step of every job that is ready for this lane.
     fn start(&mut self, lane: Lane, now: Instant) -> Option<Batch> {
-        let ready = self.running.iter().filter(|request| request.is_ready_for(lane));
+        let short = self.short_backlog();
+        let ready = self.running.iter().filter(|request| request.is_ready_for(lane, short));
         let demands: Vec<_> = ready.map(Request::demand).collect();
         if demands.is_empty() {
             return None;
         }
-        let shares = split_budget(&demands, self.limits.step_tokens);
-        let spare = self.limits.step_tokens.saturating_sub(shares.iter().sum());
+        // The long prompt's stream stays in memory while the express step runs.
+        let budget = self.limits.step_tokens / if lane == Lane::Express { 2 } else { 1 };
+        let shares = split_budget(&demands, budget);
+        let spare = budget.saturating_sub(shares.iter().sum());
         // A paused step holds its working memory, and the budget has that for one step.
         if lane == Lane::Prefill && self.paused.as_ref().is_some_and(|b| b.tokens() > spare) {
             self.discard_paused();
             return None;
         }
-        let ready = self.running.iter_mut().filter(|request| request.is_ready_for(lane));
+        let ready = self.running.iter_mut().filter(|request| request.is_ready_for(lane, short));
         let chunks = ready.zip(shares).map(|(request, count)| {
             request.phase = Phase::InStep;
             let Lengths { tokens, limit, .. } = request.lengths;

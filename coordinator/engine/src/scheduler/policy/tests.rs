@@ -94,7 +94,7 @@ impl Sim {
             for action in actions {
                 match action {
                     Action::Start(batch) => {
-                        assert!(batch.tokens() <= STEP_TOKENS);
+                        assert!(batch.tokens() <= self.policy.limits.step_tokens);
                         self.steps.insert(batch.step, (batch, 0));
                         continue;
                     }
@@ -160,6 +160,32 @@ fn decoding_gets_half_of_the_time_beside_a_long_prompt() {
     }
     // The prompt takes 4 s and a token 4 ms. Decoding has its share of the last layer afterwards.
     assert!((975..=1000).contains(&sim.generated(talker)), "{}", sim.generated(talker));
+}
+
+#[test]
+fn a_short_request_takes_a_few_of_its_own_steps_beside_a_long_prompt() {
+    // The last shares a preamble with the long prompt, and each finds another long one queued.
+    for (topic, prompt) in [(2, 10), (2, 40), (2, 300), (2, 1000), (0, 64)] {
+        let mut sim = Sim::new(4, 30_000);
+        sim.policy.limits.step_tokens = 1000;
+        sim.submit(0, 20_000, 1);
+        sim.submit(1, 20_000, 1);
+        sim.run(1);
+        let (short, arrived) = (sim.submit(topic, prompt, 1), sim.now);
+        while !sim.finished.contains(&short) {
+            sim.run(1);
+        }
+        let (own, long_layer) = ((prompt * LAYERS) as u128, 1000);
+        assert!((sim.now - arrived).as_millis() <= 2 * own + long_layer, "{prompt}");
+    }
+}
+
+#[test]
+fn short_prompts_share_one_step_when_no_long_one_runs() {
+    let mut sim = Sim::new(4, u64::MAX);
+    let jobs = [(0, 40), (1, 50)].map(|(topic, prompt)| sim.submit(topic, prompt, 1));
+    sim.run(LAYERS);
+    assert_eq!(sim.finished, jobs);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod prefixes;
 mod scoring;
+mod turns;
 
 use std::path::{Path, PathBuf};
 
