@@ -46,7 +46,7 @@ impl Checkpoint {
             return partial::open(folder);
         }
         if let Some(file) = coli_gguf::model_file(folder)? {
-            return open_gguf(&file);
+            return open_gguf(&file, false);
         }
         let (present, missing): (Vec<_>, Vec<_>) =
             shard_names(folder)?.into_iter().partition(|name| folder.join(name).exists());
@@ -76,9 +76,14 @@ impl Checkpoint {
         let files = Box::new(OpenedShards(files.collect()));
         Ok(Self { missing, ..Self::from_headers(folder, config, manifest, headers, files)? })
     }
+
+    /// Opens a GGUF's vision tower, which [`Self::open`] refuses as no model.
+    pub fn open_mmproj(file: &Path) -> Result<Self> {
+        open_gguf(file, true)
+    }
 }
 
-fn open_gguf(path: &Path) -> Result<Checkpoint> {
+fn open_gguf(path: &Path, is_tower: bool) -> Result<Checkpoint> {
     let name = path.file_name().and_then(|name| name.to_str());
     let name = name.with_context(|| format!("{} is no UTF-8 name; rename it", path.display()))?;
     let folder = path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
@@ -87,7 +92,9 @@ fn open_gguf(path: &Path) -> Result<Checkpoint> {
     let open_part = |name: &String| {
         let file = WeightFile::open(&folder.join(name))?;
         let (len, read) = (file.stamp().size, |at, to: &mut [u8]| file.read_at(at, to, false));
-        anyhow::Ok((Part::read(name, len, len, read)?, (name.clone(), Arc::new(file))))
+        let mut part = Part::read(name, len, len, read)?;
+        part.is_tower = is_tower;
+        anyhow::Ok((part, (name.clone(), Arc::new(file))))
     };
     let damaged = |name: &str| {
         format!("cannot read {}; download it again", path.with_file_name(name).display())

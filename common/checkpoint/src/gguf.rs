@@ -47,11 +47,18 @@ impl Description {
         description.context("the description of the GGUF is damaged; convert the model again")
     }
 
-    fn take_keys(&mut self, header: &coli_gguf::Header) -> Result<()> {
+    fn take_keys(&mut self, header: &coli_gguf::Header, is_tower: bool) -> Result<()> {
         let architecture = header.text(ARCHITECTURE_KEY).filter(|name| name.len() < 256);
         self.architecture = architecture.context("it names no architecture")?.to_owned();
         let kind = header.text("general.type").unwrap_or("model");
-        ensure!(kind == "model", "it is no model but of the type {kind:?}; name the model's file");
+        if is_tower {
+            ensure!(self.architecture == "clip", "it is no vision tower; download it again");
+        } else {
+            ensure!(
+                kind == "model",
+                "it is no model but of the type {kind:?}; name the model's file"
+            );
+        }
         let prefix = format!("{}.", self.architecture);
         for (key, value) in header.keys() {
             ensure!(
@@ -73,6 +80,8 @@ pub struct Part {
     name: String,
     len: u64,
     header: coli_gguf::Header,
+    /// Whether it is meant to be an `mmproj` file, and not a model.
+    pub(crate) is_tower: bool,
 }
 
 impl Part {
@@ -84,7 +93,8 @@ impl Part {
         held: u64,
         read: impl Fn(u64, &mut [u8]) -> Result<()>,
     ) -> Result<Self> {
-        Ok(Self { name: name.to_owned(), len, header: coli_gguf::Header::read(held, read)? })
+        let header = coli_gguf::Header::read(held, read)?;
+        Ok(Self { name: name.to_owned(), len, header, is_tower: false })
     }
 
     fn number(&self, key: &str) -> Option<i128> {
@@ -110,7 +120,7 @@ impl Part {
     fn into_header(self, description: &mut Description) -> Result<Header> {
         self.check_place()?;
         if self.name == names::first_part(&self.name) {
-            description.take_keys(&self.header)?;
+            description.take_keys(&self.header, self.is_tower)?;
         }
         let (data_start, mut tensors) = (self.header.data_start(), Vec::new());
         for info in &self.header.tensors {

@@ -35,7 +35,9 @@ impl Checkpoint {
     /// The fingerprint under which version-1 data is stored. It covers only 4 KB of each file's
     /// weights, so a fine-tune can share it: check whatever it finds against the weights.
     pub fn sampled_fingerprint(&self) -> Result<String> {
-        let digests = (0..self.shards.len()).into_par_iter().map(|file| self.sampled_digest(file));
+        let files = (0..self.shards.len()).into_par_iter();
+        let digests =
+            files.filter(|&file| !self.is_tower_file(file)).map(|file| self.sampled_digest(file));
         self.hash_with_config(digests.collect::<Result<Vec<_>>>()?)
     }
 

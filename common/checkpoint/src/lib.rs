@@ -36,7 +36,7 @@ pub use digest_cache::{keep_digests_in, record_digest, state_dir};
 pub use folder::JOURNAL_FILE;
 pub use header::{Header, PREFIX_BYTES};
 pub use manifest::{
-    CONTAINER_VERSION, MANIFEST_FILE, Manifest, PackedExperts, PackedMatrix, checksum,
+    CONTAINER_VERSION, MANIFEST_FILE, Manifest, PackedExperts, PackedMatrix, TOWER_FILE, checksum,
 };
 pub use quantization::unsupported_quant_method;
 pub use shards::{INDEX_FILE, choose_shards};
@@ -226,6 +226,11 @@ impl Checkpoint {
     /// The shards, in order of name.
     pub fn files(&self) -> &[Shard] {
         &self.shards
+    }
+
+    /// Whether one of [`Self::files`] is a container's [`TOWER_FILE`].
+    pub fn is_tower_file(&self, file: usize) -> bool {
+        self.manifest.is_some() && self.shards[file].name == TOWER_FILE
     }
 
     /// Shards that the index names, or parts of a GGUF, that the folder lacks.

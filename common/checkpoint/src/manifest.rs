@@ -8,6 +8,9 @@ use coli_kernels::format::Format;
 use serde::{Deserialize, Serialize};
 
 pub const MANIFEST_FILE: &str = "coli.json";
+/// Holds the vision tower. No fingerprint covers it, so an older container can be given one and
+/// keep what is stored under its name.
+pub const TOWER_FILE: &str = "tower.safetensors";
 pub const CONTAINER_VERSION: u32 = 1;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,6 +29,9 @@ pub struct Manifest {
     /// have none until `coli convert` has checked them against their source.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub tensors: BTreeMap<String, u64>,
+    /// The checksum of each tensor in the [`TOWER_FILE`].
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub tower: BTreeMap<String, u64>,
     /// Where `source` is a sampled fingerprint, the full one of the weights that the container
     /// has since been checked against.
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -51,10 +51,16 @@ impl Checkpoint {
         Ok(())
     }
 
+    /// Checks a container's vision tower, which a start does not read.
+    pub fn verify_tower(&self) -> Result<()> {
+        self.faults(&self.tower_parts()).into_iter().next().map_or(Ok(()), Err)
+    }
+
     /// Reads all of a container, and returns one error for each part that is not sound.
     pub fn verify_all(&self) -> Vec<anyhow::Error> {
         let Some(manifest) = &self.manifest else { return Vec::new() };
         let mut parts = self.tensor_parts();
+        parts.extend(self.tower_parts());
         for (key, matrix) in &manifest.matrices {
             parts.push(self.part("matrix", key, matrix.checksum));
         }
@@ -98,6 +104,11 @@ impl Checkpoint {
 
     fn tensor_parts(&self) -> Vec<Part> {
         let tensors = self.manifest.iter().flat_map(|manifest| &manifest.tensors);
+        tensors.map(|(name, &checksum)| self.part("tensor", name, checksum)).collect()
+    }
+
+    fn tower_parts(&self) -> Vec<Part> {
+        let tensors = self.manifest.iter().flat_map(|manifest| &manifest.tower);
         tensors.map(|(name, &checksum)| self.part("tensor", name, checksum)).collect()
     }
 

@@ -163,6 +163,7 @@ impl<'a> Layout<'a> {
             matrices: matrices.collect(),
             experts: experts.collect::<BTreeMap<_, _>>(),
             tensors: self.recipe.plain.iter().map(|name| (name.clone(), checksums[name])).collect(),
+            tower: BTreeMap::new(),
             checked_source: None,
         }
     }

@@ -19,8 +19,9 @@ impl ModelCopy {
     pub(super) fn check(&self, welcome: &Welcome) -> Result<()> {
         let (Self::Local(copy) | Self::Remote(copy)) = self;
         let is_known = |digest: &Digest| welcome.digests.iter().any(|known| *known == digest.0[..]);
+        let mut digests = copy.digests()?.into_iter().enumerate();
         ensure!(
-            copy.digests()?.iter().all(is_known),
+            digests.all(|(file, digest)| copy.is_tower_file(file) || is_known(&digest)),
             "the worker's --model {} is a different model from the coordinator's (fingerprint {}); \
              give it a copy of the files that the coordinator runs, after any --quant, or leave \
              --model out",

@@ -78,7 +78,7 @@ impl Model {
             let checksums = records.into_iter().map(checksum).collect();
             experts.insert(layer.layer, PackedExperts { tensor, formats, checksums });
         }
-        let (quant, source, matrices, tensors, checked_source) = Default::default();
+        let (quant, source, matrices, tensors, tower, checked_source) = Default::default();
         let manifest = Manifest {
             coli_container: 1,
             quant,
@@ -86,6 +86,7 @@ impl Model {
             matrices,
             experts,
             tensors,
+            tower,
             checked_source,
         };
         fs::write(root.path().join("model/coli.json"), json!(manifest).to_string()).unwrap();
