@@ -94,6 +94,13 @@ impl TextModel {
         self.vocabulary.encode_raw(text, context)
     }
 
+    /// Like [`encode_within`](Self::encode_within), without the start token that a prompt may get.
+    pub fn encode_unframed(&self, text: &str, context: usize) -> Result<Vec<u32>> {
+        let mut tokens = Vec::new();
+        self.vocabulary.encode(text, vocabulary::Source::Raw, context, &mut tokens)?;
+        Ok(tokens)
+    }
+
     /// The text of `tokens`, with markers spelled out.
     pub fn decode(&self, tokens: &[u32]) -> String {
         self.vocabulary.decode(tokens)

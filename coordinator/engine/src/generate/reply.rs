@@ -40,6 +40,9 @@ struct Reply {
     first_of_prompt: bool,
     prefill: Option<PrefillProgress>,
     called_tools: bool,
+    generated: usize,
+    /// How many tokens had been generated when reasoning last came.
+    reasoned: usize,
     /// Whether the request's own stops have ended the reply, which the scheduler has yet to confirm.
     stopped: bool,
     ended: Option<FinishReason>,
@@ -73,6 +76,7 @@ impl Reply {
     fn push(&mut self, choice: Choice, reading: &Reading, text: &TextModel) -> Update {
         let Choice { token, logprobs } = choice;
         self.prefill = None;
+        self.generated += 1;
         if reading.resumable {
             self.partial.tokens.push(token);
         }
@@ -114,9 +118,12 @@ impl Reply {
         Update { events, end: Some(End { reason, turn: Box::new(turn) }), ..Update::default() }
     }
 
-    /// Notes any tool calls, and drops what the request does not want to see.
+    /// Notes any reasoning and tool calls, and drops what the request does not want to see.
     fn screen(&mut self, mut events: Vec<ReplyEvent>, reading: &Reading) -> Vec<ReplyEvent> {
         self.called_tools |= events.iter().any(|e| matches!(e, ReplyEvent::CallStart { .. }));
+        if events.iter().any(|e| matches!(e, ReplyEvent::Reasoning(_))) {
+            self.reasoned = self.generated;
+        }
         events.retain(|e| !(reading.hide_reasoning && matches!(e, ReplyEvent::Reasoning(_))));
         events
     }
@@ -172,6 +179,8 @@ impl Replies {
             first_of_prompt,
             prefill: None,
             called_tools: false,
+            generated: 0,
+            reasoned: 0,
             stopped: false,
             ended: None,
         });
@@ -187,7 +196,12 @@ impl Replies {
 
     pub fn usage(&self) -> Usage {
         let routes = self.engine.route_counts().since(self.routes_before);
-        Usage { experts_changed: routes.share_changed(), ..self.usage }
+        Usage {
+            generated: self.replies.iter().map(|reply| reply.generated).sum(),
+            reasoning: self.replies.iter().map(|reply| reply.reasoned).sum(),
+            experts_changed: routes.share_changed(),
+            ..self.usage
+        }
     }
 
     /// A function that ends every choice from any thread, with [`FinishReason::Cancelled`].
@@ -248,10 +262,7 @@ impl Replies {
             }
             // This token was already on its way when a stop ended the reply.
             Event::Token(_) if reply.stopped => None,
-            Event::Token(choice) => {
-                self.usage.generated += 1;
-                Some(reply.push(choice, &self.reading, &self.text))
-            }
+            Event::Token(choice) => Some(reply.push(choice, &self.reading, &self.text)),
             Event::Finished(turn) => Some(reply.finish(turn, &self.reading)),
         })
     }

@@ -108,6 +108,8 @@ pub struct Usage {
     /// The part of `prompt` that came from the prefix cache.
     pub cached: usize,
     pub generated: usize,
+    /// The part of `generated` that came up to the end of the reasoning.
+    pub reasoning: usize,
     /// The share of routed experts that a lossy shortcut replaced or dropped, if one is on.
     pub experts_changed: Option<f64>,
     /// The length past which these weights depart from the model, if the context is longer.

@@ -6,6 +6,7 @@ mod groups;
 mod load;
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -185,6 +186,18 @@ impl Blueprint {
         let runs =
             |layer: &&ExpertLayer| self.drafting || (layer.layer as usize) < self.dimensions.layers;
         Catalog { layers: self.catalog.layers.iter().filter(runs).cloned().collect() }
+    }
+
+    /// The count of all weights, those of draft layers included.
+    pub fn parameters(&self) -> u64 {
+        // Two plans may read one matrix.
+        let slices = self.matrices.iter().map(|plan| &plan.slice);
+        let matrices: BTreeMap<_, _> =
+            slices.map(|slice| (slice.key(), slice.rows * slice.cols())).collect();
+        let tensors = self.tensors.iter().map(|plan| plan.shape.iter().product());
+        let layers = self.catalog.layers.iter();
+        let experts = layers.map(|layer| 3 * layer.width * layer.inner * layer.count as usize);
+        matrices.into_values().chain(tensors).chain(experts).map(|count| count as u64).sum()
     }
 
     /// RAM for the dense weights, as stored or after `quant`.
