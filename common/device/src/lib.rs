@@ -7,6 +7,7 @@ mod cpu;
 mod gate;
 pub mod gpu;
 mod kv_cache;
+mod kv_run;
 mod offload;
 pub mod ops;
 mod page;
@@ -24,11 +25,12 @@ pub use batch::{Batch, Segment};
 pub use cpu::{Cpu, Workspace};
 pub use gate::{Gate, softplus};
 pub use kv_cache::{KvLayout, KvShape};
+pub use kv_run::KvRun;
 pub use offload::{DenseCounts, MatmulGroup, NumberedWeight, Offload};
 use ops::{
     Attention, Candidates, Conv1d, DeltaInput, DeltaRule, HyperGains, KvView, LatentAttention,
-    Norm, Pooling, RelativeBias, ResidualAttention, Rope, Rotation, Selection, SparseAttention,
-    TopK, Unary,
+    Norm, Pooling, RelativeBias, ResidualAttention, Rope, Rotation, Sections, Selection,
+    SparseAttention, TopK, Unary,
 };
 pub use page::live_bytes;
 pub use sequence::{KvId, RecurrentId, Sequence, StateLayout};
@@ -93,6 +95,9 @@ pub trait Device: Send + Sync {
     /// The cosines and then the sines of each position, for [`Self::rope`].
     fn rope_angles(&self, rope: &Rope, positions: &[usize]) -> Tensor;
 
+    /// As [`Self::rope_angles`], for M-RoPE's three positions of a token.
+    fn mrope_angles(&self, rope: &Rope, sections: Sections, positions: &[[usize; 3]]) -> Tensor;
+
     fn rope(&self, rotation: Rotation, angles: &Tensor, x: &mut Tensor);
 
     /// Appends a row of `entries` for each token of the batch that completes an entry of the cache.
@@ -123,6 +128,12 @@ pub trait Device: Send + Sync {
         queries: &Tensor,
         view: KvView,
     ) -> Tensor;
+
+    /// Lays out keys and values of `heads` heads for [`Self::unmasked_attention`]. This waits.
+    fn kv_runs(&self, heads: usize, keys: &Tensor, values: &Tensor) -> Vec<KvRun>;
+
+    /// Attention of each query over all of `runs`, scaled by the root of a head's width.
+    fn unmasked_attention(&self, queries: &Tensor, runs: &[KvRun]) -> Tensor;
 
     /// An indexer's choice of keys. Without `head_weights` every head counts alike.
     fn top_k(

@@ -22,6 +22,9 @@ pub enum Unary {
     SoftCap(f32),
     Sigmoid,
     Silu,
+    /// GELU, and its approximation by `tanh`.
+    Gelu,
+    TanhGelu,
 }
 
 /// RMSNorm, or LayerNorm if it has a bias.
@@ -60,6 +63,17 @@ impl Rope {
     /// How many of a head's values are turned.
     pub fn width(&self) -> usize {
         2 * self.frequencies.len()
+    }
+}
+
+/// How many of RoPE's pairs follow each of a token's positions under M-RoPE: time, row and column.
+#[derive(Clone, Copy, Debug, serde::Deserialize)]
+pub struct Sections(pub [usize; 3]);
+
+impl Sections {
+    /// The positions take turns until each has its pairs, and time has all that are left.
+    pub(crate) fn axis(self, pair: usize) -> usize {
+        if pair / 3 < self.0[pair % 3] { pair % 3 } else { 0 }
     }
 }
 

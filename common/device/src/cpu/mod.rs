@@ -17,6 +17,7 @@ mod streams;
 #[cfg(test)]
 mod tests;
 mod top_k;
+mod unmasked_attention;
 mod workspace;
 
 use std::ops::Range;
@@ -26,13 +27,16 @@ use anyhow::Result;
 use coli_host::Buffer;
 use coli_kernels::{Activation, Activations, Form, Rows, ThreadPool, vector};
 
+use crate::gate::gelu;
 use crate::kv_cache::HeadWrite;
 use crate::ops::{
     Attention, Candidates, Conv1d, DeltaInput, DeltaRule, HyperGains, KvView, LatentAttention,
-    Norm, Pooling, RelativeBias, ResidualAttention, Rope, Rotation, Selection, SparseAttention,
-    TopK, Unary,
+    Norm, Pooling, RelativeBias, ResidualAttention, Rope, Rotation, Sections, Selection,
+    SparseAttention, TopK, Unary,
 };
-use crate::{Arena, Batch, Device, ExpertInput, Gate, KvId, Readout, Tensor, Vector, Weight};
+use crate::{
+    Arena, Batch, Device, ExpertInput, Gate, KvId, KvRun, Readout, Tensor, Vector, Weight,
+};
 pub use workspace::Workspace;
 
 /// Fewer values than this are appended to a KV cache sooner than they are handed to other threads.
@@ -156,6 +160,8 @@ impl Device for Cpu {
             ),
             Unary::Sigmoid => vector::map(row, vector::sigmoid),
             Unary::Silu => vector::map(row, vector::silu),
+            Unary::Gelu => vector::map(row, gelu),
+            Unary::TanhGelu => vector::map(row, vector::gelu_tanh),
         });
     }
 
@@ -184,7 +190,15 @@ impl Device for Cpu {
     }
 
     fn rope_angles(&self, rope: &Rope, positions: &[usize]) -> Tensor {
-        self.fill(positions.len(), rope.width(), |row, out| rope::angles(rope, positions[row], out))
+        self.fill(positions.len(), rope.width(), |row, out| {
+            rope::angles(rope, |_| positions[row], out)
+        })
+    }
+
+    fn mrope_angles(&self, rope: &Rope, sections: Sections, positions: &[[usize; 3]]) -> Tensor {
+        self.fill(positions.len(), rope.width(), |row, out| {
+            rope::angles(rope, |pair| positions[row][sections.axis(pair)], out)
+        })
     }
 
     fn rope(&self, rotation: Rotation, angles: &Tensor, x: &mut Tensor) {
@@ -235,6 +249,14 @@ impl Device for Cpu {
         view: KvView,
     ) -> Tensor {
         Tensor::from(sparse_attention::latent(self, op, batch, &queries.rows, view))
+    }
+
+    fn kv_runs(&self, heads: usize, keys: &Tensor, values: &Tensor) -> Vec<KvRun> {
+        KvRun::all(&self.threads, heads, &keys.rows, &values.rows)
+    }
+
+    fn unmasked_attention(&self, queries: &Tensor, runs: &[KvRun]) -> Tensor {
+        Tensor::from(unmasked_attention::run(&self.threads, &queries.rows, runs))
     }
 
     fn top_k_among(

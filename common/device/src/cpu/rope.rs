@@ -4,11 +4,12 @@ use coli_kernels::cpu::vectorised;
 
 use crate::ops::{Rope, Rotation};
 
-pub(super) fn angles(rope: &Rope, position: usize, out: &mut [f32]) {
+pub(super) fn angles(rope: &Rope, position_of_pair: impl Fn(usize) -> usize, out: &mut [f32]) {
     let (cosines, sines) = out.split_at_mut(rope.frequencies.len());
-    for ((cosine, sine), frequency) in cosines.iter_mut().zip(sines).zip(&*rope.frequencies) {
+    for (pair, (cosine, sine)) in cosines.iter_mut().zip(sines).enumerate() {
         // The product is rounded to f32, as it was in training.
-        let (sin, cos) = libm::sincos(f64::from(position as f32 * frequency));
+        let (sin, cos) =
+            libm::sincos(f64::from(position_of_pair(pair) as f32 * rope.frequencies[pair]));
         (*sine, *cosine) = (sin as f32 * rope.magnitude, cos as f32 * rope.magnitude);
     }
 }

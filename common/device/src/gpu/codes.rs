@@ -69,6 +69,7 @@ codes! {
         Situ SITU,
         OffsetSwiglu OFFSET_SWIGLU,
         Geglu GEGLU,
+        Gelu GELU,
         Agreement AGREEMENT,
         BoundedDecay BOUNDED_DECAY,
         SoftplusDecay SOFTPLUS_DECAY,

@@ -18,17 +18,17 @@ use super::adapter::Description;
 use super::card::{Card, Counts, Recording};
 use super::codes::Function;
 use super::instructions::{Map, Operand};
-use super::memory::CardRows;
+use super::memory::{CardRows, SCRATCH};
 use super::paging::BankPages;
 use super::placement::Placement;
 use super::stateless::MAX_STREAMS;
 use crate::ops::{
     Attention, Candidates, Conv1d, DeltaInput, DeltaRule, HyperGains, KvView, LatentAttention,
-    Norm, Pooling, RelativeBias, ResidualAttention, Rope, Rotation, Selection, SparseAttention,
-    TopK, Unary,
+    Norm, Pooling, RelativeBias, ResidualAttention, Rope, Rotation, Sections, Selection,
+    SparseAttention, TopK, Unary,
 };
 use crate::tensor::{ExpertInput, Readout};
-use crate::{Arena, Batch, Cpu, Device, Gate, KvId, Tensor, Vector, Weight};
+use crate::{Arena, Batch, Cpu, Device, Gate, KvId, KvRun, Tensor, Vector, Weight};
 
 pub struct Gpu {
     pub(super) card: Arc<Card>,
@@ -55,6 +55,12 @@ impl Gpu {
 
     pub fn counts(&self) -> Counts {
         *self.card.counts.lock()
+    }
+
+    /// The bytes that no tensor takes at present.
+    pub fn free_scratch(&self) -> u64 {
+        let recording = self.card.record();
+        4 * (recording.memory.capacity(SCRATCH) - recording.memory.used(SCRATCH)) as u64
     }
 
     /// Forgets what loading has counted.
@@ -213,6 +219,8 @@ impl Device for Gpu {
             Unary::SoftCap(cap) => (Function::SoftCap, cap),
             Unary::Sigmoid => (Function::SigmoidTimes, 1.0),
             Unary::Silu => (Function::Swiglu, 1.0),
+            Unary::Gelu => (Function::Gelu, 1.0),
+            Unary::TanhGelu => (Function::Geglu, 1.0),
         };
         self.update(x, |recording, x| {
             recording.map(Map::new(function, x), &[x.flat(), Operand::constant(constant)])
@@ -268,6 +276,10 @@ impl Device for Gpu {
 
     fn rope_angles(&self, rope: &Rope, positions: &[usize]) -> Tensor {
         self.cpu.rope_angles(rope, positions)
+    }
+
+    fn mrope_angles(&self, rope: &Rope, sections: Sections, positions: &[[usize; 3]]) -> Tensor {
+        self.cpu.mrope_angles(rope, sections, positions)
     }
 
     fn rope(&self, rotation: Rotation, angles: &Tensor, x: &mut Tensor) {
@@ -338,6 +350,15 @@ impl Device for Gpu {
             self.multiply_heads(&op.value_up, &latents, Some(out.band(rows)));
         }
         Tensor::on_card(out)
+    }
+
+    fn kv_runs(&self, heads: usize, keys: &Tensor, values: &Tensor) -> Vec<KvRun> {
+        let [keys, values] = self.on_host([keys, values]);
+        self.cpu.kv_runs(heads, &keys, &values)
+    }
+
+    fn unmasked_attention(&self, queries: &Tensor, runs: &[KvRun]) -> Tensor {
+        self.make(&[queries], |recording, queries| recording.unmasked_attention(&queries[0], runs))
     }
 
     fn top_k_among(

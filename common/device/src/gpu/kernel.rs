@@ -25,6 +25,7 @@ pub enum Kernel {
     Gemm(Matmul),
     Attention(Number),
     FoldRuns,
+    UnmaskedAttention,
     IndexScores(Number),
     DeltaRule,
     CopyState,
@@ -81,6 +82,7 @@ impl Kernel {
             Self::IndexScores(number) => {
                 constants(&[("ELEMENT", number as usize)]) + wgsl!("keys", "index_scores")
             }
+            Self::UnmaskedAttention => wgsl!("unmasked_attention").into(),
             Self::DeltaRule => wgsl!("delta_rule").into(),
             Self::CopyState => wgsl!("copy_state").into(),
             Self::ReadBank => wgsl!("read_bank").into(),

@@ -32,6 +32,7 @@ mod stateless;
 mod tensors;
 #[cfg(test)]
 mod tests;
+mod unmasked_attention;
 
 pub use adapter::{Choice, Description, Kind};
 pub use card::Counts;

@@ -32,6 +32,8 @@ pub enum Check {
     /// Attention over KV caches of this float format.
     Attention(Format),
     Indexer(Format),
+    /// What only a vision tower needs.
+    Vision,
     Matmul(Format, Form),
 }
 
@@ -46,6 +48,7 @@ impl Check {
                 vec![Kernel::Attention(number(format)), Kernel::FoldRuns, Kernel::CopyState]
             }
             Self::Indexer(format) => vec![Kernel::IndexScores(number(format)), Kernel::CopyState],
+            Self::Vision => vec![Kernel::UnmaskedAttention],
             Self::Matmul(format, form) => {
                 [Kernel::Gemv, Kernel::Gemm].map(|kernel| kernel(Matmul::new(format, form))).into()
             }
@@ -75,6 +78,7 @@ impl Check {
             Self::Recurrences => cases::recurrences(device),
             Self::Attention(format) => cases::attention(device, format),
             Self::Indexer(format) => cases::indexer(device, format),
+            Self::Vision => cases::vision(device),
             _ => cases::rows(device),
         }
     }

@@ -51,7 +51,9 @@ fn some_kernels() -> Vec<Kernel> {
         .into_iter()
         .chain(formats.map(|format| matmul(format, false)))
         .flat_map(Check::kernels);
-    all.filter(|kernel| *kernel != Kernel::Rows).chain([Kernel::Rows, Kernel::ReadBank]).collect()
+    all.filter(|kernel| *kernel != Kernel::Rows)
+        .chain([Kernel::Rows, Kernel::ReadBank, Kernel::UnmaskedAttention])
+        .collect()
 }
 
 #[test]
@@ -115,6 +117,12 @@ fn passes(checks: impl IntoIterator<Item = Check>, variant: Variant) {
 #[ignore = "needs a device"]
 fn every_operation_has_the_cpus_bits() {
     passes(other_checks(), own_variant());
+}
+
+#[test]
+#[ignore = "needs a device"]
+fn a_towers_operations_have_the_cpus_bits() {
+    passes([Check::Vision], own_variant());
 }
 
 #[test]

@@ -100,6 +100,20 @@ pub(super) fn rows(device: &dyn Device) -> Result<Vec<Outcome>> {
     results.read()
 }
 
+/// The last run of keys and the last workgroup of queries are partly empty.
+pub(super) fn vision(device: &dyn Device) -> Result<Vec<Outcome>> {
+    let (mut samples, mut results) = (Samples::new(), Results { device, named: Vec::new() });
+    let [queries, keys, values] = [11, 270, 270].map(|rows| device.write(samples.rows(rows, 144)));
+    for op in [Unary::Gelu, Unary::TanhGelu] {
+        results.changed("GELU", &queries, |x| device.map(op, x));
+    }
+    let runs = device.kv_runs(2, &keys, &values);
+    for runs in [&runs[..], &runs[2..]] {
+        results.named.push(("unmasked attention", device.unmasked_attention(&queries, runs)));
+    }
+    results.read()
+}
+
 /// Runs two sequences through steps that end at `cuts`, the second only through the shorter ones. A
 /// snapshot is held meanwhile, so shared pages are copied.
 fn steps(

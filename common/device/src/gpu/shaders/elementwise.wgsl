@@ -46,6 +46,13 @@ fn softplus(x: f32) -> f32 {
     return series * ratio + select(0.0, x, x > 0.0);
 }
 
+fn gelu(x: f32) -> f32 {
+    let t = divide(1.0, 1.0 + 0.23164189 * abs(x));
+    let series = (((0.5307027 * t - 0.726576) * t + 0.7107069) * t - 0.14224837) * t + 0.1274148;
+    let tail = series * t * exponential(-0.5 * (x * x));
+    return x * select(1.0 - tail, tail, x < 0.0);
+}
+
 // Unlike `min`, this lets a NaN through to be noticed.
 fn below(x: f32, limit: f32) -> f32 {
     return select(x, limit, x > limit);
@@ -102,6 +109,7 @@ fn apply(function: u32, a: f32, b: f32, c: f32, d: f32) -> f32 {
         case MULTIPLY_PLUS_ONE: { return a * b * (1.0 + c); }
         case CLAMP: { return -below(-below(a, b), b); }
         case SOFT_CAP: { return soft_cap(a, b); }
+        case GELU: { return gelu(a); }
         case TO_BF16: { return round_to_bf16(a); }
         case SOFTPLUS_DECAY: { return exponential(-exponential(c) * softplus(a + b)); }
         default: {
