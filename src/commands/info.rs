@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use coli_checkpoint::Checkpoint;
-use coli_checkpoint::expert::ExpertLayer;
 use coli_convert::source;
 use coli_models::{Blueprint, MatrixPlan, Role};
 use indicatif::{DecimalBytes, HumanCount};
@@ -69,14 +68,13 @@ impl<'a> Info<'a> {
             true => draft_bytes += bytes,
             false => *dense_formats.entry(format).or_default() += bytes,
         };
-        let (mut parameters, mut active_parameters) = (0, 0);
+        let mut active_parameters = 0;
         for MatrixPlan { slice, encoding, draft, .. } in matrices.values() {
             count(
                 *draft,
                 encoding.to_string(),
                 encoding.stored_bytes(slice.rows, slice.cols()) as u64,
             );
-            parameters += (slice.rows * slice.cols()) as u64;
         }
         for plan in
             blueprint.matrices.iter().filter(|plan| !plan.draft && plan.role != Role::Embedding)
@@ -86,19 +84,11 @@ impl<'a> Info<'a> {
         for plan in &blueprint.tensors {
             let tensor = checkpoint.require(&plan.name)?;
             count(plan.draft, tensor.type_name(), plan.stored_bytes);
-            parameters += plan.shape.iter().product::<usize>() as u64;
         }
-        let weights = |layer: &ExpertLayer| (3 * layer.width * layer.inner) as u64;
-        parameters += blueprint
-            .catalog
-            .layers
-            .iter()
-            .map(|layer| weights(layer) * u64::from(layer.count))
-            .sum::<u64>();
         for layer in &running.layers {
-            active_parameters += weights(layer) * dimensions.experts_per_token as u64;
-            for (encoding, (rows, cols)) in layer.encodings.iter().zip(layer.shapes()) {
-                let bytes = encoding.stored_bytes(rows, cols) as u64 * u64::from(layer.count);
+            active_parameters += (layer.parameters() * dimensions.experts_per_token) as u64;
+            for (encoding, bytes) in layer.stored_parts() {
+                let bytes = bytes as u64 * u64::from(layer.count);
                 *expert_formats.entry(encoding.to_string()).or_default() += bytes;
             }
         }
@@ -114,7 +104,7 @@ impl<'a> Info<'a> {
             expert_layers: running.layers.len(),
             experts_per_layer: typical.map_or(0, |layer| layer.count),
             experts_per_token: dimensions.experts_per_token,
-            parameters,
+            parameters: blueprint.parameters(),
             active_parameters,
             files: checkpoint.files().len(),
             file_bytes: checkpoint.files().iter().map(|file| file.len).sum(),

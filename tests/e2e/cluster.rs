@@ -4,7 +4,7 @@
 mod faults;
 pub mod harness;
 mod refusals;
-mod shares;
+pub mod shares;
 mod slices;
 mod stores;
 

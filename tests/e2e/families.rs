@@ -6,6 +6,8 @@ mod downloads;
 mod drafter;
 pub mod encodings;
 mod forced;
+mod gemma4;
+mod gpt_oss;
 mod indexer;
 mod pinned;
 pub mod pull;
@@ -155,12 +157,14 @@ families! {
     deepseek_v3: "deepseek-v3",
     deepseek_v4: "deepseek-v4-flash",
     deepseek_v41: "deepseek-v4.1-flash",
+    gemma_4: "gemma-4",
     glm_4_5: "glm-4.5",
     glm_5_2: "glm-5.2",
     glm_5_2_fp8: "glm-5.2-fp8",
     glm_5_2_g64: "glm-5.2-colibri-g64",
     glm_5_2_row: "glm-5.2-colibri-row",
     glm_5_3: "glm-5.3-flash",
+    gpt_oss_mxfp4: "gpt-oss",
     granitemoe: "granitemoe",
     inkling: "inkling",
     kimi_k2: "kimi-k2",

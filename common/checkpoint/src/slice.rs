@@ -19,11 +19,14 @@ pub struct Slice {
     pub first: usize,
     pub step: usize,
     pub rows: usize,
+    /// The tensor holds the matrix column after column.
+    pub transposed: bool,
 }
 
 impl Slice {
     pub fn new(tensor: impl Into<String>, rows: usize, cols: usize) -> Self {
-        Self { tensor: tensor.into(), shape: (rows, cols), stack: None, first: 0, step: 1, rows }
+        let (tensor, shape) = (tensor.into(), (rows, cols));
+        Self { tensor, shape, stack: None, first: 0, step: 1, rows, transposed: false }
     }
 
     pub fn in_stack(self, index: usize, count: usize) -> Self {

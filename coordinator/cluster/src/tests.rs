@@ -34,6 +34,7 @@ fn layer() -> ExpertLayer {
         activation: Activation::Silu,
         names: ExpertNames::Records { tensor: "experts".into() },
         encodings: [Encoding::F32; 3],
+        biases: None,
     }
 }
 

@@ -1,7 +1,7 @@
 //! Computing the bytes of a job, in bounded memory.
 
 use anyhow::{Context, Result};
-use coli_checkpoint::expert::ExpertLayer;
+use coli_checkpoint::expert::{ExpertLayer, Location};
 use coli_checkpoint::{Checkpoint, Stored};
 use coli_kernels::format::{Encoding, Format, PANEL};
 use xxhash_rust::xxh3::Xxh3;
@@ -83,7 +83,8 @@ fn record(
     to: &ExpertLayer,
     expert: u32,
 ) -> Result<Vec<u8>> {
-    let matrices = from.locate(source, expert)?.matrices;
+    let Location { matrices, biases, .. } = from.locate(source, expert)?;
+    let bias_ranges = to.bias_ranges().into_iter().flatten();
     let mut record = vec![0; to.resident_bytes()];
     let targets = to.formats().into_iter().zip(to.record_ranges());
     if matrices.is_empty() {
@@ -92,9 +93,15 @@ fn record(
         for (matrix, (format, range)) in [old.gate, old.up, old.down].iter().zip(targets) {
             matrix.convert_into(format, &mut record[range]);
         }
+        for (bias, range) in old.biases.iter().flatten().zip(bias_ranges) {
+            record[range].copy_from_slice(bias.as_flattened());
+        }
     } else {
         for (stored, (format, range)) in matrices.iter().zip(targets) {
             stored.load(source, format, &mut record[range])?;
+        }
+        for (bias, range) in biases.iter().zip(bias_ranges) {
+            bias.widen(&source.read(bias.extent)?, &mut record[range]);
         }
     }
     Ok(record)

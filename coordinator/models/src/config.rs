@@ -56,6 +56,12 @@ pub fn positive(fields: &[(&str, usize)]) -> Result<()> {
     Ok(())
 }
 
+/// Refuses a bound or a factor that is not a finite number above zero.
+pub fn above_zero(key: &str, value: f32) -> Result<f32> {
+    ensure!(value > 0.0 && value.is_finite(), "config.json sets {key} to {value}; {REMEDY}");
+    Ok(value)
+}
+
 /// The language model's part of a config that may also describe vision and audio.
 pub fn text_config(json: &Value) -> &Value {
     json.get("text_config").filter(|text| text.is_object()).unwrap_or(json)
@@ -98,7 +104,5 @@ pub fn of_layer<T: Copy>(key: &str, list: &[T], layer: usize) -> Result<T> {
 
 /// The activation of a family with a `swiglu_limit`.
 pub fn clamped_silu(limit: Option<f32>) -> Result<Activation> {
-    let limit = limit.unwrap_or(10.0);
-    ensure!(limit > 0.0 && limit.is_finite(), "config.json sets swiglu_limit to {limit}; {REMEDY}");
-    Ok(Activation::ClampedSilu { limit })
+    Ok(Activation::ClampedSilu { limit: above_zero("swiglu_limit", limit.unwrap_or(10.0))? })
 }

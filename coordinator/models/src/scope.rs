@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
-use coli_checkpoint::expert::{ExpertLayer, ExpertNames};
+use coli_checkpoint::expert::{Bias, ExpertLayer, ExpertNames};
 use coli_checkpoint::{Checkpoint, Slice, Tensor};
 use coli_device::{
     Arena, Integers, KvId, KvShape, RecurrentId, Region, StateLayout, Vector, Weight, Workspace,
@@ -281,6 +281,15 @@ impl<'a> Scope<'a> {
 
     /// `names` are relative to this scope. Our own container has records in their place.
     pub fn experts(&self, layer: usize, shape: ExpertShape, names: ExpertNames) {
+        self.declare_experts(layer, shape, names, false);
+    }
+
+    /// As [`Self::experts`], with a bias beside each of their matrices.
+    pub fn biased_experts(&self, layer: usize, shape: ExpertShape, names: ExpertNames) {
+        self.declare_experts(layer, shape, names, true);
+    }
+
+    fn declare_experts(&self, layer: usize, shape: ExpertShape, names: ExpertNames, biased: bool) {
         let names = match names {
             ExpertNames::Separate { gate, up, down } => ExpertNames::Separate {
                 gate: self.name(&gate),
@@ -292,6 +301,9 @@ impl<'a> Scope<'a> {
                 down: self.name(&down),
                 interleaved,
             },
+            ExpertNames::Transposed { gate_up, down } => {
+                ExpertNames::Transposed { gate_up: self.name(&gate_up), down: self.name(&down) }
+            }
             whole @ (ExpertNames::Stacks { .. } | ExpertNames::Records { .. }) => whole,
         };
         let names = self.gguf.map_or(names, |gguf| gguf.experts(layer));
@@ -305,6 +317,7 @@ impl<'a> Scope<'a> {
             activation,
             names,
             encodings: [Encoding::Bf16; 3],
+            biases: biased.then_some(Encoding::Bf16),
         };
         if let Some(checkpoint) = self.sources.map(|sources| sources.experts) {
             if let Some(packed) =
@@ -317,6 +330,11 @@ impl<'a> Scope<'a> {
             for (slice, encoding) in experts.slices(0).iter().flatten().zip(&mut experts.encodings)
             {
                 *encoding = checkpoint.resolve(slice).map_or(*encoding, |stored| stored.encoding);
+            }
+            if biased {
+                let bias =
+                    experts.slices(0).and_then(|[gate, ..]| Bias::of(checkpoint, &gate).ok());
+                experts.biases = Some(bias.map_or(Encoding::F32, |bias| bias.encoding()));
             }
         }
         if self.note(experts.validate()).is_some() {

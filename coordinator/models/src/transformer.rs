@@ -106,6 +106,8 @@ pub struct EmbeddingAndHead {
     pub exit: Box<dyn Connection>,
     pub head: Weight,
     pub logit_divisor: f32,
+    /// The soft cap on the logits.
+    pub logit_cap: Option<f32>,
 }
 
 /// Makes a draft layer's input from a token's embedding and the model's state before that token.
@@ -144,6 +146,7 @@ impl EmbeddingAndHead {
             exit: Box::new(exit),
             head,
             logit_divisor: 1.0,
+            logit_cap: None,
         }
     }
 }
@@ -304,9 +307,9 @@ impl Transformer {
         logits.extend(next.map(|(connection, router)| {
             router.project(device, &connection.read(device, &pass.stream).input)
         }));
-        let narrowed = moe.latent.as_ref().map(|latent| device.linear(&latent.down, x));
+        let routed = moe.routed_input(device, x);
         let Readout { mut tensors, input } =
-            device.read_all(logits, Some((narrowed.as_ref().unwrap_or(x), wanted.form)))?;
+            device.read_all(logits, Some((routed.as_ref().unwrap_or(x), wanted.form)))?;
         let predicted =
             next.and_then(|(_, router)| router.logits(tensors.pop()?, batch.tokens).ok());
         let input = input.context("the device gave no input for the experts")?;
@@ -366,6 +369,10 @@ impl Transformer {
             if self.ends.logit_divisor != 1.0 {
                 device.map(Unary::Scale(1.0 / self.ends.logit_divisor), &mut logits);
             }
+            self.ends
+                .logit_cap
+                .iter()
+                .for_each(|&cap| device.map(Unary::SoftCap(cap), &mut logits));
             logits
         });
         let states = with_states.then(|| self.ends.exit.read(device, &pass.stream).input);

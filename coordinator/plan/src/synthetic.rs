@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use coli_checkpoint::expert::bias_tensor;
 use coli_checkpoint::{CONFIG_FILE, Slice};
 use coli_convert::safetensors::Table;
 use coli_host::ensure_space;
@@ -132,6 +133,10 @@ fn tensors(blueprint: &Blueprint) -> Result<Tensors> {
         for slices in (0..layer.count).filter_map(|expert| layer.slices(expert)) {
             for (slice, encoding) in slices.iter().zip(layer.encodings) {
                 add_matrix(&mut tensors, slice, encoding, (slice.cols() as f32).sqrt().recip())?;
+                if layer.biases.is_some() {
+                    let (name, shape) = bias_tensor(slice);
+                    tensors.insert(name, (Dtype::Bf16, shape, Fill::Zeros));
+                }
             }
         }
     }
@@ -142,7 +147,7 @@ fn tensors(blueprint: &Blueprint) -> Result<Tensors> {
         }
         let fill = match name {
             _ if name.contains("bias") => Fill::Zeros,
-            _ if name.contains("norm") || name.contains("scale") => Fill::Power(0),
+            _ if name.contains("norm") || name.contains("scal") => Fill::Power(0),
             _ => Fill::Spread(exponent((*shape.last().unwrap_or(&1) as f32).sqrt().recip())),
         };
         tensors.insert(name.clone(), (Dtype::F32, shape.clone(), fill));
@@ -179,9 +184,10 @@ fn add_matrix(tensors: &mut Tensors, slice: &Slice, encoding: Encoding, size: f3
             add(format!("{name}_scale_inv"), dtype, &grid, Fill::Power(scale(E4M3_SPREAD)));
         }
         Encoding::Mxfp4 => {
-            add(format!("{name}_packed"), Dtype::U8, &[rows, row_bytes], Fill::Codes);
+            let [codes, scales] = stack.map_or(["packed", "scale"], |_| ["blocks", "scales"]);
+            add(format!("{name}_{codes}"), Dtype::U8, &[rows, row_bytes], Fill::Codes);
             add(
-                format!("{name}_scale"),
+                format!("{name}_{scales}"),
                 Dtype::U8,
                 &[rows, scale_bytes],
                 Fill::Power(scale(E2M1_SPREAD)),

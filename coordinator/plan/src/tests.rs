@@ -55,6 +55,9 @@ fn shapes_have_the_published_counts_of_routed_parameters() {
         ("deepseek-v4-flash", 277.03),
         ("glm-5.3-flash", 304.41),
         ("inkling", 927.71),
+        ("gpt-oss-20b", 19.11),
+        ("gpt-oss-120b", 114.66),
+        ("gemma-4", 22.84),
         ("qwen3-next", 77.31),
         ("glm-4.5-air", 99.66),
         ("glm-4.7", 335.96),
@@ -76,6 +79,12 @@ fn shapes_have_the_published_sizes() {
     let glm = workload("glm-5.2", None);
     assert_eq!(glm.catalog.stored_bytes(), 19_200 * (18_874_368 + 2_359_296));
     assert_near(glm.dense_download_bytes as f64, 11_595_965_440.0, 0.015);
+    let gpt_oss = workload("gpt-oss-20b", None);
+    assert_near(
+        (gpt_oss.catalog.stored_bytes() + gpt_oss.dense_download_bytes) as f64,
+        13.76e9,
+        0.001,
+    );
     let kimi = workload("kimi-k3", None);
     assert_eq!(kimi.catalog.stored_bytes(), 82_432 * 17_547_264);
     assert_near(kimi.dense.iter().map(|load| load.bytes).sum(), 111.2e9, 0.002);

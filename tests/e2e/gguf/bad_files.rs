@@ -31,7 +31,7 @@ fn each_fault_is_named_with_the_file_and_a_remedy() {
         (changed(|file| file.tensors[0].shape = vec![1 << 40; 2]), &["token_embd", "cannot be"]),
         (changed(|file| file.tensors[1].type_id = 139), &["ffn_gate_exps", "IQ4_K"]),
         (changed(|file| file.tensors[1].name = "blk.0.x".into()), &["ffn_gate_exps", "missing"]),
-        (with_key("general.architecture", "gpt-oss"), &["\"gpt-oss\" is not supported", "nearest"]),
+        (with_key("general.architecture", "dbrx"), &["\"dbrx\" is not supported", "nearest"]),
         (with_key("general.architecture", "clip"), &["vision or audio tower"]),
         (with_key("general.type", "adapter"), &["no model", "\"adapter\""]),
         (with_key("granitemoe.expert_count", 0), &["without experts"]),
@@ -44,8 +44,8 @@ fn each_fault_is_named_with_the_file_and_a_remedy() {
         sandbox.coli(["info", "bad.gguf"]).fails_with(&[&["bad.gguf"], phrases].concat());
     }
     // This file has no tokenizer either, which is the lesser fault.
-    sandbox.save("bad.gguf", &with_key("general.architecture", "gpt-oss"));
-    sandbox.coli(["run", "bad.gguf", "hi"]).fails_with(&["\"gpt-oss\" is not supported"]);
+    sandbox.save("bad.gguf", &with_key("general.architecture", "dbrx"));
+    sandbox.coli(["run", "bad.gguf", "hi"]).fails_with(&["\"dbrx\" is not supported"]);
     sandbox.coli(["serve", "bad.gguf", "--port", "0"]).fails_with(&["is not supported"]);
     sandbox.coli(["info", "absent.gguf"]).fails_with(&["there is no file", "coli list"]);
 }

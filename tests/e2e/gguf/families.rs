@@ -182,6 +182,69 @@ fn qwen3_moe() {
     assert_matches(&with_keys("qwen3moe", keys, renamed("qwen3-moe", names)), "qwen3-moe");
 }
 
+/// The converter drops the fixture's limit, which in the published models is the 7 that is implied.
+fn gpt_oss_with_its_limit() -> Gguf {
+    let mut file = load("gguf/gpt-oss.gguf");
+    file.keys.insert("gpt-oss.swiglu_clamp_exp".into(), 1.5.into());
+    file
+}
+
+#[test]
+fn gpt_oss() {
+    assert_matches(&gpt_oss_with_its_limit(), "gpt-oss");
+}
+
+#[test]
+fn gpt_oss_under_ollamas_names() {
+    let Gguf { keys, mut tensors } = gpt_oss_with_its_limit();
+    let lacked = ["scaling.type", "yarn_", "expert_feed_forward_length"];
+    let keys = keys.into_iter().filter(|(key, _)| !lacked.iter().any(|part| key.contains(part)));
+    let keys = keys.filter_map(|(key, value)| Some((key.strip_prefix("gpt-oss.")?.into(), value)));
+    for Tensor { name, .. } in &mut tensors {
+        *name = name.replace("attn_output", "attn_out").replace("sinks.weight", "sinks");
+        *name = name.replace("post_attention_norm", "ffn_norm");
+    }
+    let keys = serde_json::Value::Object(keys.collect());
+    assert_matches(&with_keys("gptoss", keys, tensors), "gpt-oss");
+}
+
+#[test]
+fn gemma_4() {
+    let of_layers = "input_layernorm.weight=attn_norm.weight layer_scalar=layer_output_scale.weight
+        post_attention_layernorm.weight=post_attention_norm.weight
+        pre_feedforward_layernorm.weight=ffn_norm.weight
+        pre_feedforward_layernorm_2.weight=pre_ffw_norm_2.weight
+        post_feedforward_layernorm.weight=post_ffw_norm.weight
+        post_feedforward_layernorm_1.weight=post_ffw_norm_1.weight
+        post_feedforward_layernorm_2.weight=post_ffw_norm_2.weight
+        self_attn.q_proj.weight=attn_q.weight self_attn.k_proj.weight=attn_k.weight
+        self_attn.v_proj.weight=attn_v.weight self_attn.o_proj.weight=attn_output.weight
+        self_attn.q_norm.weight=attn_q_norm.weight self_attn.k_norm.weight=attn_k_norm.weight
+        mlp.gate_proj.weight=ffn_gate.weight mlp.up_proj.weight=ffn_up.weight
+        mlp.down_proj.weight=ffn_down.weight router.proj.weight=ffn_gate_inp.weight
+        router.scale=ffn_gate_inp.scale router.per_expert_scale=ffn_down_exps.scale";
+    let mut names =
+        "embed_tokens.weight=token_embd.weight model.norm.weight=output_norm.weight".to_owned();
+    names
+        .extend(of_layers.split_whitespace().flat_map(|pair| [" .language_model.layers.*.", pair]));
+    let mut tensors = renamed("gemma-4", &names);
+    tensors.retain(|tensor| !tensor.name.ends_with("_exps.weight"));
+    tensors.extend(experts_of("gemma-4", true));
+    let divisors = [&[1.0; 8][..], &[1e30; 24]].concat();
+    tensors.push(Tensor::floats("rope_freqs.weight", &[32], &divisors));
+    let keys = json!({
+        "block_count": 3, "context_length": 262_144, "embedding_length": 96,
+        "feed_forward_length": 128, "expert_feed_forward_length": 32, "expert_count": 8,
+        "expert_used_count": 2, "attention.head_count": 4, "attention.head_count_kv": [2, 2, 1],
+        "attention.key_length": 64, "attention.key_length_swa": 32,
+        "attention.layer_norm_rms_epsilon": 1e-6, "attention.shared_kv_layers": 0,
+        "attention.sliding_window": 12, "attention.sliding_window_pattern": [true, true, false],
+        "rope.freq_base": 1e4, "rope.freq_base_swa": 1e3, "rope.dimension_count": 64,
+        "embedding_length_per_layer_input": 0, "final_logit_softcapping": 3.0,
+    });
+    assert_matches(&with_keys("gemma4", keys, tensors), "gemma-4");
+}
+
 #[test]
 fn inkling() {
     let names = "llm.embed.weight=token_embd.weight llm.embed_norm.weight=token_embd_norm.weight

@@ -276,6 +276,7 @@ mod tests {
                 interleaved: false,
             },
             encodings: [Encoding::F32; 3],
+            biases: None,
         };
         Keys::validated(Arc::new(Catalog { layers: vec![layer(1), layer(3)] })).unwrap()
     }
@@ -361,6 +362,7 @@ mod tests {
             Encoding::Colibri { bits: 4, group: 64 },
             Encoding::Nvfp4,
         ];
+        catalog.layers[0].biases = Some(Encoding::Bf16);
         let thread_pool = ThreadPool::new(1);
         coli_testkit::fuzz::run(2000, [serde_json::to_vec(&catalog).unwrap()], |json| {
             let Ok(catalog) = serde_json::from_slice(json) else { return false };

@@ -186,6 +186,7 @@ pub fn experts(thread_pool: &ThreadPool, encoding: Encoding) -> Result<ExpertSpe
         activation: Activation::Silu,
         names,
         encodings: [encoding; 3],
+        biases: None,
     };
     let size = layer.resident_bytes();
     let byte = if encoding == Encoding::Mxfp4 { ORDINARY_EXPONENT } else { ORDINARY };

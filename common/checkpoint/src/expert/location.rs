@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use coli_kernels::format::Encoding;
 use serde::{Deserialize, Serialize};
 
-use super::{ExpertId, ExpertLayer};
+use super::{Bias, ExpertId, ExpertLayer};
 use crate::{Checkpoint, Extent, MANIFEST_FILE, Slice, Stored, checksum};
 
 /// The tensors that hold a layer's experts.
@@ -15,6 +15,8 @@ pub enum ExpertNames {
     Separate { gate: String, up: String, down: String },
     /// Two tensors hold all experts. Gate rows come before up rows, or alternate with them.
     Stacked { gate_up: String, down: String, interleaved: bool },
+    /// Two tensors hold all experts, each matrix transposed. Gates and ups alternate.
+    Transposed { gate_up: String, down: String },
     /// Three tensors hold all experts, one for each projection, as in a GGUF.
     Stacks { gate: String, up: String, down: String },
     /// One tensor of our container holds a record for each expert.
@@ -31,9 +33,17 @@ pub struct Location {
     pub checksum: Option<u64>,
     /// The gate, up and down projections to repack. A finished record has none.
     pub matrices: Vec<Stored>,
+    /// Their biases, if they have any.
+    pub biases: Vec<Bias>,
 }
 
 impl Location {
+    /// The [`crate::Tensor::index`] of each of a publisher's tensors that holds a part of it.
+    pub fn tensors(&self) -> impl Iterator<Item = usize> {
+        let matrices = self.matrices.iter().flat_map(Stored::tensors).copied();
+        matrices.chain(self.biases.iter().map(|bias| bias.tensor))
+    }
+
     /// Checks a finished record against its checksum.
     pub fn verify(&self, record: &[u8]) -> Result<()> {
         let sound = self.checksum.is_none_or(|expected| checksum(record) == expected);
@@ -62,6 +72,11 @@ impl ExpertLayer {
         let stacked = |name: &str, rows, cols| {
             Slice::new(name, rows, cols).in_stack(expert as usize, self.count as usize)
         };
+        let joined = |gate_up: &str, down: &str, interleaved| {
+            let (up_first, step) = if interleaved { (1, 2) } else { (inner, 1) };
+            let half = |first| stacked(gate_up, 2 * inner, width).select(first, step, inner);
+            [half(0), half(up_first), stacked(down, width, inner)]
+        };
         match &self.names {
             ExpertNames::Separate { gate, up, down } => {
                 let slice = |name: &str, rows, cols| {
@@ -74,9 +89,10 @@ impl ExpertLayer {
                 ])
             }
             ExpertNames::Stacked { gate_up, down, interleaved } => {
-                let (up_first, step) = if *interleaved { (1, 2) } else { (inner, 1) };
-                let half = |first| stacked(gate_up, 2 * inner, width).select(first, step, inner);
-                Some([half(0), half(up_first), stacked(down, width, inner)])
+                Some(joined(gate_up, down, *interleaved))
+            }
+            ExpertNames::Transposed { gate_up, down } => {
+                Some(joined(gate_up, down, true).map(|slice| Slice { transposed: true, ..slice }))
             }
             ExpertNames::Stacks { gate, up, down } => Some([
                 stacked(gate, inner, width),
@@ -103,8 +119,11 @@ impl ExpertLayer {
                 "tensor {name} is {found}, but the layer's first expert is {expected}"
             );
         }
-        let extents = merged(matrices.iter().flat_map(Stored::extents).collect());
-        Ok(Location { id, extents, checksum: None, matrices })
+        let biased = slices.iter().filter(|_| self.biases.is_some());
+        let biases = biased.map(|slice| Bias::of(checkpoint, slice)).collect::<Result<Vec<_>>>()?;
+        let extents = matrices.iter().flat_map(Stored::extents);
+        let extents = merged(extents.chain(biases.iter().map(|bias| bias.extent)).collect());
+        Ok(Location { id, extents, checksum: None, matrices, biases })
     }
 
     fn locate_record(&self, checkpoint: &Checkpoint, id: ExpertId) -> Result<Location> {
@@ -117,7 +136,13 @@ impl ExpertLayer {
         let records = checkpoint.shaped(tensor, &[self.count as usize, size])?.extent;
         ensure!(records.len == u64::from(self.count) * size as u64, "tensor {tensor} must be U8");
         let extents = vec![records.part(id.expert as usize * size, size)];
-        Ok(Location { id, extents, checksum: Some(checksum), matrices: Vec::new() })
+        Ok(Location {
+            id,
+            extents,
+            checksum: Some(checksum),
+            matrices: Vec::new(),
+            biases: Vec::new(),
+        })
     }
 
     /// Makes a record from `parts`, the bytes of each of the location's extents. `record` has
@@ -148,6 +173,9 @@ impl ExpertLayer {
             stored.pack(bytes, &mut record[range]);
         }
         record[end..].fill(0);
+        for (bias, range) in location.biases.iter().zip(self.bias_ranges().into_iter().flatten()) {
+            bias.widen(bytes(bias.extent), &mut record[range]);
+        }
         Ok(())
     }
 
@@ -178,33 +206,62 @@ mod tests {
 
     use super::*;
 
-    #[test]
-    fn an_expert_that_is_repacked_in_many_pieces_keeps_every_weight() {
-        let (width, inner, folder) = (700, 330, tempfile::tempdir().unwrap());
-        let tensor = |name, shape: [usize; 3]| {
+    const WIDTH: usize = 700;
+    const INNER: usize = 330;
+
+    /// The second of two experts, in tensors whose values count up from 0.
+    fn second_expert(names: ExpertNames, shapes: [[usize; 3]; 2]) -> (ExpertLayer, Vec<u8>) {
+        let tensor = |name, shape: &[usize]| {
             let values = (0..shape.iter().product()).map(|index: usize| index as f32);
-            Tensor::new(name, "F32", &shape, values.flat_map(f32::to_le_bytes).collect())
+            Tensor::new(name, "F32", shape, values.flat_map(f32::to_le_bytes).collect())
         };
-        let tensors = [tensor("gate_up", [1, 2 * inner, width]), tensor("down", [1, width, inner])];
+        let tensors = [
+            tensor("gate_up", &shapes[0]),
+            tensor("down", &shapes[1]),
+            tensor("gate_up_bias", &[2, 2 * INNER]),
+            tensor("down_bias", &[2, WIDTH]),
+        ];
+        let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join("model.safetensors"), safetensors(&tensors)).unwrap();
         let config = r#"{"model_type": "test", "num_hidden_layers": 1}"#;
         std::fs::write(folder.path().join(crate::CONFIG_FILE), config).unwrap();
-        let names = ExpertNames::Stacked {
-            gate_up: "gate_up".into(),
-            down: "down".into(),
-            interleaved: true,
+        let layer = ExpertLayer {
+            layer: 0,
+            count: 2,
+            width: WIDTH,
+            inner: INNER,
+            activation: Activation::Silu,
+            names,
+            encodings: [Encoding::F32; 3],
+            biases: Some(Encoding::F32),
         };
-        let (activation, encodings) = (Activation::Silu, [Encoding::F32; 3]);
-        let layer = ExpertLayer { layer: 0, count: 1, width, inner, activation, names, encodings };
+        let record = layer.read(&Checkpoint::open(folder.path()).unwrap(), 1).unwrap();
+        (layer, record)
+    }
 
-        let record = layer.read(&Checkpoint::open(folder.path()).unwrap(), 0).unwrap();
-        let expert = layer.view(&record);
-        for (matrix, first, step) in [(expert.gate, 0, 2), (expert.up, 1, 2), (expert.down, 0, 1)] {
-            let mut values = vec![0.0; matrix.cols()];
-            for row in 0..matrix.rows() {
-                matrix.read_row(row, &mut values);
-                let start = (first + row * step) * values.len();
-                assert!(values.iter().zip(start..).all(|(&value, index)| value == index as f32));
+    #[test]
+    fn an_expert_that_is_repacked_in_many_pieces_keeps_every_weight_and_bias() {
+        for transposed in [false, true] {
+            let (gate_up, down) = ("gate_up".into(), "down".into());
+            let (layer, record) = if transposed {
+                let shapes = [[2, WIDTH, 2 * INNER], [2, INNER, WIDTH]];
+                second_expert(ExpertNames::Transposed { gate_up, down }, shapes)
+            } else {
+                let shapes = [[2, 2 * INNER, WIDTH], [2, WIDTH, INNER]];
+                second_expert(ExpertNames::Stacked { gate_up, down, interleaved: true }, shapes)
+            };
+            let expert = layer.view(&record);
+            let matrices = [(expert.gate, 0, 2), (expert.up, 1, 2), (expert.down, 0, 1)];
+            for ((matrix, first, step), bias) in matrices.into_iter().zip(expert.biases.unwrap()) {
+                let (rows, cols) = (step * matrix.rows(), matrix.cols());
+                let mut values = vec![0.0; cols];
+                assert_eq!(bias.len(), matrix.rows());
+                for (own, row) in (first..rows).step_by(step).enumerate() {
+                    matrix.read_row(own, &mut values);
+                    let place = |col| if transposed { col * rows + row } else { row * cols + col };
+                    assert!((0..cols).all(|col| values[col] == (rows * cols + place(col)) as f32));
+                    assert_eq!(f32::from_le_bytes(bias[own]), (rows + row) as f32);
+                }
             }
         }
     }

@@ -1,14 +1,17 @@
 //! Experts described as data, so that whoever runs them need know no model family.
 
+mod bias;
 mod location;
 
 use std::fmt;
+use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use coli_kernels::format::{Encoding, Format};
 use coli_kernels::{Activation, Form, Matrix};
 use serde::{Deserialize, Serialize};
 
+pub use bias::{Bias, bias_tensor};
 pub use location::{ExpertNames, Location};
 
 /// Records start and end on this boundary, as direct I/O needs.
@@ -52,6 +55,9 @@ pub struct ExpertLayer {
     pub names: ExpertNames,
     /// The encodings of the gate, up and down projections.
     pub encodings: [Encoding; 3],
+    /// If the projections have biases, their type in a publisher's files. A record has them in f32.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub biases: Option<Encoding>,
 }
 
 /// The gated MLP `down(activation(gate x, up x))`, with weights borrowed from a record.
@@ -60,6 +66,8 @@ pub struct Expert<'a> {
     pub gate: Matrix<'a>,
     pub up: Matrix<'a>,
     pub down: Matrix<'a>,
+    /// What is added to each of the three products, as little-endian f32.
+    pub biases: Option<[&'a [[u8; 4]]; 3]>,
     pub activation: Activation,
 }
 
@@ -108,8 +116,9 @@ impl ExpertLayer {
             .zip(self.shapes())
             .all(|(encoding, (_, cols))| encoding.is_valid(cols));
         let [gate, up, _] = self.formats().map(|format| format.input_form(false));
+        let is_float = |own| matches!(own, Encoding::F32 | Encoding::F16 | Encoding::Bf16);
         ensure!(
-            readable && gate.shared_with(up).is_some(),
+            readable && self.biases.is_none_or(is_float) && gate.shared_with(up).is_some(),
             "the experts of layer {layer} have an impossible encoding"
         );
         Ok(())
@@ -131,7 +140,7 @@ impl ExpertLayer {
     }
 
     /// Where gate, up and down lie in a record.
-    pub fn record_ranges(&self) -> [std::ops::Range<usize>; 3] {
+    pub fn record_ranges(&self) -> [Range<usize>; 3] {
         let (formats, shapes, mut end) = (self.formats(), self.shapes(), 0_usize);
         std::array::from_fn(|index| {
             let start = end.next_multiple_of(MATRIX_ALIGN);
@@ -140,9 +149,31 @@ impl ExpertLayer {
         })
     }
 
-    /// The bytes of a record: one expert's panels, padded with zeros to [`RECORD_ALIGN`].
+    /// The weights and biases of one expert.
+    pub fn parameters(&self) -> usize {
+        3 * self.width * self.inner + self.bias_values()
+    }
+
+    fn bias_values(&self) -> usize {
+        self.biases.map_or(0, |_| 2 * self.inner + self.width)
+    }
+
+    /// Where the biases of gate, up and down lie in a record, one straight after another.
+    pub fn bias_ranges(&self) -> Option<[Range<usize>; 3]> {
+        let mut end = self.biases.map(|_| self.biases_start())?;
+        Some(self.shapes().map(|(rows, _)| {
+            end += 4 * rows;
+            end - 4 * rows..end
+        }))
+    }
+
+    fn biases_start(&self) -> usize {
+        self.record_ranges()[2].end.next_multiple_of(MATRIX_ALIGN)
+    }
+
+    /// The bytes of a record: one expert's panels and biases, padded with zeros to [`RECORD_ALIGN`].
     pub fn resident_bytes(&self) -> usize {
-        self.record_ranges()[2].end.next_multiple_of(RECORD_ALIGN)
+        (self.biases_start() + 4 * self.bias_values()).next_multiple_of(RECORD_ALIGN)
     }
 
     /// The bytes of one expert in its files.
@@ -150,11 +181,14 @@ impl ExpertLayer {
         if let ExpertNames::Records { .. } = self.names {
             return self.resident_bytes();
         }
-        self.encodings
-            .iter()
-            .zip(self.shapes())
-            .map(|(encoding, (rows, cols))| encoding.stored_bytes(rows, cols))
-            .sum()
+        self.stored_parts().map(|(_, bytes)| bytes).sum()
+    }
+
+    /// The encoding and the bytes of each of an expert's matrices, and then of its biases.
+    pub fn stored_parts(&self) -> impl Iterator<Item = (Encoding, usize)> {
+        let biases = self.biases.map(|encoding| (encoding, (1, self.bias_values())));
+        let parts = self.encodings.into_iter().zip(self.shapes()).chain(biases);
+        parts.map(|(encoding, (rows, cols))| (encoding, encoding.stored_bytes(rows, cols)))
     }
 
     /// Readies a record for computing; see [`Format::flush_tiny`].
@@ -162,6 +196,9 @@ impl ExpertLayer {
         let matrices = self.formats().into_iter().zip(self.shapes()).zip(self.record_ranges());
         matrices
             .for_each(|((format, (_, cols)), range)| format.flush_tiny(cols, &mut record[range]));
+        for range in self.bias_ranges().into_iter().flatten() {
+            Format::F32.flush_tiny(1, &mut record[range]);
+        }
     }
 
     /// Borrows an expert from its record, which has at least [`Self::resident_bytes`].
@@ -175,6 +212,7 @@ impl ExpertLayer {
                 &record[ranges[index].clone()],
             )
         });
-        Expert { gate, up, down, activation: self.activation }
+        let biases = self.bias_ranges().map(|all| all.map(|range| record[range].as_chunks().0));
+        Expert { gate, up, down, biases, activation: self.activation }
     }
 }

@@ -1,10 +1,11 @@
 //! Where a matrix's bytes lie, and reading them into panels.
 
 mod resolve;
+mod transposed;
 
 use anyhow::Result;
 use coli_kernels::Matrix;
-use coli_kernels::format::{Encoding, Format, PANEL, Source};
+use coli_kernels::format::{Encoding, Format, PANEL, Source, Transposed};
 use rayon::prelude::*;
 
 use crate::{Checkpoint, Extent, checksum};
@@ -26,6 +27,8 @@ pub struct Stored {
     step: usize,
     /// The number of stored rows before the first that share its row of scales.
     scale_phase: usize,
+    /// If it lies column after column, the number of values from one to the next.
+    column_stride: Option<usize>,
     /// The extents of parts that the encoding lacks are empty.
     extents: Parts<Extent>,
     checksum: Option<u64>,
@@ -79,6 +82,11 @@ impl Stored {
         }
         let (first, step) = (first * self.step, step * self.step);
         let span = (rows - 1) * step + 1;
+        if let Some(stride) = self.column_stride {
+            let size = encoding.row_bytes(1);
+            let weights = weights.part(first * size, ((cols - 1) * stride + span) * size);
+            return Self { step, extents: Parts { weights, scales, factor }, ..part };
+        }
         let (row_bytes, scale_bytes) = (encoding.row_bytes(cols), encoding.scale_row_bytes(cols));
         let (shared, phased) = (encoding.rows_per_scale(), self.scale_phase + first);
         let scale_rows = (phased % shared + span).div_ceil(shared);
@@ -107,6 +115,9 @@ impl Stored {
     fn pack_parts(&self, Parts { weights, scales, factor }: Parts<&[u8]>, out: &mut [u8]) {
         let factor = factor.first_chunk().map_or(1.0, |bytes| f32::from_le_bytes(*bytes));
         let Self { encoding, rows, cols, step, scale_phase, .. } = *self;
+        if let (Some(stride), Some(element)) = (self.column_stride, encoding.format().element()) {
+            return Transposed { element, rows, stride, step, values: weights }.pack(out);
+        }
         Source { encoding, rows, cols, step, scale_phase, weights, scales, factor }.pack(out);
     }
 
@@ -124,7 +135,11 @@ impl Stored {
         }
         let is_ready = self.encoding == Encoding::Packed(format);
         let read_bytes = if is_ready { PANEL_READ_BYTES } else { READ_BYTES };
-        let rows_per_read = read_bytes.div_ceil(own.panel_bytes(self.cols)) * PANEL;
+        let rows_per_read = match self.column_stride {
+            // Any of its rows is spread over all of its bytes.
+            Some(_) => self.rows,
+            None => read_bytes.div_ceil(own.panel_bytes(self.cols)) * PANEL,
+        };
         let pieces = out.par_chunks_mut(format.matrix_bytes(rows_per_read, self.cols)).enumerate();
         pieces.try_for_each_init(ReadBuffers::default, |buffers, (index, out)| {
             let first = index * rows_per_read;

@@ -24,7 +24,9 @@ impl Checkpoint {
                 .is_some_and(|(key, _)| key.starts_with(&prefix))
         };
         self.tensor(name).is_some()
-            || self.tensor(&format!("{name}_packed")).is_some()
+            || ["packed", "blocks"]
+                .iter()
+                .any(|end| self.tensor(&format!("{name}_{end}")).is_some())
             || self.manifest().is_some_and(sliced)
     }
 
@@ -33,6 +35,9 @@ impl Checkpoint {
         slice.check()?;
         if let Some(stored) = self.resolve_packed(slice)? {
             return Ok(stored);
+        }
+        if slice.transposed {
+            return self.resolve_transposed(slice);
         }
         let Encoded { encoding, tensors } = self.recognise(slice)?;
         let (index, count) = slice.stack.unwrap_or((0, 1));
@@ -55,6 +60,7 @@ impl Checkpoint {
             cols: slice.cols(),
             step: 1,
             scale_phase: 0,
+            column_stride: None,
             extents: tensors.map(|tensor| tensor.map(own).unwrap_or_default()),
             checksum: None,
             tensors: all.map(|tensor| tensor.index).collect(),
@@ -88,6 +94,7 @@ impl Checkpoint {
             cols,
             step: 1,
             scale_phase: 0,
+            column_stride: None,
             extents: Parts { weights: tensor.extent, ..Parts::default() },
             checksum: Some(packed.checksum),
             tensors: vec![tensor.index],
@@ -101,6 +108,9 @@ impl Checkpoint {
             && let Some(packed) = Some(format!("{name}_packed")).filter(present)
         {
             return [packed, format!("{name}_scale")];
+        }
+        if let Some(blocks) = Some(format!("{name}_blocks")).filter(present) {
+            return [blocks, format!("{name}_scales")];
         }
         if self.tensor(name).is_some_and(|weights| matches!(weights.dtype, Dtype::E4m3 | Dtype::U8))
             && let Some(scales) = Some(format!("{name}_scale")).filter(present)
@@ -159,7 +169,11 @@ impl Checkpoint {
             let cols = row_bytes / dtype.bytes().unwrap_or(1) as usize;
             // A stack's matrices may follow one another without an axis of their own.
             let flat = [slice.stack.map_or(1, |(_, count)| count) * rows, cols];
-            let found = self.tensor(name).filter(|tensor| tensor.shape == flat);
+            // MXFP4's blocks of 16 bytes may have an axis of their own.
+            let blocks = [slice.stacked(rows, cols / 16), vec![16]].concat();
+            let fits =
+                |shape: &[usize]| shape == flat || cols.is_multiple_of(16) && shape == blocks;
+            let found = self.tensor(name).filter(|tensor| fits(&tensor.shape));
             found.map_or_else(|| self.shaped(name, &slice.stacked(rows, cols)), Ok)
         };
         shaped(&weight_name, weights.dtype, rows, encoding.row_bytes(cols))?;

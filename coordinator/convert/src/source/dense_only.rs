@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use coli_checkpoint::expert::ExpertNames;
 use coli_checkpoint::partial::{Index, PartialShard, hash_ranges, ranges_path};
 use coli_checkpoint::{
-    Checkpoint, Digest, Extent, Files, MANIFEST_FILE, PREFIX_BYTES, Shard, Stored, record_digest,
+    Checkpoint, Digest, Extent, Files, MANIFEST_FILE, PREFIX_BYTES, Shard, record_digest,
 };
 use coli_gguf::KEYS_FILE;
 use coli_host::ensure_space;
@@ -144,9 +144,7 @@ fn expert_tensors(checkpoint: &Arc<Checkpoint>) -> Result<HashSet<usize>> {
             tensors.insert(checkpoint.require(tensor)?.index);
         }
         for expert in 0..layer.count {
-            tensors.extend(
-                layer.locate(checkpoint, expert)?.matrices.iter().flat_map(Stored::tensors),
-            );
+            tensors.extend(layer.locate(checkpoint, expert)?.tensors());
         }
     }
     Ok(tensors)

@@ -1,12 +1,15 @@
 //! The names by which well-known models go, among them those of `plan`'s shapes.
 
-const SHORT_NAMES: [(&str, &str); 16] = [
+const SHORT_NAMES: &[(&str, &str)] = &[
     ("deepseek-v3", "deepseek-ai/DeepSeek-V3"),
     ("deepseek-v4-flash", "deepseek-ai/DeepSeek-V4-Flash-0731"),
+    ("gemma-4", "google/gemma-4-26B-A4B-it"),
     ("glm-4.5-air", "zai-org/GLM-4.5-Air"),
     ("glm-4.7", "zai-org/GLM-4.7"),
     ("glm-5.2", "mastouri/GLM-5.2-colibri-int4-g64-with-int8-mtp"),
     ("glm-5.3-flash", "zai-org/GLM-5.3-Flash"),
+    ("gpt-oss-120b", "openai/gpt-oss-120b"),
+    ("gpt-oss-20b", "openai/gpt-oss-20b"),
     ("inkling", "thinkingmachines/Inkling-NVFP4"),
     ("kimi-k2", "moonshotai/Kimi-K2-Instruct"),
     ("kimi-k3", "moonshotai/Kimi-K3"),

@@ -44,9 +44,7 @@ impl Blueprint {
         let locate_layer = |layer: &ExpertLayer| -> Result<Vec<usize>> {
             let mut tensors = Vec::new();
             for expert in 0..layer.count {
-                tensors.extend(
-                    layer.locate(checkpoint, expert)?.matrices.iter().flat_map(Stored::tensors),
-                );
+                tensors.extend(layer.locate(checkpoint, expert)?.tensors());
             }
             Ok(tensors)
         };

@@ -196,7 +196,7 @@ impl Blueprint {
             slices.map(|slice| (slice.key(), slice.rows * slice.cols())).collect();
         let tensors = self.tensors.iter().map(|plan| plan.shape.iter().product());
         let layers = self.catalog.layers.iter();
-        let experts = layers.map(|layer| 3 * layer.width * layer.inner * layer.count as usize);
+        let experts = layers.map(|layer| layer.parameters() * layer.count as usize);
         matrices.into_values().chain(tensors).chain(experts).map(|count| count as u64).sum()
     }
 

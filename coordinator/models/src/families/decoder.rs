@@ -2,13 +2,14 @@
 //! this, with their own names and constants.
 
 use anyhow::Result;
+use coli_device::ops::{Attention, AttentionShape};
 use coli_kernels::format::Element;
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::Model;
 use crate::config::{BaseConfig, only, parse};
-use crate::layers::attention::{AttentionConfig, Gqa, GqaVariant, dense_attention};
+use crate::layers::attention::{AttentionConfig, Gqa, GqaVariant, WindowPattern, dense_attention};
 use crate::layers::norm::rms_norm;
 use crate::layers::residual::{INPUT_NORM, POST_ATTENTION_NORM, PreNorm};
 use crate::layers::rope::RopeConfig;
@@ -29,6 +30,10 @@ pub struct Variant {
     /// A bound on queries, keys and values.
     pub clip: Option<f32>,
     pub window: Option<usize>,
+    /// With this, only some layers have the window; see [`WindowPattern::slides`].
+    pub window_period: Option<usize>,
+    /// Each head has a learned sink.
+    pub sinks: bool,
     pub multipliers: Multipliers,
 }
 
@@ -42,6 +47,8 @@ impl Variant {
         output_bias: true,
         clip: None,
         window: None,
+        window_period: None,
+        sinks: false,
         multipliers: Multipliers {
             embedding: 1.0,
             attention: None,
@@ -89,6 +96,10 @@ pub fn declare<F: Into<FeedForward>>(
     shape.scale = multipliers.attention.unwrap_or(shape.scale);
     // A window that no sequence can outgrow would only stop sequences from being cut.
     shape.window = variant.window.filter(|&window| Some(window) < base.max_position_embeddings);
+    let pattern = match variant.window_period {
+        Some(period) => Some((parse::<WindowPattern>(json)?, period)),
+        None => None,
+    };
     let rotated = match variant.rotated_share {
         Some(share) => rope.partial_width(shape.head_dim, share)?,
         None => shape.head_dim,
@@ -104,15 +115,21 @@ pub fn declare<F: Into<FeedForward>>(
             QueryKeyNorm::Whole => Some(rms_norm(&own, name, heads * shape.head_dim, epsilon)),
         };
         let gqa = GqaVariant {
-            rope: rope.clone(),
             pairs_neighbours: variant.pairs_neighbours,
             q_norm: head_norm("q_norm", shape.heads),
             k_norm: head_norm("k_norm", shape.kv_heads),
             clip: variant.clip.map(f32::abs),
-            gated: false,
             output_bias: variant.output_bias,
+            ..GqaVariant::plain(rope.clone())
         };
-        let mixer = Gqa::new(&own, &attention, gqa, dense_attention(&own, shape, Element::F16)?)?;
+        let slides = match &pattern {
+            Some((pattern, period)) => pattern.slides(layer, *period)?,
+            None => true,
+        };
+        let shape = AttentionShape { window: shape.window.filter(|_| slides), ..shape };
+        let sinks = variant.sinks.then(|| own.vector("sinks", &[shape.heads]));
+        let core = Attention { sinks, ..dense_attention(&own, shape, Element::F16)? };
+        let mixer = Gqa::new(&own, &attention, gqa, core)?;
         let pre_norm = |name| PreNorm {
             norm: rms_norm(&scope, name, hidden, epsilon),
             output_scale: multipliers.residual,

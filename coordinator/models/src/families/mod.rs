@@ -4,11 +4,13 @@ mod decoder;
 mod deepseek_v3;
 mod deepseek_v4;
 mod deepseek_v41;
+mod gemma4;
 pub mod gguf;
 mod glm;
 mod glm4_moe;
 mod glm5_next;
 mod glm_moe_dsa;
+mod gpt_oss;
 mod granitemoe;
 mod inkling;
 mod kimi_k3;
@@ -55,9 +57,11 @@ const FAMILIES: &[(&str, Declare)] = &[
     ("deepseek_v3", deepseek_v3::declare),
     ("deepseek_v4", deepseek_v4::declare),
     ("deepseek_v41", deepseek_v41::declare),
+    ("gemma4", gemma4::declare),
     ("glm4_moe", glm4_moe::declare),
     ("glm5_next", glm5_next::declare),
     ("glm_moe_dsa", glm_moe_dsa::declare),
+    ("gpt_oss", gpt_oss::declare),
     ("granitemoe", granitemoe::declare),
     ("inkling_mm_model", inkling::declare),
     ("kimi_k2", deepseek_v3::declare),

@@ -90,15 +90,8 @@ impl Qwen {
         let scope = scope.at("self_attn");
         let [q_norm, k_norm] =
             ["q_norm", "k_norm"].map(|name| Some(self.norm(&scope, name, self.shape.head_dim)));
-        let variant = GqaVariant {
-            rope: self.rope.clone(),
-            pairs_neighbours: false,
-            q_norm,
-            k_norm,
-            clip: None,
-            gated: true,
-            output_bias: true,
-        };
+        let variant =
+            GqaVariant { q_norm, k_norm, gated: true, ..GqaVariant::plain(self.rope.clone()) };
         Ok(Box::new(Gqa::new(&scope, &self.attention, variant, core(&scope)?)?))
     }
 

@@ -7,16 +7,16 @@ use coli_kernels::format::Element;
 use serde::Deserialize;
 
 use super::mixer::{Context, Mixer};
-use crate::config::positive;
+use crate::config::{of_layer, positive};
 use crate::quant::Role;
 use crate::scope::Scope;
 
-#[derive(Deserialize)]
+#[derive(Clone, Copy, Deserialize)]
 pub struct AttentionConfig {
     pub hidden_size: usize,
     num_attention_heads: usize,
-    num_key_value_heads: Option<usize>,
-    head_dim: Option<usize>,
+    pub num_key_value_heads: Option<usize>,
+    pub head_dim: Option<usize>,
     #[serde(default)]
     attention_bias: bool,
 }
@@ -29,6 +29,29 @@ impl AttentionConfig {
         let kv_heads = self.num_key_value_heads.unwrap_or(heads);
         let scale = 1.0 / (head_dim as f32).sqrt();
         Ok(AttentionShape { heads, kv_heads, head_dim, scale, window: None })
+    }
+}
+
+/// Which layers see only a window, in a family that has both kinds.
+#[derive(Deserialize)]
+pub struct WindowPattern {
+    layer_types: Option<Vec<LayerType>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum LayerType {
+    SlidingAttention,
+    FullAttention,
+}
+
+impl WindowPattern {
+    /// Unless the config lists the layers, the last of each `period` sees every token.
+    pub fn slides(&self, layer: usize, period: usize) -> Result<bool> {
+        match &self.layer_types {
+            Some(list) => Ok(of_layer("layer_types", list, layer)? == LayerType::SlidingAttention),
+            None => Ok(!(layer + 1).is_multiple_of(period)),
+        }
     }
 }
 
@@ -81,12 +104,31 @@ pub struct GqaVariant {
     pub pairs_neighbours: bool,
     pub q_norm: Option<Norm>,
     pub k_norm: Option<Norm>,
+    pub v_norm: Option<Norm>,
+    /// The keys' projection gives the values too.
+    pub keys_are_values: bool,
     /// A bound on queries, keys and values.
     pub clip: Option<f32>,
     /// In the query projection, each head is followed by a gate for its output.
     pub gated: bool,
     /// The config's `attention_bias` covers the output projection too.
     pub output_bias: bool,
+}
+
+impl GqaVariant {
+    pub fn plain(rope: Rope) -> Self {
+        Self {
+            rope,
+            pairs_neighbours: false,
+            q_norm: None,
+            k_norm: None,
+            v_norm: None,
+            keys_are_values: false,
+            clip: None,
+            gated: false,
+            output_bias: true,
+        }
+    }
 }
 
 struct Projection {
@@ -104,7 +146,7 @@ impl Projection {
 pub struct Gqa<A> {
     q_proj: Projection,
     k_proj: Projection,
-    v_proj: Projection,
+    v_proj: Option<Projection>,
     o_proj: Projection,
     variant: GqaVariant,
     shape: AttentionShape,
@@ -129,30 +171,45 @@ impl<A> Gqa<A> {
         Ok(Self {
             q_proj: projection("q_proj", q_rows, hidden, Role::Bulk, true),
             k_proj: projection("k_proj", kv_width, hidden, Role::Sensitive, true),
-            v_proj: projection("v_proj", kv_width, hidden, Role::Sensitive, true),
+            v_proj: (!variant.keys_are_values)
+                .then(|| projection("v_proj", kv_width, hidden, Role::Sensitive, true)),
             o_proj: projection("o_proj", hidden, q_width, Role::Bulk, variant.output_bias),
             variant,
             shape,
             core,
         })
     }
+
+    fn project(&self, device: &dyn Device, x: &Tensor) -> Qkv {
+        let Self { q_proj, k_proj, v_proj, .. } = self;
+        let Some(v_proj) = v_proj else {
+            let [queries, keys] = device.linears([&q_proj.weight, &k_proj.weight], x);
+            let (queries, keys) = (q_proj.add_bias(device, queries), k_proj.add_bias(device, keys));
+            return Qkv { values: device.copy(&keys), queries, keys };
+        };
+        let [queries, keys, values] =
+            device.linears([&q_proj.weight, &k_proj.weight, &v_proj.weight], x);
+        Qkv {
+            queries: q_proj.add_bias(device, queries),
+            keys: k_proj.add_bias(device, keys),
+            values: v_proj.add_bias(device, values),
+        }
+    }
 }
 
 impl<A: Attend> Mixer for Gqa<A> {
     fn forward(&self, ctx: &mut Context, x: &Tensor) -> Tensor {
         let (device, AttentionShape { heads, head_dim, .. }) = (ctx.device, self.shape);
-        let GqaVariant { rope, pairs_neighbours, q_norm, k_norm, clip, gated, .. } = &self.variant;
-        let [queries, keys, values] =
-            device.linears([&self.q_proj.weight, &self.k_proj.weight, &self.v_proj.weight], x);
-        let mut queries = self.q_proj.add_bias(device, queries);
-        let mut keys = self.k_proj.add_bias(device, keys);
-        let mut values = self.v_proj.add_bias(device, values);
+        let GqaVariant { rope, pairs_neighbours, q_norm, k_norm, v_norm, clip, gated, .. } =
+            &self.variant;
+        let Qkv { mut queries, mut keys, mut values } = self.project(device, x);
         let gates = gated.then(|| device.select_columns(&queries, heads, head_dim..2 * head_dim));
         if *gated {
             queries = device.select_columns(&queries, heads, 0..head_dim);
         }
         q_norm.iter().for_each(|norm| device.norm(norm, &mut queries));
         k_norm.iter().for_each(|norm| device.norm(norm, &mut keys));
+        v_norm.iter().for_each(|norm| device.norm(norm, &mut values));
         if let Some(bound) = *clip {
             for tensor in [&mut queries, &mut keys, &mut values] {
                 device.map(Unary::Clamp(bound), tensor);

@@ -14,6 +14,8 @@ pub mod moe;
 pub mod ngram;
 pub mod norm;
 pub mod pool;
+pub mod proportional_rope;
 pub mod residual;
 pub mod rope;
 pub mod router;
+pub mod sandwich;

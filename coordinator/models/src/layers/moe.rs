@@ -16,6 +16,16 @@ pub struct Moe {
     /// The sigmoid of this gate weighs the shared experts.
     pub shared_gate: Option<Weight>,
     pub latent: Option<Latent>,
+    /// With these, the layer's input is the stream as it is.
+    pub norms: Option<OwnNorms>,
+}
+
+/// The norms of a layer whose shared and routed experts each have their own.
+pub struct OwnNorms {
+    pub before_shared: Norm,
+    pub after_shared: Norm,
+    pub before_routed: Norm,
+    pub after_routed: Norm,
 }
 
 /// A narrower space in which the routed experts work.
@@ -27,11 +37,21 @@ pub struct Latent {
 
 impl Moe {
     pub fn new(router: Router, shared: impl IntoIterator<Item = Mlp>) -> Self {
-        Self { router, shared: shared.into_iter().collect(), shared_gate: None, latent: None }
+        let shared = shared.into_iter().collect();
+        Self { router, shared, shared_gate: None, latent: None, norms: None }
+    }
+
+    /// What the routed experts multiply, if that is not the layer's input itself.
+    pub fn routed_input(&self, device: &dyn Device, x: &Tensor) -> Option<Tensor> {
+        let normed = self.norms.as_ref().map(|norms| device.normed(&norms.before_routed, x));
+        let narrow = |latent: &Latent| device.linear(&latent.down, normed.as_ref().unwrap_or(x));
+        self.latent.as_ref().map(narrow).or(normed)
     }
 
     /// The weighted sum of the shared experts, if there are any.
     pub fn run_shared(&self, device: &dyn Device, x: &Tensor, routes: &[Route]) -> Option<Tensor> {
+        let normed = self.norms.as_ref().map(|norms| device.normed(&norms.before_shared, x));
+        let x = normed.as_ref().unwrap_or(x);
         let weights = if let Some(gate) = &self.shared_gate {
             let mut weights = device.linear(gate, x);
             device.map(Unary::Sigmoid, &mut weights);
@@ -47,6 +67,9 @@ impl Moe {
             sum.iter().for_each(|sum| device.add(&mut output, sum));
             sum = Some(output);
         }
+        if let (Some(norms), Some(sum)) = (&self.norms, &mut sum) {
+            device.norm(&norms.after_shared, sum);
+        }
         sum
     }
 
@@ -55,12 +78,14 @@ impl Moe {
             norm.iter().for_each(|norm| device.norm(norm, &mut routed));
             routed = device.linear(up, &routed);
         }
+        self.norms.iter().for_each(|norms| device.norm(&norms.after_routed, &mut routed));
         shared.iter().for_each(|shared| device.add(&mut routed, shared));
         routed
     }
 
     pub fn scratch_values(&self) -> usize {
-        self.shared.first().map_or(0, |mlp| mlp.scratch_values() + 2 * mlp.down.rows)
+        let normed = self.norms.as_ref().map_or(0, |norms| 2 * norms.before_routed.group);
+        normed + self.shared.first().map_or(0, |mlp| mlp.scratch_values() + 2 * mlp.down.rows)
     }
 }
 

@@ -1,6 +1,7 @@
 //! Choosing a token's experts. The device computes the router's logits, and the host does the rest.
 
 use anyhow::{Result, ensure};
+use coli_device::ops::{Norm, Unary};
 use coli_device::{Device, Integers, Tensor, Vector, Weight, softplus};
 use coli_kernels::{Rows, vector};
 use serde::Deserialize;
@@ -81,7 +82,12 @@ pub struct Router {
     gate: Weight,
     routing: Routing,
     choice: Choice,
+    /// One number multiplies all weights, or each expert has its own.
     learned_scale: Option<Vector>,
+    /// This is added to the logits, so it changes the weights too.
+    bias: Option<Vector>,
+    /// A norm of its input, and a factor of the result.
+    input_norm: Option<(Norm, f32)>,
 }
 
 impl Router {
@@ -99,11 +105,27 @@ impl Router {
             "config.json picks {top_k} of {experts} experts from {top_groups} of {groups} groups, which is impossible"
         );
         let gate = scope.matrix(scope.slice("weight", experts + shared, hidden), Role::Wide);
-        Ok(Self { name: scope.name("weight"), gate, routing, choice, learned_scale: None })
+        Ok(Self {
+            name: scope.name("weight"),
+            gate,
+            routing,
+            choice,
+            learned_scale: None,
+            bias: None,
+            input_norm: None,
+        })
     }
 
     pub fn with_learned_scale(self, scale: Vector) -> Self {
         Self { learned_scale: Some(scale), ..self }
+    }
+
+    pub fn with_bias(self, bias: Vector) -> Self {
+        Self { bias: Some(bias), ..self }
+    }
+
+    pub fn with_input_norm(self, norm: Norm, factor: f32) -> Self {
+        Self { input_norm: Some((norm, factor)), ..self }
     }
 
     pub fn top_k(&self) -> usize {
@@ -111,7 +133,14 @@ impl Router {
     }
 
     pub fn project(&self, device: &dyn Device, x: &Tensor) -> Tensor {
-        device.linear(&self.gate, x)
+        let normed = self.input_norm.as_ref().map(|(norm, factor)| {
+            let mut normed = device.normed(norm, x);
+            device.map(Unary::Scale(*factor), &mut normed);
+            normed
+        });
+        let mut logits = device.linear(&self.gate, normed.as_ref().unwrap_or(x));
+        self.bias.iter().for_each(|bias| device.add_bias(bias, &mut logits));
+        logits
     }
 
     /// Checks what [`Self::project`] gave for these tokens.
@@ -188,8 +217,10 @@ impl RouterLogits<'_> {
             let divisor = if renormalise { total + 1e-20 } else { 1.0 };
             chosen.iter().map(|&expert| scores[expert] / divisor).collect()
         };
-        let scale = scale * router.learned_scale.as_ref().map_or(1.0, |learned| learned[0]);
-        vector::scale(&mut weights, scale);
+        for (weight, expert) in weights.iter_mut().zip(&chosen) {
+            let learned = router.learned_scale.as_ref().map(|all| all[expert % all.len()]);
+            *weight *= scale * learned.unwrap_or(1.0);
+        }
         let shared = weights.split_off(weights.len() - shared);
         let weigh = |(expert, weight)| WeightedExpert { expert: expert as u32, weight };
         let mut routed: Vec<_> = chosen.into_iter().zip(weights).map(weigh).collect();

@@ -134,6 +134,27 @@ const KNOWN: &[Known] = &[
         dense_encoding: |_| Encoding::Bf16,
     },
     Known {
+        name: "gpt-oss-20b",
+        download: "openai/gpt-oss-20b",
+        description: include_str!("gpt-oss-20b.json"),
+        expert_encoding: Encoding::Mxfp4,
+        dense_encoding: |_| Encoding::Bf16,
+    },
+    Known {
+        name: "gpt-oss-120b",
+        download: "openai/gpt-oss-120b",
+        description: include_str!("gpt-oss-120b.json"),
+        expert_encoding: Encoding::Mxfp4,
+        dense_encoding: |_| Encoding::Bf16,
+    },
+    Known {
+        name: "gemma-4",
+        download: "google/gemma-4-26B-A4B-it",
+        description: include_str!("gemma-4.json"),
+        expert_encoding: Encoding::Bf16,
+        dense_encoding: |_| Encoding::Bf16,
+    },
+    Known {
         name: "qwen3-next",
         download: "Qwen/Qwen3-Next-80B-A3B-Instruct",
         description: include_str!("qwen3-next.json"),

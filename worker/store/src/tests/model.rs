@@ -45,6 +45,7 @@ impl Model {
                 activation: Activation::Silu,
                 names: ExpertNames::Separate { gate, up, down },
                 encodings: [Encoding::F32; 3],
+                biases: None,
             }
         });
         for layer in &layers {

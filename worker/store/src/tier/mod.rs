@@ -65,7 +65,7 @@ pub fn card_shape(layer: &ExpertLayer) -> Option<ExpertShape> {
     suits_card(layer).then(|| ExpertShape {
         formats: layer.formats(),
         offsets,
-        biases: None,
+        biases: layer.bias_ranges().map(|[gate, ..]| gate.start),
         width,
         inner,
         activation,

@@ -3,7 +3,9 @@
 mod decoder;
 mod deepseek_v3;
 mod deepseek_v4;
+mod gemma4;
 mod glm;
+mod gpt_oss;
 mod inkling;
 mod kimi_k3;
 mod mla_and_kda;
@@ -22,10 +24,13 @@ type Adapt = fn(&Keys) -> Result<Adapter>;
 const ADAPTERS: &[(&str, Adapt)] = &[
     ("deepseek2", deepseek_v3::adapt),
     ("deepseek4", deepseek_v4::adapt),
+    ("gemma4", gemma4::adapt),
     ("glm-dsa", glm::glm_moe_dsa),
     ("glm4moe", decoder::glm4_moe),
     ("glm5-next", glm::glm5_next),
     ("glm5next", glm::glm5_next),
+    ("gpt-oss", gpt_oss::adapt),
+    ("gptoss", gpt_oss::adapt),
     ("granitemoe", decoder::granitemoe),
     ("inkling", inkling::adapt),
     ("kimi-k3", kimi_k3::adapt),
@@ -120,6 +125,7 @@ fn rope_scaling(keys: &Keys) -> Result<Value> {
         "original_max_position_embeddings": keys.get("rope.scaling.original_context_length")?,
         "beta_fast": keys.get("rope.scaling.yarn_beta_fast")?,
         "beta_slow": keys.get("rope.scaling.yarn_beta_slow")?,
+        "truncate": keys.get("rope.scaling.yarn_truncate")?,
     }))
 }
 
