@@ -45,7 +45,9 @@ pub(crate) fn switch(header: &Header, key: &str) -> Option<bool> {
 pub(crate) fn adds_bos(header: &Header) -> bool {
     let is_llama = header.text("tokenizer.ggml.model") == Some("llama")
         || header.text("tokenizer.ggml.pre") == Some("llama-bpe");
-    switch(header, "add_bos_token").unwrap_or(is_llama)
+    // Gemma 4 needs it, though its first uploads say otherwise.
+    header.text("tokenizer.ggml.model") == Some("gemma4")
+        || switch(header, "add_bos_token").unwrap_or(is_llama)
 }
 
 pub(crate) fn config(header: &Header) -> Value {

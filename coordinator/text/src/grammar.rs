@@ -1,5 +1,7 @@
 //! Builds a grammar in llguidance's Lark. Its expressions are plain strings.
 
+use std::ops::RangeInclusive;
+
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use llguidance::regex_to_lark;
 use serde_json::{Value, json};
@@ -8,6 +10,13 @@ use crate::schema::{Allowance, Purpose, Schema};
 use crate::vocabulary::{Piece, Vocabulary};
 
 pub(crate) const ANY_TEXT: &str = r"/(.|\n)*/";
+
+/// One of the things that [`Grammar::in_order`] lines up.
+pub(crate) struct Member {
+    /// `None` if it cannot be written.
+    pub text: Option<String>,
+    pub required: bool,
+}
 
 /// Collects named rules while expressions that use them are put together.
 pub(crate) struct Grammar<'a> {
@@ -43,6 +52,48 @@ impl<'a> Grammar<'a> {
 
     pub fn rule(&mut self, body: &str) -> String {
         self.define("rule", "", body)
+    }
+
+    /// Names a rule whose body is given later, to [`Self::complete`].
+    pub fn declare(&mut self) -> String {
+        self.define("rule", "", &format!("rule{}_body", self.rules.len()))
+    }
+
+    pub fn complete(&mut self, name: &str, body: &str) {
+        self.rules.push(format!("{name}_body: {body}"));
+    }
+
+    /// Any of `choices`, if there is one.
+    pub fn choice(&mut self, choices: Vec<String>) -> Option<String> {
+        (!choices.is_empty()).then(|| self.rule(&choices.join(" | ")))
+    }
+
+    /// As many of `members` as `counts` allows, in their order. `None` if that cannot be met.
+    pub fn in_order(
+        &mut self,
+        members: &[Member],
+        counts: RangeInclusive<usize>,
+        separator: &str,
+    ) -> Option<String> {
+        // `rest[n]` is what may follow once `n` members are written. Counting stops where it no
+        // longer matters, which for most tools is at zero or one.
+        let (least, most) = counts.into_inner();
+        let bounded = most < members.len();
+        let top = least.max(usize::from(!separator.is_empty())).min(members.len());
+        let top = if bounded { most } else { top };
+        let mut rest: Vec<_> = (0..=top).map(|n| (n >= least).then(|| text(""))).collect();
+        for member in members.iter().rev() {
+            let from_here = |n: usize| {
+                let after = if n == top && bounded { &None } else { &rest[top.min(n + 1)] };
+                let lead = text(if n > 0 { separator } else { "" });
+                let written = member.text.as_ref().zip(after.as_ref());
+                let written = written.map(|(member, after)| format!("{lead} {member} {after}"));
+                let skipped = rest[n].clone().filter(|_| !member.required);
+                self.choice(written.into_iter().chain(skipped).collect())
+            };
+            rest = (0..=top).map(from_here).collect();
+        }
+        rest.swap_remove(0)
     }
 
     /// A rule that the lexer matches as one regex. It cannot hold markers.
@@ -139,6 +190,36 @@ pub(crate) fn one_of<'a>(texts: impl Iterator<Item = &'a str>) -> String {
 /// Text that `pattern` matches from end to end. As in JSON Schema, `\d` and `\w` are ASCII.
 pub(crate) fn regex(pattern: &str) -> String {
     format!("/(?:{})/", regex_to_lark(pattern, "dw"))
+}
+
+/// The suffix that repeats an expression. A bound that JSON Schema gives only to say that there is
+/// none is left out.
+pub(crate) fn times(counts: RangeInclusive<usize>) -> String {
+    let (least, most) = counts.into_inner();
+    let most = if most < 100_000_000 { most.to_string() } else { String::new() };
+    format!("{{{least},{most}}}")
+}
+
+/// A terminal expression for text of an allowed length in which each of a schema's `patterns` is
+/// found, or `None` if any text will do.
+pub(crate) fn matching<'a>(
+    patterns: impl IntoIterator<Item = &'a str>,
+    lengths: RangeInclusive<usize>,
+) -> Option<String> {
+    let found_anywhere = |pattern: &str| {
+        // A schema's pattern may match anywhere in the text, unless it is anchored.
+        let signs = pattern.replace(r"\\", "").replace(r"\^", "").replace(r"\$", "");
+        let signs = signs.replace("[^", "");
+        let padding = |anchors: [&str; 2]| {
+            if anchors.iter().any(|anchor| signs.contains(anchor)) { "" } else { ANY_TEXT }
+        };
+        let (before, after) = (padding(["^", r"\A"]), padding(["$", r"\z"]));
+        format!("({before} {} {after})", regex(pattern))
+    };
+    let mut rules: Vec<_> = patterns.into_iter().map(found_anywhere).collect();
+    let times = Some(times(lengths)).filter(|times| times != "{0,}");
+    rules.extend(times.map(|times| regex(&format!("(?s:.{times})"))));
+    (!rules.is_empty()).then(|| format!("({})", rules.join(" & ")))
 }
 
 /// Text that does not hold `tag`, whose first character is not repeated in it.

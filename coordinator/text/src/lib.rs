@@ -3,6 +3,7 @@
 
 mod constraint;
 mod conversation;
+mod event;
 mod folder;
 mod formats;
 mod gguf_settings;
@@ -32,16 +33,17 @@ use folder::Folder;
 use formats::Format;
 use sampling::{Params, TokenMask};
 use syntax::Channel;
-use vocabulary::Vocabulary;
+use vocabulary::{Piece, Vocabulary};
 
 pub use constraint::{Constraint, Unenforceable};
 pub use conversation::{
     Conversation, ConversationDraft, Effort, Message, Part, ResponseFormat, Role, Tool, ToolCall,
     ToolChoice,
 };
+pub use event::ReplyEvent;
 pub use formats::Prompt;
 pub use length::TooLong;
-pub use reply::{ReplyEvent, ReplyParser};
+pub use reply::ReplyParser;
 
 /// A model's text side: its vocabulary, chat format, stop tokens and recommended sampling.
 pub struct TextModel {
@@ -69,7 +71,11 @@ impl TextModel {
             let eos = folder.special_token("eos_token");
             stop_ids.extend(eos.and_then(|marker| vocabulary.marker(marker)));
         }
-        stop_ids.retain(|&id| id < vocabulary.size());
+        // Some GGUFs of gpt-oss name the end of a message, after which its reply goes on.
+        let within_reply = vocabulary.pieces(format.syntax.reasoning.close);
+        let goes_on =
+            |id| matches!(within_reply[..], [Piece::Marker { id: it, .. }, ..] if it == id);
+        stop_ids.retain(|&id| id < vocabulary.size() && !goes_on(id));
         stop_ids.sort_unstable();
         stop_ids.dedup();
 

@@ -3,28 +3,13 @@
 use std::sync::Arc;
 
 use crate::conversation::{Conversation, Tool};
+use crate::event::ReplyEvent;
 use crate::formats::Prompt;
 use crate::stop::StopStrings;
-use crate::stream::{self, Cursor, Decoder};
-use crate::syntax::{self, Call, Channel, Rule, Syntax};
+use crate::stream::{self, Decoder};
+use crate::syntax::cursor::{CallReader, Ending, Leftover};
+use crate::syntax::{self, Channel, Rule, Syntax};
 use crate::vocabulary::Vocabulary;
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum ReplyEvent {
-    Reasoning(String),
-    Content(String),
-    /// A call begins. Nothing but its arguments comes before its end, which always comes.
-    CallStart {
-        name: String,
-    },
-    /// The next piece of the JSON text of the arguments.
-    CallArguments(String),
-    /// The arguments are a JSON object if the call is `whole`. Those of one that was cut short or
-    /// is malformed are not JSON, so that no client runs half a command.
-    CallEnd {
-        whole: bool,
-    },
-}
 
 /// A syntax's rule, with its delimiter as this vocabulary writes it.
 struct Transition {
@@ -39,12 +24,14 @@ pub struct ReplyParser {
     stop_ids: Arc<[u32]>,
     syntax: &'static Syntax,
     transitions: Vec<Transition>,
-    tools: Vec<Tool>,
+    tools: Arc<[Tool]>,
     single_call: bool,
     stops: StopStrings,
     decoder: Decoder,
     channel: Channel,
-    /// Text that may be the start of a delimiter, or all of the call so far.
+    /// What reads the current channel, if that is `Call`.
+    calls: Option<CallReader>,
+    /// Text that may be the start of a delimiter.
     undecided: String,
     /// The delimiter that began the current channel.
     opener: String,
@@ -69,11 +56,12 @@ impl ReplyParser {
             stop_ids,
             syntax: &syntax::PLAIN,
             transitions: Vec::new(),
-            tools: Vec::new(),
+            tools: Arc::default(),
             single_call: false,
             stops: StopStrings::new(stops),
             decoder: Decoder::new(),
             channel: Channel::Content,
+            calls: None,
             undecided: String::new(),
             opener: String::new(),
             spaces: String::new(),
@@ -89,7 +77,7 @@ impl ReplyParser {
         conversation: &Conversation,
         prompt: &Prompt,
     ) -> Self {
-        self.tools = conversation.offered_tools().to_vec();
+        self.tools = conversation.offered_tools().into();
         let transitions = syntax.rules().filter_map(|Rule { from, delimiter, to }| {
             let delimiter = stream::delimiter(delimiter, &self.vocabulary);
             let applies = match (from, to) {
@@ -114,24 +102,38 @@ impl ReplyParser {
 
     /// Takes the next token. A stop token adds nothing.
     pub fn push(&mut self, token: u32) -> Vec<ReplyEvent> {
+        self.push_all(&[token])
+    }
+
+    /// Takes `tokens` as one stretch of text.
+    pub(super) fn push_all(&mut self, tokens: &[u32]) -> Vec<ReplyEvent> {
+        let spoken = tokens.iter().filter(|token| !self.stop_ids.contains(token));
+        let text: String =
+            spoken.map(|&token| self.decoder.push(token, &self.vocabulary)).collect();
         let mut events = Vec::new();
-        if !self.stop_ids.contains(&token) {
-            let text = self.decoder.push(token, &self.vocabulary);
-            self.take(&text, &mut events);
-        }
+        self.take(&text, &mut events);
         events
     }
 
-    /// Ends the reply and releases whatever was held back.
+    /// Ends a reply that the model has ended, and releases whatever was held back.
     pub fn finish(&mut self) -> Vec<ReplyEvent> {
+        self.end(Ending::Unclosed)
+    }
+
+    /// As [`Self::finish`], for a reply that would have gone on. An open call is not whole then.
+    pub fn cut_short(&mut self) -> Vec<ReplyEvent> {
+        self.end(Ending::Cut)
+    }
+
+    fn end(&mut self, ending: Ending) -> Vec<ReplyEvent> {
         let mut events = Vec::new();
         let text = self.decoder.finish();
         self.take(&text, &mut events);
         let mut rest = std::mem::take(&mut self.undecided);
-        if self.stopped() || (self.channel != Channel::Call && stream::has_marker(&rest)) {
+        if self.stopped() || stream::has_marker(&rest) {
             rest.clear();
         }
-        self.end_stretch(&rest, None, &mut events);
+        self.end_stretch(&rest, ending, "", &mut events);
         if self.channel == Channel::Content && !self.spaces.is_empty() {
             events.push(ReplyEvent::Content(std::mem::take(&mut self.spaces)));
         }
@@ -164,30 +166,43 @@ impl ReplyParser {
             let (delimiter, next) = (exit.delimiter.clone(), exit.to);
             let stretch: String = self.undecided.drain(..at + delimiter.len()).collect();
             let closer = if next == Channel::Call { "" } else { &delimiter };
-            self.end_stretch(&stretch[..at], Some(closer), events);
+            self.end_stretch(&stretch[..at], Ending::Closed, closer, events);
             if !self.stopped() {
                 self.spaces.clear();
                 (self.channel, self.opener, self.after_delimiter) = (next, delimiter, true);
             }
         }
-        if self.channel != Channel::Call && !self.stopped() {
+        if !self.stopped() {
             let delimiters = self.exits().map(|exit| &*exit.delimiter);
             let decided = stream::undecided_from(&self.undecided, delimiters);
             let text: String = self.undecided.drain(..decided).collect();
-            self.show(&stream::visible(&text, &self.vocabulary), events);
+            if self.channel == Channel::Call {
+                self.read_calls(&text, None, events);
+            } else {
+                self.show(&stream::visible(&text, &self.vocabulary), events);
+            }
         }
     }
 
-    /// Takes the last text of the current channel, and the delimiter that closed it, if one did.
-    fn end_stretch(&mut self, text: &str, closer: Option<&str>, events: &mut Vec<ReplyEvent>) {
+    /// Takes the last text of the current channel, and the delimiter that belongs to its end.
+    fn end_stretch(
+        &mut self,
+        text: &str,
+        ending: Ending,
+        closer: &str,
+        events: &mut Vec<ReplyEvent>,
+    ) {
         let mut shown = stream::visible(text, &self.vocabulary);
-        if self.channel == Channel::Call {
-            self.channel = Channel::Content;
-            shown = self.read_calls(text, closer.is_some(), events).unwrap_or_else(|| {
+        if self.channel == Channel::Call && !self.stopped() {
+            shown = match self.read_calls(text, Some(ending), events) {
+                Some(Leftover::AfterCalls(rest)) => rest,
                 // What is not a call after all is shown as the model wrote it.
-                let whole = [&self.opener, text, closer.unwrap_or_default()].concat();
-                stream::visible(&whole, &self.vocabulary)
-            });
+                Some(Leftover::All(all)) if ending != Ending::Closed || !all.trim().is_empty() => {
+                    stream::visible(&[&self.opener, &all, closer].concat(), &self.vocabulary)
+                }
+                _ => String::new(),
+            };
+            (self.channel, self.calls) = (Channel::Content, None);
         }
         if !self.stopped() {
             self.show(&shown, events);
@@ -196,33 +211,23 @@ impl ReplyParser {
         }
     }
 
-    /// Emits the calls in `text` and returns the text after them.
+    /// Emits what `text` adds to the calls. What was no part of them comes with the `ending`.
     fn read_calls(
         &mut self,
         text: &str,
-        closed: bool,
+        ending: Option<Ending>,
         events: &mut Vec<ReplyEvent>,
-    ) -> Option<String> {
-        if closed && text.trim().is_empty() {
-            return Some(String::new());
+    ) -> Option<Leftover> {
+        let read = self.syntax.calls.as_ref()?.read;
+        let begin = || CallReader::new(read, self.vocabulary.clone(), self.tools.clone());
+        let (pieces, leftover) = self.calls.get_or_insert_with(begin).push(text, ending);
+        for piece in pieces {
+            if !self.calls_done {
+                self.calls_done = self.single_call && matches!(piece, ReplyEvent::CallEnd { .. });
+                events.push(piece);
+            }
         }
-        let mut cursor = Cursor::new(text, &self.vocabulary);
-        let mut calls = (self.syntax.calls.as_ref()?.parse)(&mut cursor, &self.tools)?;
-        // A call that was cut off may have half a name.
-        let whole = |call: &Call| closed || self.tools.iter().any(|tool| tool.name() == call.name);
-        if calls.is_empty() || !calls.iter().all(whole) {
-            return None;
-        }
-        if self.single_call {
-            calls.truncate(1);
-            self.calls_done = true;
-        }
-        for Call { name, arguments } in calls {
-            events.push(ReplyEvent::CallStart { name });
-            events.push(ReplyEvent::CallArguments(arguments));
-            events.push(ReplyEvent::CallEnd { whole: true });
-        }
-        Some(cursor.rest().trim_end().to_owned())
+        leftover
     }
 
     fn show(&mut self, mut text: &str, events: &mut Vec<ReplyEvent>) {

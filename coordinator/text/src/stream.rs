@@ -3,8 +3,6 @@
 //! A marker's spelling stands between two noncharacters, so plain string searches can look for
 //! delimiters that mix markers and text.
 
-use serde_json::value::RawValue;
-
 use crate::vocabulary::{Piece, Vocabulary};
 
 const BEGIN: char = '\u{FDD1}';
@@ -95,48 +93,10 @@ pub(super) fn undecided_from<'a>(text: &str, needles: impl Iterator<Item = &'a s
     starts.min().unwrap_or(text.len())
 }
 
-/// Reads the text of a tool call from left to right.
-pub(super) struct Cursor<'a> {
-    stream: &'a str,
-    vocabulary: &'a Vocabulary,
-    /// What follows a JSON value, which is no longer part of `stream`.
-    after_json: String,
-}
-
-impl<'a> Cursor<'a> {
-    pub fn new(stream: &'a str, vocabulary: &'a Vocabulary) -> Self {
-        Self { stream, vocabulary, after_json: String::new() }
-    }
-
-    /// Moves past the next `end` and returns a cursor over what came before it.
-    pub fn split_off(&mut self, end: &str) -> Option<Self> {
-        let end = delimiter(end, self.vocabulary);
-        let (before, after) = self.stream.split_at(find(self.stream, &end)?);
-        self.stream = &after[end.len()..];
-        Some(Self::new(before, self.vocabulary))
-    }
-
-    /// Moves past the next `end` and returns the text before it.
-    pub fn until(&mut self, end: &str) -> Option<String> {
-        Some(self.split_off(end)?.rest())
-    }
-
-    /// Whether the plain text `start` is next, whitespace aside.
-    pub fn comes_next(&self, start: &str) -> bool {
-        self.stream.trim_start().starts_with(start)
-    }
-
-    pub fn rest(&mut self) -> String {
-        visible(std::mem::take(&mut self.stream), self.vocabulary)
-            + &std::mem::take(&mut self.after_json)
-    }
-
-    /// Reads the text of one JSON value; only [`rest`](Self::rest) can follow.
-    pub fn json(&mut self) -> Option<String> {
-        let text = self.rest();
-        let mut values = serde_json::Deserializer::from_str(&text).into_iter();
-        let value: &RawValue = values.next()?.ok()?;
-        self.after_json = text[values.byte_offset()..].to_owned();
-        Some(value.get().to_owned())
+/// The length of the character or marker with which the stream begins.
+pub(super) fn first_unit(stream: &str) -> usize {
+    match stream.chars().next() {
+        Some(BEGIN) => stream.find(END).map_or(stream.len(), |at| at + END.len_utf8()),
+        first => first.map_or(0, char::len_utf8),
     }
 }

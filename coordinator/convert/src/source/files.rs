@@ -14,7 +14,7 @@ pub(super) const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja
 pub(crate) const STAGING_FOLDER: &str = "coli-shards";
 
 /// What the engine and the text layer read beside the weights, where a model has them.
-pub(crate) const SUPPORT_FILES: [&str; 12] = [
+pub(crate) const SUPPORT_FILES: [&str; 13] = [
     CONFIG_FILE,
     "generation_config.json",
     "tokenizer.json",
@@ -26,6 +26,7 @@ pub(crate) const SUPPORT_FILES: [&str; 12] = [
     "tiktoken.model",
     "qwen.tiktoken",
     "encoding/encoding_dsv4.py",
+    "encoding/encoding.py",
     KEYS_FILE,
 ];
 

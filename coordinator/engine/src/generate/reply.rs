@@ -100,8 +100,11 @@ impl Reply {
 
     fn finish(&mut self, turn: Turn, reading: &Reading) -> Update {
         self.prefill = None;
-        let may_go_on = reading.resumable && turn.finish != Finish::Stop && !self.stopped;
-        let events = if may_go_on { Vec::new() } else { self.partial.parser.finish() };
+        let events = match (turn.finish == Finish::Stop || self.stopped, reading.resumable) {
+            (true, _) => self.partial.parser.finish(),
+            (false, false) => self.partial.parser.cut_short(),
+            (false, true) => Vec::new(),
+        };
         let events = self.screen(events, reading);
         let parser = &self.partial.parser;
         let stopped = self.stopped || parser.stopped();

@@ -10,7 +10,7 @@ use crate::formats::Prompt;
 use crate::grammar::{self, Grammar};
 use crate::schema::{self, Purpose};
 use crate::syntax::{Calls, Channel, Delimiters, Syntax};
-use crate::vocabulary::Vocabulary;
+use crate::vocabulary::{Piece, Vocabulary};
 
 /// The most bytes of a client's grammar or regex.
 const MAX_SOURCE: usize = 64 << 10;
@@ -40,7 +40,9 @@ pub(crate) fn for_chat(
     let gap = if close == "</think>" { r"/\n{1,3}/?" } else { "" };
     let reasoning = if prompt.channel == Channel::Reasoning {
         format!("{} {gap}", grammar.until(close))
-    } else if vocabulary.marker(open).is_some() && syntax.thinks(conversation) {
+    } else if matches!(vocabulary.pieces(open)[..], [Piece::Marker { .. }, ..])
+        && syntax.thinks(conversation)
+    {
         format!("({} {} {gap})?", grammar.literal(open), grammar.until(close))
     } else {
         String::new()
@@ -64,7 +66,8 @@ fn answer(grammar: &mut Grammar, conversation: &Conversation, syntax: &Syntax) -
         let content = content(grammar, format)?;
         return Ok(grammar.between(open, &content, close));
     };
-    let list = call_list(grammar, conversation, calls)?;
+    let list =
+        call_list(grammar, conversation, calls, conversation.single_call || syntax.single_call)?;
     let only_calls = grammar.between(calls.list.open, &list, calls.list.close);
     if conversation.must_call() {
         return Ok(only_calls);
@@ -74,14 +77,17 @@ fn answer(grammar: &mut Grammar, conversation: &Conversation, syntax: &Syntax) -
         return Ok(format!("{} | {only_calls}", grammar.between(open, &content, close)));
     }
     // The model may talk before it calls, but its talk must not open a call by itself.
-    let openers = syntax.rules().filter(|rule| rule.to == Channel::Call);
+    let openers =
+        syntax.rules().filter(|rule| (rule.from, rule.to) == (Channel::Content, Channel::Call));
     let talk = grammar.text_without(openers.map(|rule| rule.delimiter));
-    let (ended, more) = (grammar.literal(close), grammar.literal(calls.separator));
-    let gap = if close.is_empty() { String::new() } else { format!("({ended} {more})?") };
+    let before_calls = match syntax.preamble {
+        Some(Delimiters { open, close }) => grammar.between(open, &talk, close),
+        None => talk.clone(),
+    };
     let (first, last) =
         (grammar.literal_after_text(calls.list.open), grammar.literal(calls.list.close));
-    let talk = format!("{} {talk}", grammar.literal(open));
-    Ok(format!("{talk} {ended} | {talk} {gap} {first} {list} {last} | {only_calls}"))
+    let only_talk = grammar.between(open, &talk, close);
+    Ok(format!("{only_talk} | {before_calls} {first} {list} {last} | {only_calls}"))
 }
 
 fn content(grammar: &mut Grammar, format: &ResponseFormat) -> Result<String> {
@@ -129,7 +135,12 @@ fn content(grammar: &mut Grammar, format: &ResponseFormat) -> Result<String> {
     })
 }
 
-fn call_list(grammar: &mut Grammar, conversation: &Conversation, calls: &Calls) -> Result<String> {
+fn call_list(
+    grammar: &mut Grammar,
+    conversation: &Conversation,
+    calls: &Calls,
+    single: bool,
+) -> Result<String> {
     let allowed = conversation.tools.iter().filter(|tool| match &conversation.tool_choice {
         ToolChoice::Named(name) => tool.name() == name,
         _ => true,
@@ -142,7 +153,7 @@ fn call_list(grammar: &mut Grammar, conversation: &Conversation, calls: &Calls) 
         }
     }
     let mut list = grammar.rule(&each.join(" | "));
-    if !conversation.single_call {
+    if !single {
         list = format!("{list} ({} {list})*", grammar.literal(calls.separator));
     }
     Ok(list)

@@ -11,7 +11,10 @@ use minijinja::{Environment, Error, ErrorKind};
 use serde_json::{Map, Value};
 
 use super::images::ImageShape;
-use super::messages::{CallShape, MessageWriter, add_to_system, quote_all, recast_system};
+use super::messages::{
+    CallShape, MessageWriter, add_to_system, make_printable, quote_all, recast_system,
+};
+use super::mutable;
 use crate::conversation::{Conversation, Effort, Message, Role, Tool};
 use crate::folder::Folder;
 use crate::python_json::Style;
@@ -58,6 +61,7 @@ pub(super) struct Template {
     environment: Environment<'static>,
     special_tokens: Map<String, Value>,
     knows_tools: bool,
+    changes_values: bool,
     /// Whether each template writes an earlier turn's calls itself. Granite's does not.
     writes_calls: BTreeMap<&'static str, bool>,
     /// How to call tools, where the template leaves that out of a client's own system prompt.
@@ -81,9 +85,15 @@ impl Template {
             .add_test("iterable", |v: minijinja::Value| !v.is_none() && v.try_iter().is_ok());
         environment.add_function("raise_exception", raise_exception);
         environment.add_function("strftime_now", strftime_now);
+        let changes_values =
+            mutable::is_needed(&sources.default) || mutable::is_needed(&sources.for_tools);
         let mut writes_calls = BTreeMap::new();
         for (name, source) in [(DEFAULT, &sources.default), (TOOL_USE, &sources.for_tools)] {
-            environment.add_template_owned(name, prepare(source))?;
+            let mut prepared = prepare(source);
+            if changes_values {
+                prepared = mutable::prepare(&prepared, &mut environment);
+            }
+            environment.add_template_owned(name, prepared)?;
             writes_calls.insert(name, source.contains("tool_calls"));
         }
         let knows_tools = sources.for_tools.contains("tools");
@@ -95,6 +105,7 @@ impl Template {
             environment,
             special_tokens,
             knows_tools,
+            changes_values,
             writes_calls,
             call_instructions: None,
             call_shape: CallShape::default(),
@@ -105,6 +116,25 @@ impl Template {
 
     pub fn render(
         &self,
+        conversation: &Conversation,
+        vocabulary: &Vocabulary,
+        syntax: &Syntax,
+    ) -> Result<String> {
+        let mut tools: Vec<_> =
+            conversation.offered_tools().iter().map(Tool::declaration).collect();
+        let prompt =
+            self.render_with(&tools, conversation, vocabulary, syntax).or_else(|refusal| {
+                let as_given = tools.clone();
+                tools.iter_mut().for_each(make_printable);
+                let retry = || self.render_with(&tools, conversation, vocabulary, syntax).ok();
+                (tools != as_given).then(retry).flatten().ok_or(refusal)
+            })?;
+        Ok(syntax.mend_prompt.map(|mend| mend(&prompt)).unwrap_or(prompt))
+    }
+
+    fn render_with(
+        &self,
+        tools: &[Value],
         conversation: &Conversation,
         vocabulary: &Vocabulary,
         syntax: &Syntax,
@@ -124,7 +154,7 @@ impl Template {
             call_shape: self.call_shape,
             image_shape: self.image_shape,
         };
-        let variables = self.variables(conversation, vocabulary, syntax);
+        let variables = self.variables(tools, conversation, vocabulary, syntax);
         let variables: BTreeMap<_, _> =
             variables.into_iter().map(|(key, value)| (key, for_template(&value))).collect();
         let render = |messages: &[Message]| {
@@ -137,6 +167,9 @@ impl Template {
             let messages: Vec<_> = messages.into_iter().map(|one| for_template(&one)).collect();
             let mut variables = variables.clone();
             variables.insert("messages".into(), messages.into());
+            if self.changes_values {
+                variables.values_mut().for_each(|value| *value = mutable::copy(value));
+            }
             self.environment.get_template(name)?.render(variables)
         };
         let mut messages = Cow::from(&conversation.messages);
@@ -161,14 +194,14 @@ impl Template {
     /// The template's variables, other than the messages.
     fn variables(
         &self,
+        tools: &[Value],
         conversation: &Conversation,
         vocabulary: &Vocabulary,
         syntax: &Syntax,
     ) -> Map<String, Value> {
         let mut context = self.special_tokens.clone();
-        let tools = conversation.offered_tools();
-        let declared = tools.iter().map(Tool::declaration).collect();
-        let declared = if tools.is_empty() { Value::Null } else { quote_all(declared, vocabulary) };
+        let declared =
+            if tools.is_empty() { Value::Null } else { quote_all(tools.into(), vocabulary) };
         context.insert("tools".into(), declared);
         context.insert("documents".into(), Value::Null);
         context.insert("add_generation_prompt".into(), true.into());

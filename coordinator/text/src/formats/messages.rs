@@ -125,6 +125,49 @@ pub(super) fn recast_system(messages: &[Message], keep_first: bool) -> Vec<Messa
     recast
 }
 
+/// Gives the declaration of a tool what templates take for granted and clients do not.
+pub(super) fn make_printable(declaration: &mut Value) {
+    let function = &mut declaration["function"];
+    if !function["description"].is_string() {
+        function["description"] = "".into();
+    }
+    let parameters = &mut function["parameters"];
+    if !parameters["properties"].is_object() {
+        parameters["properties"] = json!({});
+    }
+    make_schema_printable(parameters);
+}
+
+/// Templates walk a schema as objects, and join its description and the default of a choice to text.
+fn make_schema_printable(schema: &mut Value) {
+    let Value::Object(keywords) = schema else {
+        *schema = json!({});
+        return;
+    };
+    let is_choice = keywords.contains_key("enum") || keywords.contains_key("oneOf");
+    keywords.retain(|keyword, value| match (keyword.as_str(), value) {
+        ("properties", Value::Object(named)) => {
+            named.values_mut().for_each(make_schema_printable);
+            true
+        }
+        ("oneOf" | "anyOf", Value::Array(choices)) => {
+            choices.iter_mut().for_each(make_schema_printable);
+            true
+        }
+        ("items", item) => {
+            make_schema_printable(item);
+            true
+        }
+        ("default", value) if is_choice => {
+            *value = python_json::bare(value).into();
+            true
+        }
+        ("description", text) => text.is_string(),
+        ("required", keys) => keys.is_array(),
+        (keyword, _) => keyword != "properties",
+    });
+}
+
 /// Quotes every string in `value`, keys included.
 pub(super) fn quote_all(value: Value, vocabulary: &Vocabulary) -> Value {
     match value {

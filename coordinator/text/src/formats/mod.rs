@@ -6,6 +6,7 @@ mod images;
 mod jinja;
 mod kimi;
 mod messages;
+mod mutable;
 mod probe;
 
 use std::borrow::Cow;
@@ -16,7 +17,7 @@ use coli_image::Image;
 use crate::conversation::Conversation;
 use crate::folder::Folder;
 use crate::length::TooLong;
-use crate::syntax::{self, Channel, Syntax};
+use crate::syntax::{self, Channel, Delimiters, Syntax};
 use crate::vocabulary::{Source, Vocabulary};
 use probe::Probe;
 
@@ -75,9 +76,11 @@ impl Format {
                 (renderer, Syntax::of_template(&sources.for_tools))
             }
             ("glm_moe_dsa", None) => (Renderer::Glm, &syntax::glm::SYNTAX),
-            ("deepseek_v4", None) => {
-                vocabulary.set_plain_role_markers(&deepseek::RESULT_TAGS.map(String::from))?;
-                (Renderer::DeepSeek(deepseek::Encoder::open(folder)?), &syntax::dsml::SYNTAX)
+            (family, None) if family.starts_with("deepseek_v4") => {
+                vocabulary.set_plain_role_markers(&syntax::dsml::RESULT_TAGS.map(String::from))?;
+                let encoder = deepseek::Encoder::open(folder)?;
+                let syntax = encoder.syntax();
+                (Renderer::DeepSeek(encoder), syntax)
             }
             (_, None) => {
                 let reason = format!("the model in {path} has no chat template");
@@ -92,9 +95,6 @@ impl Format {
                 (probe.plain_role_markers(), probe.call_instructions());
             end_of_turn = probe.end_of_turn();
             markers.extend(syntax.plain_markers.iter().map(|&marker| marker.to_owned()));
-            if folder.model_type() == "deepseek_v4" {
-                markers.extend(deepseek::RESULT_TAGS.map(String::from));
-            }
             template.call_instructions = instructions;
             vocabulary.set_plain_role_markers(&markers)?;
         }
@@ -158,18 +158,20 @@ fn encode(
     context: usize,
 ) -> Result<Prompt> {
     let mut channel = syntax.start;
-    let turn_start = {
-        let end = text.trim_end();
-        let unclosed = end.strip_suffix("</think>").map_or(end, str::trim_end);
-        let before = unclosed.strip_suffix("<think>").unwrap_or(unclosed);
-        if before.len() < end.len() { before.len() } else { text.len() }
-    };
-    if text[turn_start..].trim_end() == "<think>" {
+    let Delimiters { open, close } = syntax.reasoning;
+    let (open, end) = (open.trim_end(), text.trim_end());
+    let unclosed = end.strip_suffix(close).map_or(end, str::trim_end);
+    let before = unclosed.strip_suffix(open).unwrap_or(unclosed);
+    // Where a reply is several messages, each message ends as reasoning does.
+    let has_marks = before.len() < end.len() && channel != Channel::Framing;
+    let turn_start = if has_marks { before.len() } else { text.len() };
+    if text[turn_start..].trim_end() == open {
         if syntax.thinks(conversation) {
             channel = Channel::Reasoning;
         } else {
             // Some templates have no switch for this. Those that break the line also do so after it.
-            text.push_str(if text.ends_with('\n') { "\n</think>\n\n" } else { "</think>" });
+            let breaks_line = text.ends_with('\n') && !text.ends_with(syntax.reasoning.open);
+            text.extend(if breaks_line { ["\n", close, "\n\n"] } else { ["", close, ""] });
         }
     }
     if let Some(reasoning) = conversation.opening_reasoning() {

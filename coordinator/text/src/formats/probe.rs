@@ -6,7 +6,7 @@ use super::images::ImageShape;
 use super::jinja::Template;
 use super::messages::CallShape;
 use crate::conversation::{ConversationDraft, Message, Role, Tool, ToolCall};
-use crate::syntax::Syntax;
+use crate::syntax::{Channel, Syntax};
 use crate::vocabulary::{Piece, Vocabulary};
 
 /// The content of every message, which no template writes by itself.
@@ -89,8 +89,8 @@ impl Probe<'_> {
     pub fn end_of_turn(&self) -> Option<u32> {
         let text = self.render(&[Role::User, Role::Assistant, Role::User], false);
         match self.vocabulary.pieces(text.split(CONTENT).nth(2)?.trim_start()).first()? {
-            // Where the syntax closes content with a marker, more messages may follow in the turn.
-            Piece::Marker { id, .. } if self.syntax.content.close.is_empty() => Some(*id),
+            // Where a reply is several messages, the end of one is not that of the turn.
+            Piece::Marker { id, .. } if self.syntax.start != Channel::Framing => Some(*id),
             _ => None,
         }
     }

@@ -1,35 +1,205 @@
-//! Arguments that are written one by one, strings bare and the rest as JSON.
+//! Reads arguments that are written one by one, strings bare and the rest as JSON.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde_json::Value;
 
-use super::call::{Call, JsonText};
+use super::cursor::{Cursor, Next};
+use super::value::{JsonText, Notation, from_python};
 use crate::conversation::Tool;
-use crate::grammar::{self, ANY_TEXT, Grammar};
-use crate::schema::{Allowance, Purpose, Schema, Variant, plain_type, type_name};
+use crate::schema::{Allowance, Purpose, Schema, plain_type, type_name};
+
+/// A value that need not be a string is held back for this many bytes, to see what it is.
+const HELD_BYTES: usize = 64;
+
+/// What ends a bare value.
+#[derive(Clone, Copy)]
+pub(super) struct ValueEnd {
+    /// What stands on both sides of the value without being part of it.
+    pub gap: &'static str,
+    pub tag: &'static str,
+    /// A value may quote a tag that is plain text. Such a tag ends it only after the gap, or if
+    /// one of these follows.
+    pub followers: &'static [&'static str],
+}
+
+impl ValueEnd {
+    /// A tag with a marker in it, which no value can quote.
+    pub const fn marker(tag: &'static str) -> Self {
+        Self { gap: "", tag, followers: &[] }
+    }
+
+    /// The next piece of the value, or `Some(None)` at its end. `ends` are the tag with and
+    /// without the gap.
+    async fn piece(self, text: &mut Cursor, ends: &[String]) -> Option<Option<String>> {
+        let mut is_quoted = match text.next(ends).await? {
+            Next::Text(piece) => return Some(Some(piece)),
+            Next::Delimiter(index) => index > 0 || self.gap.is_empty(),
+        };
+        is_quoted &= !self.followers.is_empty();
+        for follower in self.followers {
+            is_quoted = is_quoted && text.comes_next(follower).await == Some(false);
+        }
+        Some(is_quoted.then(|| self.tag.to_owned()))
+    }
+}
+
+/// Who tells a value's type.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Typing {
+    /// Only the tool's schema tells whether `2` is a number or a string.
+    Schema,
+    /// The model said that it is a string.
+    String,
+    /// The model said that it is not.
+    Json,
+}
+
+/// How a value whose beginning has been seen is passed on.
+#[derive(PartialEq)]
+enum Passing {
+    AsString,
+    AsJson,
+    AtItsEnd,
+}
 
 /// An argument as the model wrote it.
-pub(super) struct Written {
-    pub key: String,
-    pub text: String,
+struct Written {
+    key: String,
+    text: String,
+    /// Its type depends on the other arguments, so it is sent after them.
+    is_deferred: bool,
 }
 
-/// A value whose type the model stated.
-pub(super) fn stated_value(text: &str, is_string: bool) -> JsonText {
-    let json = if is_string { None } else { JsonText::parse(text) };
-    json.unwrap_or_else(|| JsonText::string(text))
+/// A call whose arguments are being read.
+pub(super) struct Arguments {
+    tool: Option<Tool>,
+    written: Vec<Written>,
+    has_sent: bool,
 }
 
-/// A call whose types only the tool's schema tells: `2` may be a number or a string.
-pub(super) fn typed_call(name: &str, written: &[Written], tools: &[Tool]) -> Option<Call> {
-    let tool = tools.iter().find(|tool| tool.name() == name.trim());
-    let root = tool.map_or(&Value::Null, Tool::parameters);
-    let open = || Schema::new(root, Purpose::Tool, Allowance::default());
-    let values = fitting_values(&open(), written).ok().flatten().unwrap_or_else(|| {
-        let schema = open();
-        written.iter().map(|argument| likely_value(&schema, argument)).collect()
-    });
-    Call::new(name, written.iter().map(|argument| argument.key.clone()).zip(values))
+impl Arguments {
+    pub fn start(name: &str, text: &mut Cursor) -> Option<Self> {
+        text.start_call(name)?;
+        text.write("{");
+        let tool = text.tools.iter().find(|tool| tool.name() == name.trim()).cloned();
+        Some(Self { tool, written: Vec::new(), has_sent: false })
+    }
+
+    /// Reads the value of `key`, up to and past its `end`.
+    pub async fn read(
+        &mut self,
+        text: &mut Cursor,
+        key: String,
+        typing: Typing,
+        end: ValueEnd,
+    ) -> Option<()> {
+        let ends = text.delimiters(&[&[end.gap, end.tag].concat(), end.tag]);
+        let types = match typing {
+            Typing::Schema => types_of(&self.schema(), &key),
+            Typing::String => vec!["string"],
+            Typing::Json => Vec::new(),
+        };
+        text.take(end.gap).await;
+        let (start, mut value) = (text.at, String::new());
+        let is_string = !types.is_empty() && types.iter().all(|&kind| kind == "string");
+        let mut passing = is_string.then_some(Passing::AsString);
+        while passing.is_none() || passing == Some(Passing::AtItsEnd) {
+            let Some(piece) = end.piece(text, &ends).await? else {
+                self.send_held(text, Written { key, text: value, is_deferred: false }, typing);
+                return Some(());
+            };
+            value += &piece;
+            if passing.is_none() && value.len() >= HELD_BYTES {
+                passing = Some(passing_of(&value, &types));
+            }
+        }
+        self.send_key(text, &key);
+        if passing == Some(Passing::AsJson) {
+            text.at = start;
+            Notation::Json.copy(text).await?;
+            value = text.since(start);
+            text.expect(end.tag).await?;
+        } else {
+            text.write("\"");
+            text.write_escaped(&value);
+            while let Some(piece) = end.piece(text, &ends).await? {
+                text.write_escaped(&piece);
+                value += &piece;
+            }
+            text.write("\"");
+        }
+        self.written.push(Written { key, text: value, is_deferred: false });
+        Some(())
+    }
+
+    pub fn end(mut self, text: &mut Cursor) {
+        let written = std::mem::take(&mut self.written);
+        if written.iter().any(|argument| argument.is_deferred) {
+            let values = values(&self.schema(), &written, true);
+            for (argument, value) in written.iter().zip(values).filter(|(one, _)| one.is_deferred) {
+                self.send_key(text, &argument.key);
+                text.write(&value.text);
+            }
+        }
+        text.write("}");
+        text.end_call();
+    }
+
+    fn schema(&self) -> Schema<'_> {
+        let root = self.tool.as_ref().map_or(&Value::Null, Tool::parameters);
+        Schema::new(root, Purpose::Tool, Allowance::default())
+    }
+
+    fn send_key(&mut self, text: &mut Cursor, key: &str) {
+        let comma = if std::mem::replace(&mut self.has_sent, true) { "," } else { "" };
+        text.write(&format!("{comma}{}:", Value::from(key)));
+    }
+
+    fn send_held(&mut self, text: &mut Cursor, mut argument: Written, typing: Typing) {
+        let value = if typing == Typing::Json {
+            JsonText::parse(&argument.text).or_else(|| Some(JsonText::string(&argument.text)))
+        } else {
+            let schema = self.schema();
+            argument.is_deferred = unquoted_json(&argument.text).is_some()
+                && schema.objects().is_ok_and(|objects| objects.len() > 1)
+                && types_of(&schema, &argument.key).contains(&"string");
+            values(&schema, std::slice::from_ref(&argument), false).pop()
+        };
+        if let Some(value) = value.filter(|_| !argument.is_deferred) {
+            self.send_key(text, &argument.key);
+            text.write(&value.text);
+        }
+        self.written.push(argument);
+    }
+}
+
+/// Decides on a long value from its `beginning`. Without any `types`, JSON is taken for JSON.
+fn passing_of(beginning: &str, types: &[&str]) -> Passing {
+    let may_be_json = match serde_json::from_str::<&serde_json::value::RawValue>(beginning) {
+        Ok(_) => true,
+        Err(error) => error.is_eof(),
+    };
+    let kind = match beginning.trim_start().chars().next() {
+        _ if !may_be_json => return Passing::AsString,
+        Some('{') => "object",
+        Some('[') => "array",
+        _ => return Passing::AtItsEnd,
+    };
+    match (types.contains(&"string"), types.contains(&kind)) {
+        (false, _) => Passing::AsJson,
+        (true, false) => Passing::AsString,
+        (true, true) => Passing::AtItsEnd,
+    }
+}
+
+/// The types that the argument `key` may have.
+fn types_of(schema: &Schema, key: &str) -> Vec<&'static str> {
+    let mut types = Vec::new();
+    for object in schema.objects().unwrap_or_default() {
+        let variants = schema.property(&object, key).and_then(|all| schema.variants(&all));
+        types.extend(variants.iter().flatten().map(|variant| plain_type(variant.kind)));
+    }
+    types
 }
 
 /// The value that `text` is as JSON, unless that is a string, which would have been written bare.
@@ -37,15 +207,25 @@ fn unquoted_json(text: &str) -> Option<JsonText> {
     JsonText::parse(text).filter(|json| !json.value.is_string())
 }
 
-/// A reading of all the arguments that fits the schema, if there is one.
-fn fitting_values(schema: &Schema, written: &[Written]) -> Result<Option<Vec<JsonText>>> {
+/// The values of `written`, which `are_all` the arguments or only some.
+fn values(schema: &Schema, written: &[Written], are_all: bool) -> Vec<JsonText> {
+    let fitting = fitting_values(schema, written, are_all).ok().flatten();
+    fitting.unwrap_or_else(|| written.iter().map(|one| likely_value(schema, one)).collect())
+}
+
+/// A reading of the arguments that fits the schema, if there is one.
+fn fitting_values(
+    schema: &Schema,
+    written: &[Written],
+    are_all: bool,
+) -> Result<Option<Vec<JsonText>>> {
     let has = |key: &str| written.iter().any(|argument| argument.key == key);
     'objects: for object in schema.objects()? {
-        if !schema.has_keys(&object, written.len(), has) {
+        if are_all && !schema.has_keys(&object, written.len(), has) {
             continue;
         }
         let mut values = Vec::new();
-        for Written { key, text } in written {
+        for Written { key, text, .. } in written {
             let mut schemas = schema.property(&object, key)?;
             if schemas.is_empty() {
                 schemas = schema.other_properties(&object);
@@ -62,161 +242,10 @@ fn fitting_values(schema: &Schema, written: &[Written]) -> Result<Option<Vec<Jso
 }
 
 /// Goes by types alone, for a call that does not fit its schema.
-fn likely_value(schema: &Schema, Written { key, text }: &Written) -> JsonText {
-    let mut types = Vec::new();
-    for object in schema.objects().unwrap_or_default() {
-        let variants = schema.property(&object, key).and_then(|all| schema.variants(&all));
-        types.extend(variants.iter().flatten().map(|variant| plain_type(variant.kind)));
-    }
+fn likely_value(schema: &Schema, Written { key, text, .. }: &Written) -> JsonText {
+    let types = types_of(schema, key);
     let may_be_text = types.contains(&"string");
-    let json = unquoted_json(match text.trim() {
-        // Templates print scalars as Python does, and models copy that.
-        "True" if !may_be_text => "true",
-        "False" if !may_be_text => "false",
-        "None" if !may_be_text => "null",
-        json => json,
-    });
+    let json = unquoted_json(if may_be_text { text } else { from_python(text.trim()) });
     json.filter(|json| !may_be_text || types.contains(&type_name(&json.value)))
         .unwrap_or_else(|| JsonText::string(text))
-}
-
-/// The text around one argument in a syntax.
-pub(super) struct Layout {
-    pub before_key: &'static str,
-    pub escape_key: fn(&str) -> String,
-    /// The text between the key and a value of the given JSON type.
-    pub before_value: fn(&str) -> String,
-    pub after_value: &'static str,
-}
-
-impl Layout {
-    /// The grammar of a tool's arguments, which come in the schema's order.
-    pub fn grammar(&self, grammar: &mut Grammar, tool: &Tool) -> Result<String> {
-        let schema = grammar.schema(tool.parameters(), Purpose::Tool);
-        let mut choices = Vec::new();
-        for object in schema.objects()? {
-            choices.extend(self.object(grammar, &schema, &object)?);
-        }
-        ensure!(!choices.is_empty(), "no object fits it");
-        Ok(grammar.rule(&choices.join(" | ")))
-    }
-
-    /// `None` if no arguments fit `object`.
-    fn object<'a>(
-        &self,
-        grammar: &mut Grammar,
-        schema: &Schema<'a>,
-        object: &Variant<'a>,
-    ) -> Result<Option<String>> {
-        let properties = schema.properties(object)?;
-        let (least, most) = object.count_range("Properties").into_inner();
-        let limits_keys = object.has("patternProperties") || object.has("propertyNames");
-        if properties.is_empty() && !limits_keys && most > 0 {
-            let others = schema.other_properties(object);
-            let any = self.argument(grammar, schema, r"/[0-9a-zA-Z_.-]+/", &others)?;
-            let most = if most < 100 { most.to_string() } else { String::new() };
-            return Ok(Some(
-                any.map_or_else(String::new, |any| format!("{any}{{{least},{most}}}")),
-            ));
-        }
-        // `rest[n]` is what may follow once `n` arguments are written. Counting stops where the
-        // bounds no longer matter, which for most tools is at zero.
-        let bounded = most < properties.len();
-        let top = if bounded { most } else { least.min(properties.len()) };
-        let mut rest: Vec<_> = (0..=top).map(|n| (n >= least).then(|| grammar::text(""))).collect();
-        for property in properties.iter().rev() {
-            schema.spend(top)?;
-            let key = grammar::text(&(self.escape_key)(property.key));
-            let argument = self.argument(grammar, schema, &key, &property.schemas)?;
-            let from_here = |n: usize| {
-                let after = if n < top {
-                    &rest[n + 1]
-                } else if bounded {
-                    &None
-                } else {
-                    &rest[n]
-                };
-                let written =
-                    argument.as_ref().zip(after.as_ref()).map(|(a, b)| format!("{a} {b}"));
-                let skipped = rest[n].clone().filter(|_| !property.required);
-                let choices: Vec<_> = written.into_iter().chain(skipped).collect();
-                (!choices.is_empty()).then(|| grammar.rule(&choices.join(" | ")))
-            };
-            rest = (0..=top).map(from_here).collect();
-        }
-        Ok(rest.swap_remove(0))
-    }
-
-    /// One argument whose value fits all of `schemas`, or `None` if no value does.
-    fn argument<'a>(
-        &self,
-        grammar: &mut Grammar,
-        schema: &Schema<'a>,
-        key: &str,
-        schemas: &[&'a Value],
-    ) -> Result<Option<String>> {
-        let mut variants = schema.variants(schemas)?;
-        // Types that are announced alike share a rule, since the lexer cannot tell them apart.
-        let announcement = |variant: &Variant| (self.before_value)(plain_type(variant.kind));
-        variants.sort_by_cached_key(announcement);
-        let mut choices = Vec::new();
-        for alike in variants.chunk_by(|a, b| announcement(a) == announcement(b)) {
-            let values = self.values(grammar, schema, alike)?;
-            if !values.is_empty() {
-                let before = grammar.literal(&announcement(&alike[0]));
-                choices.push(format!("{before} ({})", values.join(" | ")));
-            }
-        }
-        let head = format!("{} {key}", grammar.literal(self.before_key));
-        Ok((!choices.is_empty())
-            .then(|| grammar.rule(&format!("{head} ({})", choices.join(" | ")))))
-    }
-
-    /// The ways to write a value that fits one of `variants`, and to end it.
-    fn values<'a>(
-        &self,
-        grammar: &mut Grammar,
-        schema: &Schema<'a>,
-        variants: &[Variant<'a>],
-    ) -> Result<Vec<String>> {
-        let (strings, others): (Vec<_>, Vec<_>) =
-            variants.iter().cloned().partition(|variant| variant.kind == "string");
-        let mut texts = Vec::new();
-        for string in strings.iter().filter(|string| !string.count_range("Length").is_empty()) {
-            match bare_string(schema, string)? {
-                Some(text) => texts.push(text),
-                // Any text includes the JSON of the other types.
-                None => return Ok(vec![grammar.until(self.after_value)]),
-            }
-        }
-        let mut values = Vec::new();
-        if !texts.is_empty() {
-            values.push(grammar.matching_until(&texts.join(" | "), self.after_value));
-        }
-        if let Some(simple) = schema.try_simplify(&others)? {
-            let json = grammar.json(simple, Purpose::Tool);
-            values.push(grammar.between("", &json, self.after_value));
-        }
-        Ok(values)
-    }
-}
-
-/// A terminal expression for the text of `string`, or `None` if any text will do.
-fn bare_string<'a>(schema: &Schema<'a>, string: &Variant<'a>) -> Result<Option<String>> {
-    if let Some(values) = &string.values {
-        return Ok(Some(grammar::one_of(values.iter().filter_map(|value| value.as_str()))));
-    }
-    let found_anywhere = |pattern: &String| {
-        // A schema's pattern may match anywhere in the text, unless it is anchored.
-        let signs = pattern.replace(r"\\", "").replace(r"\^", "").replace(r"\$", "");
-        let signs = signs.replace("[^", "");
-        let padding = |anchors: [&str; 2]| {
-            if anchors.iter().any(|anchor| signs.contains(anchor)) { "" } else { ANY_TEXT }
-        };
-        let (before, after) = (padding(["^", r"\A"]), padding(["$", r"\z"]));
-        format!("({before} {} {after})", grammar::regex(pattern))
-    };
-    let mut rules: Vec<_> = schema.patterns(string)?.iter().map(found_anywhere).collect();
-    rules.extend(string.length_pattern().as_deref().map(grammar::regex));
-    Ok((!rules.is_empty()).then(|| format!("({})", rules.join(" & "))))
 }

@@ -2,11 +2,12 @@
 
 use serde_json::json;
 
-use super::json::{arguments, call_with_object};
-use super::{Call, Calls, Channel, Delimiters, PLAIN, Rule, Syntax, THINK_TAGS, rule};
+use super::cursor::Cursor;
+use super::json::arguments;
+use super::value::Notation;
+use super::{Calls, Channel, Delimiters, PLAIN, Rule, Syntax, THINK_TAGS, rule};
 use crate::conversation::Tool;
 use crate::python_json;
-use crate::stream::Cursor;
 use crate::vocabulary::Vocabulary;
 
 const LIST: Delimiters =
@@ -28,7 +29,7 @@ pub(super) const BARE: Syntax = Syntax {
     calls: Some(Calls {
         list: LIST,
         separator: "",
-        parse,
+        read: |text| Box::pin(read(text)),
         grammar: |grammar, tool| {
             let values = arguments(grammar, tool)?;
             Ok(grammar.between(&bare_head(tool.name()), &values, END))
@@ -46,7 +47,7 @@ pub(super) const FENCED: Syntax = Syntax {
     calls: Some(Calls {
         list: LIST,
         separator: "\n",
-        parse,
+        read: |text| Box::pin(read(text)),
         grammar: |grammar, tool| {
             let values = arguments(grammar, tool)?;
             Ok(grammar.between(&fenced_head(tool.name()), &values, &format!("\n```{END}")))
@@ -89,14 +90,13 @@ fn describe(tools: &[Tool], vocabulary: &Vocabulary, example: &str) -> String {
 }
 
 /// Reads either form, since fine-tunes and re-uploads mix models and templates.
-fn parse(text: &mut Cursor, _: &[Tool]) -> Option<Vec<Call>> {
-    let mut name = text.until(AFTER_NAME)?;
-    if name.trim() == "function" && !text.comes_next("{") {
-        name = text.until("\n")?;
+async fn read(text: &mut Cursor) -> Option<()> {
+    let mut name = text.until(AFTER_NAME).await?;
+    if name.trim() == "function" && !text.comes_next("{").await? {
+        name = text.until("\n").await?;
     }
-    if text.comes_next("```") {
-        text.until("```json")?;
-    }
-    let call = call_with_object(&name, text)?;
-    matches!(text.rest().trim(), "" | "`" | "``" | "```").then(|| vec![call])
+    text.eat("```json").await;
+    Notation::Json.call(&name, text).await?;
+    while text.eat("`").await {}
+    Some(())
 }

@@ -2,16 +2,22 @@
 
 use anyhow::Result;
 
-use super::arguments::{self, Layout, Written};
-use super::{Call, Calls, PLAIN, Syntax, THINK_TAGS, TOOL_CALL_TAGS, UNDELIMITED, low_high_or_max};
+use super::arguments::{Arguments, Typing, ValueEnd};
+use super::cursor::{Cursor, Ending};
+use super::layout::Layout;
+use super::{Calls, PLAIN, Syntax, THINK_TAGS, TOOL_CALL_TAGS, UNDELIMITED, low_high_or_max};
 use crate::conversation::{Effort, Tool};
 use crate::grammar::Grammar;
-use crate::stream::Cursor;
 
 /// GLM-5.2 has two efforts. The others are mapped as its publisher's API maps them.
 pub(crate) const SYNTAX: Syntax = Syntax {
     rules: &[THINK_TAGS, TOOL_CALL_TAGS],
-    calls: Some(Calls { list: UNDELIMITED, separator: "", parse, grammar }),
+    calls: Some(Calls {
+        list: UNDELIMITED,
+        separator: "",
+        read: |text| Box::pin(read(text)),
+        grammar,
+    }),
     stops: &["<|endoftext|>", "<|user|>", "<|observation|>"],
     effort: |effort| low_high_or_max(effort.max(Effort::High)),
     least_effort: Effort::Low,
@@ -31,7 +37,7 @@ pub(super) const ON_LINES: Syntax = Syntax {
     calls: Some(Calls {
         list: UNDELIMITED,
         separator: "\n",
-        parse,
+        read: |text| Box::pin(read(text)),
         grammar: |grammar, tool| {
             let values = ARGUMENT_ON_LINES.grammar(grammar, tool)?;
             Ok(grammar.between(&format!("<tool_call>{}\n", tool.name()), &values, "</tool_call>"))
@@ -53,19 +59,23 @@ const ARGUMENT: Layout = Layout {
     after_value: "</arg_value>",
 };
 
-fn parse(text: &mut Cursor, tools: &[Tool]) -> Option<Vec<Call>> {
-    let first_key = text.until("<arg_key>");
-    let mut more = first_key.is_some();
+async fn read(text: &mut Cursor) -> Option<()> {
+    let (name, ending) = match text.before(&["<arg_key>"]).await {
+        Some(name) => (name, Ending::Closed),
+        None => text.rest().await,
+    };
     // The model sometimes closes a value that it never opened.
-    let name = first_key.unwrap_or_else(|| text.rest()).replace("</arg_value>", "");
-    let mut written = Vec::new();
-    while more {
-        let key = text.until("</arg_key>")?.trim().to_owned();
-        text.until("<arg_value>")?;
-        written.push(Written { key, text: text.until("</arg_value>")? });
-        more = text.until("<arg_key>").is_some();
+    let name = name.replace("</arg_value>", "");
+    let is_known = text.tools.iter().any(|tool| tool.name() == name.trim());
+    (ending == Ending::Closed || (ending == Ending::Unclosed && is_known)).then_some(())?;
+    let mut arguments = Arguments::start(&name, text)?;
+    while text.until("<arg_key>").await.is_some() {
+        let key = text.until("</arg_key>").await?.trim().to_owned();
+        text.until("<arg_value>").await?;
+        arguments.read(text, key, Typing::Schema, ValueEnd::marker("</arg_value>")).await?;
     }
-    Some(vec![arguments::typed_call(&name, &written, tools)?])
+    // Only its closing tag tells that a call has all its arguments.
+    (text.ending().await != Ending::Cut).then(|| arguments.end(text))
 }
 
 fn grammar(grammar: &mut Grammar, tool: &Tool) -> Result<String> {

@@ -1,20 +1,18 @@
 //! The syntaxes whose calls are JSON objects with a name and arguments.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use anyhow::Result;
 use serde_json::Value;
-use serde_json::value::RawValue;
 
-use super::call::JsonText;
+use super::cursor::Cursor;
+use super::value::{JsonText, Notation};
 use super::{
-    Call, Calls, Channel, Delimiters, PLAIN, Syntax, THINK_TAGS, TOOL_CALL_TAGS, UNDELIMITED, qwen,
-    rule,
+    Calls, Channel, Delimiters, PLAIN, Syntax, THINK_TAGS, TOOL_CALL_TAGS, UNDELIMITED, qwen, rule,
 };
 use crate::conversation::{Message, Tool};
 use crate::grammar::Grammar;
 use crate::schema::{Allowance, Purpose, Schema};
-use crate::stream::Cursor;
 
 /// A list after `<|tool_call|>`, which the model also writes as the plain text `<tool_call>`.
 pub(super) const GRANITE: Syntax = Syntax {
@@ -22,7 +20,7 @@ pub(super) const GRANITE: Syntax = Syntax {
     calls: Some(Calls {
         list: Delimiters { open: "<|tool_call|>[", close: "]" },
         separator: ", ",
-        parse,
+        read: |text| Box::pin(read(text)),
         grammar: plain_object,
     }),
     ..PLAIN
@@ -34,10 +32,10 @@ pub(super) const MISTRAL: Syntax = Syntax {
     calls: Some(Calls {
         list: Delimiters { open: "[TOOL_CALLS] [", close: "]" },
         separator: ", ",
-        parse,
+        read: |text| Box::pin(read(text)),
         grammar: plain_object,
     }),
-    adapt_messages: Some(shorten_ids),
+    adapt_messages: Some(|messages| shorten_ids(messages)),
     ..PLAIN
 };
 
@@ -58,7 +56,7 @@ pub(super) const TAGGED: Syntax = Syntax {
     calls: Some(Calls {
         list: UNDELIMITED,
         separator: "\n",
-        parse,
+        read: |text| Box::pin(read(text)),
         grammar: |grammar, tool| {
             let call = plain_object(grammar, tool)?;
             Ok(grammar.between("<tool_call>\n", &call, "\n</tool_call>"))
@@ -84,10 +82,14 @@ pub(super) const INKLING: Syntax = Syntax {
         close: "<|end_message|><|message_model|>",
     },
     content: Delimiters { open: "<|content_text|>", close: "<|end_message|>" },
+    preamble: Some(Delimiters {
+        open: "<|content_text|>",
+        close: "<|end_message|><|message_model|>",
+    }),
     calls: Some(Calls {
         list: UNDELIMITED,
         separator: "<|message_model|>",
-        parse,
+        read: |text| Box::pin(read(text)),
         grammar: |grammar, tool| {
             let name = tool.name();
             let head =
@@ -110,36 +112,73 @@ pub(super) fn arguments(grammar: &mut Grammar, tool: &Tool) -> Result<String> {
     Ok(grammar.json(schema.simplify(&schema.objects()?)?, Purpose::Tool))
 }
 
-/// A call of `name`, whose arguments are the JSON object that comes next.
-pub(super) fn call_with_object(name: &str, text: &mut Cursor) -> Option<Call> {
-    let object = JsonText::parse(&text.json()?).filter(|json| json.value.is_object())?;
-    Call::with_json(name, object.text)
-}
-
 fn plain_object(grammar: &mut Grammar, tool: &Tool) -> Result<String> {
     let values = arguments(grammar, tool)?;
     Ok(grammar.between(&format!("{{\"name\": {}, \"arguments\": ", quoted(tool)), &values, "}"))
 }
 
-fn parse(text: &mut Cursor, tools: &[Tool]) -> Option<Vec<Call>> {
-    let json = text.json()?;
-    let list = if json.starts_with('[') { json } else { format!("[{json}]") };
-    let objects: Vec<HashMap<String, &RawValue>> = serde_json::from_str(&list).ok()?;
-    let calls = objects.iter().map(|object| {
-        let field = |key: &str| object.get(key).map(|json| json.get());
-        let given = ["arguments", "args", "parameters"].into_iter().find_map(field);
-        let mut values = JsonText::parse(given.filter(|&json| json != "null").unwrap_or("{}"))?;
-        if let Value::String(nested) = &values.value {
-            values = JsonText::parse(nested)?;
+async fn read(text: &mut Cursor) -> Option<()> {
+    let is_list = text.eat("[").await;
+    read_call(text).await?;
+    while is_list && !text.eat("]").await {
+        text.expect(",").await?;
+        read_call(text).await?;
+    }
+    Some(())
+}
+
+async fn read_value(text: &mut Cursor) -> Option<JsonText> {
+    Notation::Json.copy(text).await?;
+    JsonText::parse(&text.take_written())
+}
+
+/// Arguments are passed on as they come if the name precedes them, and else with the object's end.
+async fn read_call(text: &mut Cursor) -> Option<()> {
+    let (mut name, mut held, mut is_sent) = (None::<String>, None, false);
+    text.expect("{").await?;
+    loop {
+        let key = read_value(text).await?.value;
+        text.expect(":").await?;
+        let holds_arguments = matches!(key.as_str()?, "arguments" | "args" | "parameters");
+        if let Some(name) = name.as_ref().filter(|_| holds_arguments && !is_sent)
+            && text.comes_next("{").await?
+        {
+            Notation::Json.call(name, text).await?;
+            is_sent = true;
+        } else {
+            let json = read_value(text).await?;
+            if key == "name" {
+                name = json.value.as_str().map(str::to_owned);
+            } else if holds_arguments {
+                held = Some((key, json));
+            }
         }
-        let name: Option<String> = field("name").and_then(|json| serde_json::from_str(json).ok());
-        let name = match &name {
-            Some(name) => name,
-            None => field("arguments").and_then(|_| intended_tool(tools, &values.value))?.name(),
-        };
-        Call::with_json(name, values.value.is_object().then_some(values.text)?)
-    });
-    calls.collect()
+        if !text.eat(",").await {
+            break;
+        }
+    }
+    text.expect("}").await?;
+    if is_sent { Some(()) } else { send_held(text, name, held) }
+}
+
+/// `held` is the key of the arguments and their value, which may be null or JSON in a string.
+fn send_held(
+    text: &mut Cursor,
+    name: Option<String>,
+    held: Option<(Value, JsonText)>,
+) -> Option<()> {
+    let may_lack_name = held.as_ref().is_some_and(|(key, _)| key == "arguments");
+    let arguments = match held.map(|(_, json)| json).filter(|json| !json.value.is_null()) {
+        Some(JsonText { value: Value::String(nested), .. }) => JsonText::parse(&nested),
+        given => given.or_else(|| JsonText::parse("{}")),
+    };
+    let arguments = arguments.filter(|json| json.value.is_object())?;
+    let intended = || Some(intended_tool(&text.tools, &arguments.value)?.name().to_owned());
+    let name = name.or_else(|| may_lack_name.then(intended)?)?;
+    text.start_call(&name)?;
+    text.write(&arguments.text);
+    text.end_call();
+    Some(())
 }
 
 /// Granite often leaves a call's name out, which is no loss if only one tool can be meant.

@@ -2,12 +2,13 @@
 
 use anyhow::Result;
 
-use super::arguments::{self, Layout};
-use super::call::JsonText;
-use super::{Call, Calls, Channel, Delimiters, PLAIN, Rule, Syntax, rule};
+use super::arguments::{Arguments, Typing, ValueEnd};
+use super::cursor::{Cursor, Ending};
+use super::layout::Layout;
+use super::value::Notation;
+use super::{Calls, Channel, Delimiters, PLAIN, Rule, Syntax, rule};
 use crate::conversation::Tool;
 use crate::grammar::Grammar;
-use crate::stream::Cursor;
 
 const ELEMENTS: &[Rule] = &[
     rule(Channel::Reasoning, "<|close|>", Channel::Framing),
@@ -32,7 +33,7 @@ pub(crate) const SYNTAX: Syntax = Syntax {
             close: "<|close|>tools<|sep|><|close|>message<|sep|>",
         },
         separator: "",
-        parse,
+        read: |text| Box::pin(read(text)),
         grammar,
     }),
     stops: &["<|end_of_msg|>"],
@@ -55,20 +56,24 @@ fn attribute(tag: &str, key: &str) -> Option<String> {
     Some(value.replace("&quot;", "\"").replace("&amp;", "&"))
 }
 
-fn parse(text: &mut Cursor, _: &[Tool]) -> Option<Vec<Call>> {
-    let name = attribute(&text.until("<|sep|>")?, "tool")?;
-    let mut values = Vec::new();
-    while text.until("<|open|>").is_some() {
-        let (tag, value) = (text.until("<|sep|>")?, text.until("<|close|>")?);
-        text.until("<|sep|>")?;
-        if tag.starts_with("json") {
-            let object = JsonText::parse(&value).filter(|json| json.value.is_object())?;
-            return Some(vec![Call::with_json(&name, object.text)?]);
-        }
-        let is_string = attribute(&tag, "type").is_none_or(|kind| kind == "string");
-        values.push((attribute(&tag, "key")?, arguments::stated_value(&value, is_string)));
+async fn read(text: &mut Cursor) -> Option<()> {
+    let name = attribute(&text.until("<|sep|>").await?, "tool")?;
+    if text.eat("<|open|>json").await {
+        text.until("<|sep|>").await?;
+        Notation::Json.call(&name, text).await?;
+        return text.until("<|sep|>").await.map(drop);
     }
-    Some(vec![Call::new(&name, values)?])
+    let mut arguments = Arguments::start(&name, text)?;
+    while text.until("<|open|>").await.is_some() {
+        let tag = text.until("<|sep|>").await?;
+        let is_string = attribute(&tag, "type").is_none_or(|kind| kind == "string");
+        let typing = if is_string { Typing::String } else { Typing::Json };
+        arguments
+            .read(text, attribute(&tag, "key")?, typing, ValueEnd::marker("<|close|>"))
+            .await?;
+        text.until("<|sep|>").await?;
+    }
+    (text.ending().await != Ending::Cut).then(|| arguments.end(text))
 }
 
 fn grammar(grammar: &mut Grammar, tool: &Tool) -> Result<String> {

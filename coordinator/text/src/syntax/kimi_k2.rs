@@ -5,12 +5,13 @@ use std::collections::HashMap;
 use anyhow::Result;
 use serde_json::Value;
 
-use super::json::{arguments, call_with_object};
-use super::{Call, Calls, Channel, Delimiters, PLAIN, Rule, Syntax, THINK_TAGS, rule};
+use super::cursor::Cursor;
+use super::json::arguments;
+use super::value::Notation;
+use super::{Calls, Channel, Delimiters, PLAIN, Rule, Syntax, THINK_TAGS, rule};
 use crate::conversation::{Message, Role, Tool};
 use crate::grammar::Grammar;
 use crate::python_json;
-use crate::stream::Cursor;
 
 const LIST: Delimiters =
     Delimiters { open: "<|tool_calls_section_begin|>", close: "<|tool_calls_section_end|>" };
@@ -30,8 +31,8 @@ const CALL_TAGS: &[Rule] = &[
 
 pub(super) const SYNTAX: Syntax = Syntax {
     rules: &[THINK_TAGS, CALL_TAGS],
-    calls: Some(Calls { list: LIST, separator: "", parse, grammar }),
-    adapt_messages: Some(adapt_messages),
+    calls: Some(Calls { list: LIST, separator: "", read: |text| Box::pin(read(text)), grammar }),
+    adapt_messages: Some(|messages| adapt_messages(messages)),
     write_calls: Some(write_calls),
     ..PLAIN
 };
@@ -68,11 +69,11 @@ fn write_calls(calls: &[Value]) -> String {
     format!("{}{}{}", LIST.open, calls.iter().map(write).collect::<String>(), LIST.close)
 }
 
-fn parse(text: &mut Cursor, _: &[Tool]) -> Option<Vec<Call>> {
-    let id = text.until(AFTER_ID)?;
+async fn read(text: &mut Cursor) -> Option<()> {
+    let id = text.until(AFTER_ID).await?;
     let id = id.trim().strip_prefix("functions.").unwrap_or(id.trim());
     let numbered = id.rsplit_once(':').filter(|(_, number)| number.parse::<u64>().is_ok());
-    Some(vec![call_with_object(numbered.map_or(id, |(name, _)| name), text)?])
+    Notation::Json.call(numbered.map_or(id, |(name, _)| name), text).await
 }
 
 fn grammar(grammar: &mut Grammar, tool: &Tool) -> Result<String> {

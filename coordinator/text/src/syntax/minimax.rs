@@ -2,11 +2,12 @@
 
 use anyhow::Result;
 
-use super::arguments::{self, Layout, Written};
-use super::{Call, Calls, Channel, Delimiters, PLAIN, Rule, Syntax, THINK_TAGS, rule};
+use super::arguments::{Arguments, Typing, ValueEnd};
+use super::cursor::Cursor;
+use super::layout::Layout;
+use super::{Calls, Channel, Delimiters, PLAIN, Rule, Syntax, THINK_TAGS, rule};
 use crate::conversation::Tool;
 use crate::grammar::Grammar;
-use crate::stream::Cursor;
 
 const INVOKE: Delimiters = Delimiters { open: "<invoke name=\"", close: "</invoke>" };
 
@@ -20,7 +21,7 @@ pub(super) const SYNTAX: Syntax = Syntax {
     calls: Some(Calls {
         list: Delimiters { open: "<minimax:tool_call>\n", close: "</minimax:tool_call>" },
         separator: "",
-        parse,
+        read: |text| Box::pin(read(text)),
         grammar,
     }),
     stops: &["[e~["],
@@ -35,25 +36,20 @@ const ARGUMENT: Layout = Layout {
     after_value: "</parameter>\n",
 };
 
-fn parse(text: &mut Cursor, tools: &[Tool]) -> Option<Vec<Call>> {
-    let mut calls = Vec::new();
-    while text.until(INVOKE.open).is_some() {
-        let name = text.until("\">")?;
-        let mut written = Vec::new();
-        while text.comes_next(ARGUMENT.before_key) {
-            text.until(ARGUMENT.before_key)?;
-            let key = text.until("\">")?;
-            let mut value = text.until("</parameter>")?;
-            // The tag is plain text, so a value may quote it.
-            while !text.comes_next(ARGUMENT.before_key) && !text.comes_next(INVOKE.close) {
-                value += &format!("</parameter>{}", text.until("</parameter>")?);
-            }
-            written.push(Written { key, text: value });
+async fn read(text: &mut Cursor) -> Option<()> {
+    const END: ValueEnd =
+        ValueEnd { gap: "", tag: "</parameter>", followers: &[ARGUMENT.before_key, INVOKE.close] };
+    while text.has_more().await {
+        text.until(INVOKE.open).await?;
+        let mut arguments = Arguments::start(&text.until("\">").await?, text)?;
+        while text.eat(ARGUMENT.before_key).await {
+            let key = text.until("\">").await?;
+            arguments.read(text, key, Typing::Schema, END).await?;
         }
-        text.until(INVOKE.close).filter(|skipped| skipped.trim().is_empty())?;
-        calls.push(arguments::typed_call(&name, &written, tools)?);
+        text.expect(INVOKE.close).await?;
+        arguments.end(text);
     }
-    Some(calls)
+    Some(())
 }
 
 fn grammar(grammar: &mut Grammar, tool: &Tool) -> Result<String> {

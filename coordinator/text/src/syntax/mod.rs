@@ -4,25 +4,28 @@
 //! its delimiters, so neither knows any family.
 
 mod arguments;
-mod call;
+pub(super) mod cursor;
 mod deepseek_v3;
 pub(super) mod dsml;
+mod gemma;
 pub(super) mod glm;
+mod harmony;
+mod history;
 pub(super) mod json;
 pub(super) mod kimi;
 mod kimi_k2;
+mod layout;
+mod marked;
 mod minimax;
 pub(super) mod qwen;
+mod value;
 
 use anyhow::Result;
 use serde_json::Value;
 
 use crate::conversation::{Conversation, Effort, Message, Tool};
 use crate::grammar::Grammar;
-use crate::stream::Cursor;
 use crate::vocabulary::Vocabulary;
-
-pub(super) use call::Call;
 
 /// What a stretch of the reply is.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -63,7 +66,11 @@ pub(super) struct Syntax {
     pub lead: &'static str,
     pub reasoning: Delimiters,
     pub content: Delimiters,
+    /// The delimiters of talk before calls, where that is a message of its own.
+    pub preamble: Option<Delimiters>,
     pub calls: Option<Calls>,
+    /// Whether a call ends the turn.
+    pub single_call: bool,
     /// Markers that end a turn, whatever the model's config files say.
     pub stops: &'static [&'static str],
     /// The word that the family's template knows for an effort.
@@ -73,7 +80,9 @@ pub(super) struct Syntax {
     /// The tags around tools' results that are not tokens.
     pub plain_markers: &'static [&'static str],
     /// Gives ids and names the form that the template and the model expect.
-    pub adapt_messages: Option<fn(&mut [Message])>,
+    pub adapt_messages: Option<fn(&mut Vec<Message>)>,
+    /// Corrects what some of the family's templates write for the adapted messages.
+    pub mend_prompt: Option<fn(&str) -> String>,
     /// The end of the system prompt, for a template that never prints the tools.
     pub describe_tools: Option<fn(&[Tool], &Vocabulary) -> String>,
     /// Writes an earlier turn's calls for a template that does not, unless they are a JSON list.
@@ -84,8 +93,7 @@ pub(super) struct Calls {
     /// The text around all the calls of a reply.
     pub list: Delimiters,
     pub separator: &'static str,
-    /// Reads the text of the `Call` channel, leaving in the cursor what is not part of a call.
-    pub parse: fn(&mut Cursor, &[Tool]) -> Option<Vec<Call>>,
+    pub read: cursor::Read,
     /// The grammar expression for one call of a tool.
     pub grammar: fn(&mut Grammar, &Tool) -> Result<String>,
 }
@@ -120,12 +128,15 @@ pub(super) const PLAIN: Syntax = Syntax {
     lead: "",
     reasoning: Delimiters { open: "<think>", close: "</think>" },
     content: UNDELIMITED,
+    preamble: None,
     calls: None,
+    single_call: false,
     stops: &["<|im_end|>"],
     effort: |effort| (effort != Effort::None).then(|| effort.as_str()),
     least_effort: Effort::Minimal,
     plain_markers: &[],
     adapt_messages: None,
+    mend_prompt: None,
     describe_tools: None,
     write_calls: None,
 };
@@ -137,12 +148,15 @@ impl Syntax {
         let glm = if knows_low_effort { &glm::WITH_LOW_EFFORT } else { &glm::SYNTAX };
         let is_fenced = source.contains("```json");
         let deepseek = if is_fenced { &deepseek_v3::FENCED } else { &deepseek_v3::BARE };
-        let signs: [(_, &'static Self); 13] = [
+        let dsml = if source.contains(" calls>") { &dsml::V4_1 } else { &dsml::V4 };
+        let signs: [(_, &'static Self); 15] = [
+            ("<|channel|>final", &harmony::SYNTAX),
+            ("<|tool_call>", &gemma::SYNTAX),
             ("</arg_key>\n<arg_value>", &glm::ON_LINES),
             ("<arg_key>", glm),
             ("<tool_call><function=", &qwen::ON_ONE_LINE),
             ("<function=", &qwen::SYNTAX),
-            ("｜DSML｜", &dsml::SYNTAX),
+            ("｜DSML｜", &dsml.syntax),
             (deepseek_v3::AFTER_NAME, deepseek),
             ("<|im_middle|>", &kimi_k2::SYNTAX),
             ("<minimax:tool_call>", &minimax::SYNTAX),

@@ -3,11 +3,12 @@
 
 use anyhow::Result;
 
-use super::arguments::{self, Layout, Written};
-use super::{Call, Calls, PLAIN, Syntax, THINK_TAGS, TOOL_CALL_TAGS, UNDELIMITED};
+use super::arguments::{Arguments, Typing, ValueEnd};
+use super::cursor::Cursor;
+use super::layout::Layout;
+use super::{Calls, PLAIN, Syntax, THINK_TAGS, TOOL_CALL_TAGS, UNDELIMITED};
 use crate::conversation::{Effort, Tool};
 use crate::grammar::Grammar;
-use crate::stream::Cursor;
 
 pub(super) const STOPS: &[&str] = &["<|im_end|>", "<|endoftext|>"];
 
@@ -16,7 +17,7 @@ pub(super) const SYNTAX: Syntax = Syntax {
     calls: Some(Calls {
         list: UNDELIMITED,
         separator: "\n",
-        parse: |text, tools| parse(text, tools, "\n"),
+        read: |text| Box::pin(read(text, "\n")),
         grammar: |rules, tool| grammar(rules, tool, &ARGUMENT, "\n"),
     }),
     stops: STOPS,
@@ -34,7 +35,7 @@ pub(super) const ON_ONE_LINE: Syntax = Syntax {
     calls: Some(Calls {
         list: UNDELIMITED,
         separator: "",
-        parse: |text, tools| parse(text, tools, ""),
+        read: |text| Box::pin(read(text, "")),
         grammar: |rules, tool| grammar(rules, tool, &BARE_ARGUMENT, ""),
     }),
     stops: STOPS,
@@ -52,26 +53,19 @@ const BARE_ARGUMENT: Layout =
     Layout { before_value: |_| ">".into(), after_value: "</parameter>", ..ARGUMENT };
 
 /// `gap` is what stands between tags, and around a value without being part of it.
-fn parse(text: &mut Cursor, tools: &[Tool], gap: &str) -> Option<Vec<Call>> {
-    text.until("<function=")?;
-    let name = text.until(">")?;
-    let mut written = Vec::new();
-    while text.until("<parameter=").is_some() {
-        let key = text.until(">")?;
-        let mut padded = text.until("</parameter>")?;
-        // The tag is plain text, so a value may quote it.
-        while !text.comes_next("<parameter=")
-            && !text.comes_next("</function>")
-            && (gap.is_empty() || !padded.ends_with(gap))
-            && let Some(more) = text.until("</parameter>")
-        {
-            padded += &format!("</parameter>{more}");
-        }
-        let value = padded.strip_prefix(gap).unwrap_or(&padded);
-        written.push(Written { key, text: value.strip_suffix(gap).unwrap_or(value).to_owned() });
+async fn read(text: &mut Cursor, gap: &'static str) -> Option<()> {
+    let end = ValueEnd { gap, tag: "</parameter>", followers: &["<parameter=", "</function>"] };
+    text.until("<function=").await?;
+    let mut arguments = Arguments::start(&text.until(">").await?, text)?;
+    text.before(end.followers).await?;
+    while text.take("<parameter=").await {
+        let key = text.until(">").await?;
+        arguments.read(text, key, Typing::Schema, end).await?;
+        text.before(end.followers).await?;
     }
-    text.until("</function>")?;
-    Some(vec![arguments::typed_call(&name, &written, tools)?])
+    text.expect("</function>").await?;
+    arguments.end(text);
+    Some(())
 }
 
 fn grammar(grammar: &mut Grammar, tool: &Tool, argument: &Layout, gap: &str) -> Result<String> {

@@ -13,7 +13,7 @@ fn a_required_call_admits_the_familys_own_calls_and_no_talk() {
     for Family { name, model, reply: [think, open, _, calls], content_end, .. } in families() {
         let text = format!("{think}{calls}");
         assert!(admits(&model, required(), &text), "{name}");
-        assert!(!admits(&model, named(), &text), "{name} made two named calls");
+        assert_eq!(admits(&model, named(), &text), model.format.syntax.single_call, "{name}");
         assert!(!admits(&model, required(), &text.replace("weather", "whether")), "{name}");
         assert!(!admits(&model, required(), &text.replace("1.5", "true")), "{name}");
         assert!(!admits(&model, required(), &format!("{think}{open}Hi.{content_end}")), "{name}");
@@ -29,7 +29,10 @@ fn a_strict_tool_binds_optional_calls_but_not_the_talk() {
     for Family { name, model, reply: [think, open, gap, calls], content_end, .. } in families() {
         let talk = format!("{think}{open}If a < b, é.");
         assert!(admits(&model, strict(), &format!("{talk}{content_end}")), "{name}");
-        for text in [format!("{think}{calls}"), format!("{talk}{gap}{calls}")] {
+        for text in [
+            format!("{think}{calls}"),
+            format!("{}{gap}{calls}", talk.replace("final", "commentary")),
+        ] {
             assert!(admits(&model, strict(), &text), "{name}: {text}");
             assert!(!admits(&model, strict(), &text.replace("1.5", "true")), "{name}: {text}");
         }
@@ -163,12 +166,21 @@ fn insisting(model: &TextModel, draft: ConversationDraft, wish: &str) -> Reply {
 fn reasoning_is_closed_when_its_budget_is_spent() {
     let budget = |tokens| ConversationDraft { reasoning_budget: Some(tokens), ..question() };
     let zs = "z".repeat(40);
-    let cases =
-        [(glm(), ""), (kimi(), ""), (granite(), "<think>"), (signed("<|end|>", "", "<think>"), "")];
+    let cases = [
+        (glm(), ""),
+        (kimi(), ""),
+        (granite(), "<think>"),
+        (signed("<|end|>", "", "<think>"), ""),
+        (turns::gemma(), "<|channel>thought\n"),
+    ];
     for (model, open) in cases {
         let reply = insisting(&model, budget(5), &format!("{open}{zs}"));
         assert!(reply.reasoning == "zzzzz" && reply.content.starts_with("zz"), "{reply:?}");
     }
+    let analysis = "<|channel|>analysis<|message|>";
+    let wish = format!("{analysis}{}<|channel|>final<|message|>y", &zs[..16]);
+    let reply = insisting(&turns::gpt_oss(), budget(5), &wish);
+    assert_eq!((&*reply.reasoning, &*reply.content), ("zzzzz", "y"));
     let early = insisting(&glm(), budget(5), &format!("z</think>{zs}"));
     assert_eq!((&*early.reasoning, early.content), ("z", zs));
 

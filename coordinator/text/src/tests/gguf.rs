@@ -86,6 +86,35 @@ fn sentence_piece_gives_the_ids_of_llama_cpp() {
 }
 
 #[test]
+fn gemmas_tokenizer_has_no_first_space_and_falls_back_on_bytes() {
+    let tokens = ["<bos>", "<|\"|>", "▁", "h", "i", "\n", "▁h", "hi", "\n\n", "<0xC3>", "<0xA9>"];
+    let merges = ["\n \n", "▁ h", "h i"];
+    let template = "{{ bos_token }}{{ messages[0].content }}";
+    let keys = json!({
+        "model": "gemma4", "tokens": tokens, "merges": merges, "bos_token_id": 0, "add_bos_token": false,
+        "token_type": [3, 4, 1, 1, 1, 1, 1, 1, 1, 6, 6],
+    });
+    let others = json!({ "general.architecture": "gemma4", "tokenizer.chat_template": template });
+    let in_gguf = open(&file(&keys, others)).unwrap();
+    let json = json!({
+        "added_tokens": [super::added_token(0, tokens[0]), super::added_token(1, tokens[1])],
+        "normalizer": { "type": "Replace", "pattern": { "String": " " }, "content": "▁" },
+        "pre_tokenizer": { "type": "Split", "pattern": { "String": " " }, "behavior": "MergedWithPrevious", "invert": false },
+        "model": { "type": "BPE", "byte_fallback": true, "merges": merges, "vocab": tokens.into_iter().zip(0..).collect::<Value>() },
+    });
+    let settings = json!({ "bos_token": "<bos>", "chat_template": template });
+    let files = [("tokenizer.json", json), ("tokenizer_config.json", settings)];
+    let in_folder = super::open(&files.map(|(name, json)| (name, json.to_string()))).unwrap();
+    for model in [&in_gguf, &in_folder] {
+        assert_eq!(prompt(model, "hi hi\n\né").unwrap(), [0, 7, 6, 4, 8, 9, 10]);
+        assert!(!prompt(model, tokens[1]).unwrap().contains(&1));
+        assert_eq!(super::parse(model, super::question(), &[6, 9, 10]).content, " hé");
+    }
+    assert_eq!(in_gguf.encode("hi").unwrap(), [0, 7]);
+    assert_eq!(in_gguf.sampling_defaults().top_k, 64);
+}
+
+#[test]
 fn stops_and_sampling_come_from_the_keys() {
     let keys = json!({ "general.sampling.temp": 0.6, "general.sampling.top_k": 20 });
     let (model, first) = chat_model(keys);

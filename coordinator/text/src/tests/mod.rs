@@ -7,6 +7,8 @@ mod prompts;
 mod publishers;
 mod replies;
 mod schemas;
+mod streaming;
+mod turns;
 
 use std::path::PathBuf;
 
@@ -32,7 +34,7 @@ fn open(files: &[(&str, String)]) -> Result<TextModel> {
 
 fn added_token(id: usize, content: &str) -> Value {
     json!({
-        "id": id, "content": content, "special": content.contains("<|") || content.contains("<｜"),
+        "id": id, "content": content, "special": content != "<|\"|>" && (content.contains("<|") || content.contains("<｜")),
         "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
     })
 }
@@ -95,7 +97,8 @@ const MINIMAX_MARKERS: &str =
     "[e~[ ]~!b[ ]~b] <think> </think> <minimax:tool_call> </minimax:tool_call>";
 const QWEN_MARKERS: &str = "<|im_end|> <think> </think> <tool_call> </tool_call>";
 
-/// A model, and a reply of its that thinks `thought`, says `Hi.` and calls [`weather`] twice.
+/// A model, and a reply of its that thinks `thought`, says `Hi.` and calls [`weather`] twice
+/// if it can.
 struct Family {
     name: &'static str,
     model: TextModel,
@@ -320,6 +323,50 @@ fn families() -> Vec<Family> {
             ],
             "<|end_message|>",
         ),
+        family(
+            "deepseek-v4.1",
+            turns::deepseek_v4_1(),
+            "Hm é",
+            [
+                "Hm é</think>",
+                "",
+                "\n\n",
+                "<｜DSML｜ calls>\n<｜DSML｜ invoke name=\"weather\">\n\
+             <｜DSML｜ parameter name=\"zip\" string=\"true\">02134</｜DSML｜ parameter>\n\
+             <｜DSML｜ parameter name=\"days\" string=\"false\">2</｜DSML｜ parameter>\n</｜DSML｜ invoke>\n\
+             <｜DSML｜ invoke name=\"weather\">\n\
+             <｜DSML｜ parameter name=\"zip\" string=\"true\">7</｜DSML｜ parameter>\n\
+             <｜DSML｜ parameter name=\"at\" string=\"false\">[1.5]</｜DSML｜ parameter>\n</｜DSML｜ invoke>\n\
+             </｜DSML｜ calls>",
+            ],
+            "",
+        ),
+        family(
+            "gemma-4",
+            turns::gemma(),
+            "Hm é",
+            [
+                "<|channel>thought\nHm é\n<channel|>",
+                "",
+                "",
+                "<|tool_call>call:weather{days:2,zip:<|\"|>02134<|\"|>}<tool_call|>\
+             <|tool_call>call:weather{at:[1.5],zip:<|\"|>7<|\"|>}<tool_call|>",
+            ],
+            "",
+        ),
+        family(
+            "gpt-oss",
+            turns::gpt_oss(),
+            "Hm é",
+            [
+                "<|channel|>analysis<|message|>Hm é<|end|><|start|>assistant",
+                "<|channel|>final<|message|>",
+                "<|end|><|start|>assistant",
+                "<|channel|>commentary to=functions.weather <|constrain|>json<|message|>\
+             {\"zip\":\"02134\",\"days\":2,\"at\":[1.5]}",
+            ],
+            "",
+        ),
     ]
 }
 
@@ -361,24 +408,43 @@ struct Reply {
     reasoning: String,
     content: String,
     calls: Vec<(String, Value)>,
+    /// The arguments of the calls that are not whole.
+    broken: Vec<String>,
+}
+
+impl Reply {
+    /// Also checks what the events promise of calls.
+    fn of(events: Vec<ReplyEvent>) -> Self {
+        let (mut reply, mut open) = (Self::default(), None::<(String, String)>);
+        for event in events {
+            match (event, &mut open) {
+                (ReplyEvent::Reasoning(text), None) => reply.reasoning += &text,
+                (ReplyEvent::Content(text), None) => reply.content += &text,
+                (ReplyEvent::CallStart { name }, None) => open = Some((name, String::new())),
+                (ReplyEvent::CallArguments(piece), Some((_, text))) if !piece.is_empty() => {
+                    *text += &piece
+                }
+                (ReplyEvent::CallEnd { whole }, Some(_)) => {
+                    let (name, text) = open.take().unwrap();
+                    assert!(text.starts_with('{'), "{text}");
+                    match serde_json::from_str(&text) {
+                        Ok(arguments) if whole => reply.calls.push((name, arguments)),
+                        Err(error) if !whole && error.is_eof() => reply.broken.push(text),
+                        _ => panic!("{text} is given as whole: {whole}"),
+                    }
+                }
+                unexpected => panic!("{unexpected:?}"),
+            }
+        }
+        assert_eq!(open, None);
+        reply
+    }
 }
 
 fn gather(mut parser: ReplyParser, tokens: &[u32]) -> Reply {
     let mut events: Vec<_> = tokens.iter().flat_map(|&token| parser.push(token)).collect();
     events.extend(parser.finish());
-    let mut reply = Reply::default();
-    for event in events {
-        match event {
-            ReplyEvent::Reasoning(text) => reply.reasoning += &text,
-            ReplyEvent::Content(text) => reply.content += &text,
-            ReplyEvent::CallStart { name } => reply.calls.push((name, Value::Null)),
-            ReplyEvent::CallArguments(text) => {
-                reply.calls.last_mut().unwrap().1 = serde_json::from_str(&text).unwrap();
-            }
-            ReplyEvent::CallEnd { .. } => {}
-        }
-    }
-    reply
+    Reply::of(events)
 }
 
 fn parse(model: &TextModel, draft: ConversationDraft, tokens: &[u32]) -> Reply {

@@ -7,7 +7,7 @@ pub(super) fn text(model: &TextModel, draft: ConversationDraft) -> String {
 /// Reads a message in OpenAI's shape.
 fn message(json: &Value) -> Message {
     let string = |value: &Value| value.as_str().map(str::to_owned);
-    let parts = match &json["content"] {
+    let parts: Vec<_> = match &json["content"] {
         Value::Array(parts) => parts.iter().filter_map(|part| string(&part["text"])).collect(),
         content => string(content).into_iter().collect(),
     };
@@ -18,7 +18,7 @@ fn message(json: &Value) -> Message {
     });
     Message {
         role: json["role"].as_str().unwrap().parse().unwrap(),
-        parts,
+        parts: parts.into_iter().map(Part::Text).collect(),
         name: string(&json["name"]),
         reasoning: string(&json["reasoning_content"]),
         tool_calls: calls.collect(),

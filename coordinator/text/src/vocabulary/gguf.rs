@@ -1,7 +1,7 @@
-//! The tokenizer in a GGUF's keys: byte-level BPE, or SentencePiece turned into an equivalent BPE.
+//! The tokenizer in a GGUF's keys: BPE over bytes or characters, or SentencePiece turned into BPE.
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use coli_gguf::Header;
+use coli_gguf::{ARCHITECTURE_KEY, Header};
 use tokenizers::models::bpe::{BPE, Merges, Vocab};
 use tokenizers::normalizers::{Prepend, Replace, Sequence};
 use tokenizers::processors::template::{SpecialToken, TemplateProcessing};
@@ -42,6 +42,9 @@ pub(super) fn read(header: &Header) -> Result<(Tokenizer, u32)> {
     let tokenizer = match model {
         "gpt2" => {
             let name = header.text("tokenizer.ggml.pre").unwrap_or("default");
+            // Ollama's gpt-oss names another way than its own.
+            let name =
+                if header.text(ARCHITECTURE_KEY) == Some("gptoss") { "gpt-4o" } else { name };
             let splitting = Splitting::named(name).with_context(|| {
                 format!(
                     "its tokenizer cuts words in the way named {name:?}, which coli does not \
@@ -51,7 +54,16 @@ pub(super) fn read(header: &Header) -> Result<(Tokenizer, u32)> {
             let merges = listed_merges(header, &vocab)?;
             byte_level(vocab, merges, splitting)
         }
-        "llama" => sentence_piece(header, &tokens, vocab),
+        "llama" => {
+            let prefixes_a_space = switch(header, "add_space_prefix").unwrap_or(true);
+            over_characters(
+                &tokens,
+                scored_merges(header, &tokens, &vocab),
+                vocab,
+                prefixes_a_space,
+            )
+        }
+        "gemma4" => over_characters(&tokens, listed_merges(header, &vocab)?, vocab, false),
         other => bail!("its tokenizer is of the kind {other:?}, which coli cannot read"),
     };
     let tokenizer = tokenizer.and_then(|plain| with_markers(plain, header, &tokens));
@@ -104,11 +116,7 @@ fn byte_level(vocab: Vocab, merges: Merges, splitting: Splitting) -> tokenizers:
 }
 
 /// SentencePiece joins the two neighbours that make the token with the highest score.
-fn sentence_piece(
-    header: &Header,
-    tokens: &[Token],
-    vocab: Vocab,
-) -> tokenizers::Result<Tokenizer> {
+fn scored_merges(header: &Header, tokens: &[Token], vocab: &Vocab) -> Merges {
     let scores = tokenizer_list(header, "scores").take(MAX_TOKENS);
     let scores: Vec<_> = scores.map(|score| score.number().unwrap_or_default()).collect();
     let score = |token: &Token| scores.get(token.id as usize).copied().unwrap_or_default();
@@ -117,19 +125,27 @@ fn sentence_piece(
     let splits = made.iter().flat_map(|Token { text, .. }| {
         text.char_indices().skip(1).map(|(at, _)| text.split_at(at))
     });
-    let merges = splits
+    splits
         .filter(|(left, right)| vocab.contains_key(*left) && vocab.contains_key(*right))
         .map(|(left, right)| (left.to_owned(), right.to_owned()))
         .take(MAX_MERGES)
-        .collect();
+        .collect()
+}
 
+/// BPE that writes a space as `▁`, and a character without a token as its bytes.
+fn over_characters(
+    tokens: &[Token],
+    merges: Merges,
+    vocab: Vocab,
+    prefixes_a_space: bool,
+) -> tokenizers::Result<Tokenizer> {
     let mut model = BPE::builder().vocab_and_merges(vocab, merges).byte_fallback(true);
     if let Some(unknown) = tokens.iter().find(|token| token.kind == Kind::Unknown) {
         model = model.unk_token(unknown.text.to_owned());
     }
     let mut tokenizer = Tokenizer::new(model.build()?);
     let mut steps = vec![Replace::new(" ", SPACE)?.into()];
-    if switch(header, "add_space_prefix").unwrap_or(true) {
+    if prefixes_a_space {
         steps.insert(0, Prepend::new(SPACE.to_owned()).into());
     }
     tokenizer.with_normalizer(Some(Sequence::new(steps)))?;

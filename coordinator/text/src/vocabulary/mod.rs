@@ -130,7 +130,10 @@ impl Vocabulary {
 
     /// Whether a text's first word carries a space that is no part of the text.
     pub fn prefixes_a_space(&self) -> bool {
+        let mut ids = Vec::new();
         self.spelling == Spelling::SentencePiece
+            && self.encode("a", Source::Raw, usize::MAX, &mut ids).is_ok()
+            && self.decode(&ids).starts_with(' ')
     }
 
     /// The bytes of a token, which need not be whole characters; none for an unused id.
@@ -195,7 +198,8 @@ fn is_markup(token: &AddedToken) -> bool {
     let text = token.content.trim();
     let is_sign = |character: char| !character.is_alphanumeric() && character != '_';
     let bracketed = text.starts_with(is_sign) && text.ends_with(is_sign);
-    !text.is_empty() && (token.special || (bracketed && text.contains(char::is_alphabetic)))
+    let is_named = text.contains(char::is_alphabetic) || text.starts_with("<|");
+    !text.is_empty() && (token.special || (bracketed && is_named))
 }
 
 fn finder<'a>(spellings: impl IntoIterator<Item = &'a String>) -> Result<AhoCorasick> {
