@@ -10,7 +10,10 @@ pub fn exit(status: i32) -> ! {
     unsafe {
         libc::_exit(status)
     }
-    // Windows stops the other threads before it runs any handler.
     #[cfg(windows)]
-    std::process::exit(status)
+    {
+        let _finished = crate::console::LAST_TASK.lock();
+        // Windows stops the other threads before it runs any handler.
+        std::process::exit(status)
+    }
 }

@@ -1,12 +1,10 @@
-//! Positioned and direct file I/O, free space, the descriptor limit and atomic replacement.
+//! Positioned and direct file I/O, and the descriptor limit.
 
-use std::fs::{self, File};
-use std::io::{self, ErrorKind, Write};
+use std::fs::File;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use indicatif::DecimalBytes;
-use tempfile::{Builder, NamedTempFile};
 
 /// Direct reads need their address, offset and length to be multiples of this.
 pub const DIRECT_ALIGN: usize = 4096;
@@ -16,34 +14,13 @@ pub fn default_state_dir() -> PathBuf {
     dirs::cache_dir().unwrap_or_else(std::env::temp_dir).join("coli")
 }
 
-/// Replaces `path`, creating its folder, so that readers and crashes see the old or the new bytes.
-/// A crash may leave `NAME.RANDOM.tmp` beside it.
-pub fn write_atomic(path: &Path, bytes: &[u8]) -> Result<()> {
-    // Unlike `tempfile_in`, this leaves the permissions to the umask, as shared caches need.
-    replace(path, bytes, |builder, folder| builder.make_in(folder, |path| File::create_new(path)))
-}
-
-/// As [`write_atomic`], for a file that only its owner may read, such as a conversation.
-pub fn write_private(path: &Path, bytes: &[u8]) -> Result<()> {
-    replace(path, bytes, |builder, folder| builder.tempfile_in(folder))
-}
-
-fn replace(
-    path: &Path,
-    bytes: &[u8],
-    create: impl Fn(&Builder, &Path) -> io::Result<NamedTempFile>,
-) -> Result<()> {
-    let write = || {
-        let folder = path.parent().unwrap_or(path);
-        fs::create_dir_all(folder)?;
-        let mut prefix = path.file_name().unwrap_or_default().to_owned();
-        prefix.push(".");
-        let mut temporary = create(Builder::new().prefix(&prefix).suffix(".tmp"), folder)?;
-        temporary.as_file_mut().write_all(bytes)?;
-        temporary.as_file().sync_all()?;
-        io::Result::Ok(temporary.into_temp_path().persist(path)?)
-    };
-    write().with_context(|| format!("cannot write {}", path.display()))
+/// The absolute path without links, in the form that people write: where it can, it leaves out the
+/// `\\?\` that Windows puts in front.
+pub fn canonical(path: &Path) -> io::Result<PathBuf> {
+    #[cfg(unix)]
+    return path.canonicalize();
+    #[cfg(windows)]
+    return dunce::canonicalize(path);
 }
 
 /// Raises the soft limit on open files and sockets as far as the system allows, and returns it.
@@ -54,29 +31,8 @@ pub fn raise_descriptor_limit() -> Result<u64> {
     rlimit::increase_nofile_limit(WANTED).context("cannot raise the limit on open files")
 }
 
-/// Bytes that this user can still write on the drive that holds, or would hold, `path`.
-pub fn free_space(path: &Path) -> Result<u64> {
-    let measure = || {
-        let path = std::path::absolute(path)?;
-        fs4::available_space(path.ancestors().find(|folder| folder.is_dir()).unwrap_or(&path))
-    };
-    measure().with_context(|| format!("cannot tell the free space at {}", path.display()))
-}
-
-/// Refuses work that would fill the disk of `folder`, which need not exist yet.
-pub fn ensure_space(folder: &Path, needed: u64, remedy: &str) -> Result<()> {
-    let free = free_space(folder)?;
-    anyhow::ensure!(
-        needed <= free,
-        "{} needs {} more, but its disk has {} free; {remedy}",
-        folder.display(),
-        DecimalBytes(needed),
-        DecimalBytes(free)
-    );
-    Ok(())
-}
-
-/// Fills `buffer` from `offset`. Many threads may read one file at once.
+/// Fills `buffer` from `offset`. Many threads may read one file at once, but Windows serves one
+/// handle's reads in turn, so reads that are meant to overlap each open the file.
 pub fn read_exact_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<()> {
     read_at_least(file, buffer, offset, buffer.len())
 }
@@ -177,6 +133,11 @@ pub fn open_scattered(path: &Path) -> io::Result<File> {
     unsafe {
         libc::posix_fadvise(std::os::fd::AsRawFd::as_raw_fd(&file), 0, 0, libc::POSIX_FADV_RANDOM);
     }
+    #[cfg(target_vendor = "apple")]
+    // SAFETY: the descriptor is open, and the command takes an integer.
+    unsafe {
+        libc::fcntl(std::os::fd::AsRawFd::as_raw_fd(&file), libc::F_RDAHEAD, 0);
+    }
     Ok(file)
 }
 
@@ -203,7 +164,7 @@ mod tests {
     fn an_uncached_read_needs_no_alignment() {
         let bytes: Vec<u8> = (0..40_000).map(|index| (index % 251) as u8).collect();
         let file = tempfile::NamedTempFile::new().unwrap();
-        fs::write(&file, &bytes).unwrap();
+        std::fs::write(&file, &bytes).unwrap();
         let mut buffer = crate::Buffer::zeroed(50_000).unwrap();
         for (start, offset, len) in [(0, 0, 8192), (64, 8, 39_992), (4000, 4000, 9000), (1, 2, 30)]
         {
@@ -235,25 +196,5 @@ mod tests {
         assert_eq!(&buffer[..4], b"cdef");
         let error = read_exact_at(&file, &mut buffer, 2).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::UnexpectedEof);
-    }
-
-    #[cfg(unix)]
-    #[test]
-    fn only_a_private_file_is_closed_to_other_users() {
-        use std::os::unix::fs::PermissionsExt;
-        let root = tree(&[("atomic", "")]);
-        fs::write(root.path().join("plain"), "").unwrap();
-        write_private(&root.path().join("private"), b"").unwrap();
-        let mode = |name| root.path().join(name).metadata().unwrap().permissions().mode() & 0o777;
-        assert_eq!((mode("atomic"), mode("private")), (mode("plain"), 0o600));
-    }
-
-    #[test]
-    fn replacing_a_file_leaves_nothing_else_behind() {
-        let root = tree(&[("state", "old"), ("state", "new"), ("folder/inside", "")]);
-        assert_eq!(fs::read(root.path().join("state")).unwrap(), b"new");
-        assert!(write_atomic(&root.path().join("folder"), b"in the way").is_err());
-        assert_eq!(fs::read_dir(root.path()).unwrap().count(), 2);
-        assert!(free_space(&root.path().join("not/made/yet")).unwrap() > 0);
     }
 }

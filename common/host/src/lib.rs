@@ -7,6 +7,8 @@
 mod buffer;
 #[cfg(target_os = "linux")]
 mod cgroup;
+#[allow(unsafe_code)]
+mod console;
 #[cfg_attr(unix, allow(unsafe_code))]
 mod exit;
 mod files;
@@ -17,7 +19,13 @@ mod memory;
 mod pages;
 #[allow(unsafe_code)]
 mod placement;
+#[allow(unsafe_code)]
+mod power;
 pub mod progress;
+#[allow(unsafe_code)]
+mod replace;
+#[allow(unsafe_code)]
+mod space;
 #[cfg_attr(windows, allow(unsafe_code))]
 mod stamp;
 pub mod text;
@@ -25,11 +33,11 @@ mod topology;
 pub mod trace;
 
 pub use buffer::Buffer;
+pub use console::{before_console_closes, prepare_console};
 pub use exit::exit;
 pub use files::{
-    DIRECT_ALIGN, default_state_dir, drop_cached, ensure_space, free_space, open_direct,
-    open_scattered, raise_descriptor_limit, read_at_least, read_exact_at, read_uncached,
-    write_all_at, write_atomic, write_private,
+    DIRECT_ALIGN, canonical, default_state_dir, drop_cached, open_direct, open_scattered,
+    raise_descriptor_limit, read_at_least, read_exact_at, read_uncached, write_all_at,
 };
 pub use memory::{
     available_memory, peak_rss_bytes, prepare_resident, prepare_scratch, release_free_memory,
@@ -37,6 +45,9 @@ pub use memory::{
 };
 pub use pages::Pages;
 pub use placement::{bind_thread, place, thread_time};
+pub use power::stay_awake;
+pub use replace::{rename, sync, write_atomic, write_private, write_private_with};
+pub use space::{ensure_space, free_space};
 pub use stamp::Stamp;
 pub use topology::{
     CoreGroup, STRIPE_BYTES, Topology, allowed_cpus, default_threads, describe_machine, name,

@@ -28,7 +28,13 @@ struct SystemMemory {
 fn system_memory() -> SystemMemory {
     let mut system = System::new();
     system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
-    let (total, available) = (system.total_memory(), system.available_memory());
+    let total = system.total_memory();
+    // On macOS the library's own figure includes the pages that other programs are using. What is
+    // not used, as Activity Monitor counts, is free or holds cached files.
+    let available = match cfg!(target_vendor = "apple") {
+        true => total.saturating_sub(system.used_memory()),
+        false => system.available_memory(),
+    };
     #[cfg(target_os = "linux")]
     if let Some(limit) = super::cgroup::memory_limit("/".as_ref()) {
         return SystemMemory {

@@ -8,6 +8,7 @@ use crate::topology::{STRIPE_BYTES, Topology, node_of};
 const PAGE_BYTES: usize = 4096;
 
 /// Keeps the calling thread on these CPUs. If the system refuses, the thread stays free to move.
+/// macOS binds no thread, and is asked to prefer its performance cores for this one.
 pub fn bind_thread(cpus: &[usize]) {
     #[cfg(target_os = "linux")]
     if let Some(last) = cpus.iter().max() {
@@ -19,8 +20,29 @@ pub fn bind_thread(cpus: &[usize]) {
             libc::syscall(libc::SYS_sched_setaffinity, 0, size_of_val(&mask[..]), mask.as_ptr())
         };
     }
-    #[cfg(not(target_os = "linux"))]
-    let _ = cpus;
+    #[cfg(windows)]
+    if !cpus.is_empty() {
+        use std::sync::atomic::{AtomicUsize, Ordering};
+
+        use windows_sys::Win32::System::SystemInformation::GROUP_AFFINITY;
+        use windows_sys::Win32::System::Threading::{GetCurrentThread, SetThreadGroupAffinity};
+
+        // A thread can be bound within one processor group only, so threads take the groups in turn.
+        static TURN: AtomicUsize = AtomicUsize::new(0);
+        let masks = crate::topology::windows::masks(cpus);
+        let (group, mask) = masks[TURN.fetch_add(1, Ordering::Relaxed) % masks.len()];
+        let affinity = GROUP_AFFINITY { Mask: mask as usize, Group: group, Reserved: [0; 3] };
+        // SAFETY: the call only reads `affinity`.
+        unsafe { SetThreadGroupAffinity(GetCurrentThread(), &affinity, std::ptr::null_mut()) };
+    }
+    #[cfg(target_vendor = "apple")]
+    {
+        let _ = cpus;
+        // SAFETY: the call takes no pointer, and a refusal changes nothing.
+        unsafe {
+            libc::pthread_set_qos_class_self_np(libc::qos_class_t::QOS_CLASS_USER_INITIATED, 0)
+        };
+    }
 }
 
 /// How long the calling thread has had a core, where the system counts that finely.

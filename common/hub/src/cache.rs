@@ -20,7 +20,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use coli_host::json;
 
-use crate::download::{cannot_write, create_parent, incomplete_path};
+use crate::download::{cannot_write, create_parent, incomplete_path, open_to_update};
 use crate::hash::{is_sha1, is_sha256};
 use crate::id::ModelId;
 use crate::listing::Listing;
@@ -152,7 +152,7 @@ impl ModelCache {
         // exFAT and most Windows accounts have no links. The Python client moves the file too.
         symlink(to_root.join("blobs").join(hash), &new_link)
             .and_then(|()| fs::rename(&new_link, &path))
-            .or_else(|_| fs::rename(self.blob(hash), &path))
+            .or_else(|_| coli_host::rename(&self.blob(hash), &path))
             .with_context(|| cannot_write(&path))
     }
 
@@ -181,8 +181,7 @@ impl ModelCache {
 /// the file releases it.
 pub fn lock(path: &Path, what: &str) -> Result<File> {
     create_parent(path)?;
-    let file = File::options().read(true).append(true).create(true).open(path);
-    let file = file.with_context(|| cannot_write(path))?;
+    let file = open_to_update(path).with_context(|| cannot_write(path))?;
     // Where the file system has no locks, the checksum still catches a collision.
     if let Err(TryLockError::WouldBlock) = file.try_lock() {
         tracing::info!("another process is downloading {what}; waiting for {}", path.display());

@@ -2,7 +2,7 @@
 //! its name only when its hash is right.
 
 use std::fs::{self, File};
-use std::io::{Read, Write};
+use std::io::{self, Read, Seek, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -29,6 +29,12 @@ pub fn incomplete_path(target: &Path) -> PathBuf {
 /// The error for a download that could not be written.
 pub fn cannot_write(path: &Path) -> String {
     format!("cannot write {}; make room, or check the permissions, and try again", path.display())
+}
+
+/// Opens or creates a file, and keeps what it holds. Windows neither shortens, syncs nor locks a
+/// file through a handle that may only append.
+pub(crate) fn open_to_update(path: &Path) -> io::Result<File> {
+    File::options().read(true).write(true).create(true).truncate(false).open(path)
 }
 
 pub(crate) fn create_parent(path: &Path) -> Result<()> {
@@ -128,8 +134,7 @@ struct Partial<'a> {
 
 impl<'a> Partial<'a> {
     fn open(path: PathBuf, source: &'a HubFile<'a>, progress: &'a Progress) -> Result<Self> {
-        let file = File::options().read(true).append(true).create(true).open(&path);
-        let mut file = file.with_context(|| cannot_write(&path))?;
+        let mut file = open_to_update(&path).with_context(|| cannot_write(&path))?;
         let (mut hasher, mut len) = (source.hasher(), 0);
         hasher.read(&mut file, |read| len += read)?;
         let furthest = len.min(source.entry.size);
@@ -169,15 +174,15 @@ impl<'a> Partial<'a> {
     }
 
     fn restart(&mut self) -> Result<()> {
-        // Windows cannot shorten a file through a handle that appends.
-        File::create(&self.path).with_context(|| cannot_write(&self.path))?;
+        let emptied = self.file.set_len(0).and_then(|()| self.file.rewind());
+        emptied.with_context(|| cannot_write(&self.path))?;
         (self.len, self.hasher) = (0, self.source.hasher());
         Ok(())
     }
 
     fn finish(self, target: &Path) -> Result<()> {
-        self.file.sync_all().with_context(|| cannot_write(&self.path))?;
+        coli_host::sync(&self.file).with_context(|| cannot_write(&self.path))?;
         drop(self.file);
-        fs::rename(&self.path, target).with_context(|| cannot_write(target))
+        coli_host::rename(&self.path, target).with_context(|| cannot_write(target))
     }
 }

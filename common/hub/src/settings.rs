@@ -1,6 +1,6 @@
 //! The environment variables that every Hugging Face client shares.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -77,7 +77,8 @@ impl Settings {
 
 /// Service files and `.env` files leave a leading `~` unexpanded.
 fn expand_home(path: String) -> PathBuf {
-    let expanded = path.strip_prefix("~/").and_then(|rest| Some(dirs::home_dir()?.join(rest)));
+    let rest = Path::new(&path).strip_prefix("~").ok();
+    let expanded = rest.and_then(|rest| Some(dirs::home_dir()?.join(rest)));
     expanded.unwrap_or_else(|| path.into())
 }
 

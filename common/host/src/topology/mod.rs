@@ -2,6 +2,7 @@
 //!
 //! Only [`Topology::current`] asks the system. The rest is arithmetic on its answer.
 
+mod grouping;
 #[cfg(target_os = "macos")]
 #[allow(unsafe_code)]
 mod sysctl;
@@ -9,6 +10,9 @@ mod sysctl;
 mod sysfs;
 #[cfg(test)]
 mod tests;
+#[cfg(any(windows, test))]
+#[allow(unsafe_code)]
+pub(crate) mod windows;
 
 use std::cmp::Reverse;
 use std::fmt;
@@ -53,7 +57,11 @@ impl Topology {
             if let [Some(fast), slow] = [0, 1].map(sysctl::cores_at_level) {
                 return Topology::of_levels(fast, slow.unwrap_or(0));
             }
-            Topology::uniform(System::physical_core_count().unwrap_or_else(allowed_cpus))
+            #[cfg(windows)]
+            if let Some(topology) = windows::read() {
+                return topology;
+            }
+            Topology::uniform(System::physical_core_count().unwrap_or_else(parallelism))
         });
         &CURRENT
     }
@@ -142,6 +150,14 @@ pub fn describe_machine() -> String {
 
 /// The hardware threads within the affinity mask and the CPU quota.
 pub fn allowed_cpus() -> usize {
+    // The standard library counts one processor group of Windows, which has at most 64.
+    match Topology::current().groups.iter().map(|group| group.cpus.len()).sum() {
+        listed @ 1.. if cfg!(windows) => listed,
+        _ => parallelism(),
+    }
+}
+
+fn parallelism() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 

@@ -1,33 +1,14 @@
 //! Reading the topology from Linux's `/sys` and `/proc`.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fs::read_to_string;
 use std::path::Path;
 
+use super::grouping::{EFFICIENCY_SPEED, Kind, Members, cache_among, topology_of};
 use super::{CoreGroup, Topology};
 
 const CPUS: &str = "sys/devices/system/cpu";
 const NODES: &str = "sys/devices/system/node";
-/// Some hypervisors report a cache of its own for each core, which says nothing of the hardware.
-const LEAST_CPUS_TO_A_CACHE: usize = 4;
-/// Intel's efficiency cores have about half the vector throughput of its performance cores.
-const ATOM_SPEED: usize = CoreGroup::FULL_SPEED / 2;
-
-/// What the cores of one group have in common.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Kind {
-    node: Option<usize>,
-    /// The first CPU that shares the last-level cache.
-    cache: Option<usize>,
-    speed: usize,
-}
-
-#[derive(Default)]
-struct Members {
-    /// The first hardware thread of each core.
-    cores: BTreeSet<usize>,
-    cpus: Vec<usize>,
-}
 
 /// The cores in the affinity mask of the process, from the file tree under `root`.
 pub fn read(root: &Path) -> Option<Topology> {
@@ -49,21 +30,15 @@ pub fn read(root: &Path) -> Option<Topology> {
         let sharers = read_list(&file(cpu, "cache/index3/shared_cpu_list"));
         let kind = Kind {
             node: nodes.iter().position(|cpus| cpus.contains(&cpu)),
-            cache: sharers.filter(|cpus| cpus.len() >= LEAST_CPUS_TO_A_CACHE).map(|cpus| cpus[0]),
-            speed: if atoms.contains(&cpu) { speed.min(ATOM_SPEED) } else { speed },
+            cache: sharers.and_then(|cpus| cache_among(&cpus)),
+            speed: if atoms.contains(&cpu) { speed.min(EFFICIENCY_SPEED) } else { speed },
+            processor_group: 0,
         };
         let members = kinds.entry(kind).or_default();
         members.cores.insert(*read_list(&file(cpu, "topology/thread_siblings_list"))?.first()?);
         members.cpus.push(cpu);
     }
-    let group = |(Kind { node, speed, .. }, Members { cores, cpus })| CoreGroup {
-        node,
-        speed,
-        cores: cores.len(),
-        cpus,
-    };
-    let groups: Vec<_> = kinds.into_iter().map(group).collect();
-    (!groups.is_empty()).then_some(Topology { groups })
+    topology_of(kinds)
 }
 
 /// The CPUs of each node that has memory and CPUs which the process may use. Other nodes are slow
