@@ -13,6 +13,7 @@ pub mod ops;
 mod page;
 mod sequence;
 mod tensor;
+mod trial;
 mod weights;
 
 use std::ops::Range;
@@ -162,11 +163,43 @@ pub trait Device: Send + Sync {
         batch: &mut Batch,
         values: &Tensor,
         gates: Option<&Tensor>,
+    ) -> Tensor {
+        trial::note(self, op, batch, &Vec::from_iter([values].into_iter().chain(gates)));
+        self.run_pool(op, batch, values, gates)
+    }
+
+    fn conv1d(&self, op: &Conv1d, batch: &mut Batch, x: &mut Tensor) {
+        trial::note(self, op, batch, &[x]);
+        self.run_conv1d(op, batch, x);
+    }
+
+    fn delta_rule(&self, op: &DeltaRule, batch: &mut Batch, input: DeltaInput) -> Tensor {
+        let DeltaInput { queries, keys, values, decay_logits, beta_logits } = &input;
+        trial::note(self, op, batch, &[queries, keys, values, decay_logits, beta_logits]);
+        self.run_delta_rule(op, batch, input)
+    }
+
+    /// The arithmetic of [`Self::pool`]. Layers call that, so that a trial can be taken back.
+    fn run_pool(
+        &self,
+        op: &Pooling,
+        batch: &mut Batch,
+        values: &Tensor,
+        gates: Option<&Tensor>,
     ) -> Tensor;
 
-    fn conv1d(&self, op: &Conv1d, batch: &mut Batch, x: &mut Tensor);
+    fn run_conv1d(&self, op: &Conv1d, batch: &mut Batch, x: &mut Tensor);
 
-    fn delta_rule(&self, op: &DeltaRule, batch: &mut Batch, input: DeltaInput) -> Tensor;
+    fn run_delta_rule(&self, op: &DeltaRule, batch: &mut Batch, input: DeltaInput) -> Tensor;
+
+    /// A copy of a segment's rows, which may outlast the step.
+    fn keep_rows(&self, x: &Tensor, segment: &mut Segment) -> Tensor {
+        self.select_rows(x, &Vec::from_iter(segment.rows.clone()))
+    }
+
+    fn is_card(&self) -> bool {
+        false
+    }
 
     /// Turns a projection of `streams` into the gains of a hyper-connection, in place.
     fn hyper_gains(&self, op: &HyperGains, streams: &Tensor, projection: &mut Tensor);

@@ -300,6 +300,7 @@ impl PoolShape {
 }
 
 /// Each channel of an entry is a mean of its tokens' values, weighted by a softmax of their gates.
+#[derive(Clone)]
 pub struct Pooling {
     pub shape: PoolShape,
     /// Added to the gates, by place in the group.
@@ -331,6 +332,7 @@ impl ConvShape {
 }
 
 /// A short causal convolution over time, each channel on its own.
+#[derive(Clone)]
 pub struct Conv1d {
     pub shape: ConvShape,
     /// Each channel's taps, oldest first.
@@ -367,6 +369,7 @@ impl DeltaShape {
 }
 
 /// The way from a projection to the share of a recurrent state that is kept.
+#[derive(Clone)]
 pub struct Decay {
     /// One logarithm for each head, and perhaps padding.
     pub rates: Vector,
@@ -382,6 +385,7 @@ pub struct Decay {
 /// ```text
 /// S = diag(decay) S;   S += beta k (v - S'k)';   output = S'q / sqrt(key_dim)
 /// ```
+#[derive(Clone)]
 pub struct DeltaRule {
     pub shape: DeltaShape,
     pub decay: Decay,

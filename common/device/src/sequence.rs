@@ -1,5 +1,5 @@
 //! What a model remembers of a sequence: KV caches, which can be cut, and recurrent state, which
-//! cannot.
+//! can go back only within a trial.
 
 use std::io::{Read, Write};
 use std::ops::RangeInclusive;
@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 
+use crate::Device;
 use crate::gpu::card::Card;
 use crate::kv_cache::{KvCache, KvShape, PAGE, read_count};
 use crate::page::{self, Page};
@@ -23,6 +24,8 @@ pub struct StateLayout {
     kv_caches: Vec<KvShape>,
     /// How many f32 values each recurrent state has.
     recurrent: Vec<usize>,
+    /// How many f32 values a trial keeps of each token.
+    trial_values: usize,
     /// The layer of each KV cache and of each recurrent state, and of those that are added next.
     kv_layers: Vec<usize>,
     recurrent_layers: Vec<usize>,
@@ -90,6 +93,11 @@ impl StateLayout {
         RecurrentId(self.recurrent.len() - 1)
     }
 
+    /// Counts what an operation on recurrent state reads for each token, since a trial keeps that.
+    pub fn add_trial_values(&mut self, values: usize) {
+        self.trial_values = self.trial_values.saturating_add(values);
+    }
+
     /// The size of a sequence of `tokens`.
     pub fn bytes(&self, tokens: usize) -> u64 {
         let cache = |shape: &KvShape| {
@@ -133,7 +141,28 @@ pub struct Sequence {
     recurrent: Vec<Option<Arc<Page>>>,
     /// The card that has written some of the state.
     card: Option<Arc<Card>>,
+    trial: Option<Trial>,
 }
+
+/// What it takes to undo the end of a step.
+#[derive(Clone)]
+struct Trial {
+    /// The sequence's length and recurrent states before the step.
+    start: usize,
+    recurrent: Vec<Option<Arc<Page>>>,
+    operations: Vec<Noted>,
+}
+
+/// An operation that has advanced a recurrent state during a trial.
+#[derive(Clone)]
+pub(crate) struct Noted {
+    pub state: RecurrentId,
+    pub is_on_card: bool,
+    pub run_again: Arc<RunAgain>,
+}
+
+/// Advances the state by those of the operation's tokens that the sequence still has.
+type RunAgain = dyn Fn(&dyn Device, &mut Sequence) + Send + Sync;
 
 impl Sequence {
     pub fn new(layout: Arc<StateLayout>) -> Self {
@@ -144,6 +173,7 @@ impl Sequence {
             recurrent: vec![None; layout.recurrent.len()],
             layout,
             card: None,
+            trial: None,
         }
     }
 
@@ -179,6 +209,57 @@ impl Sequence {
         assert!(self.can_truncate() || len >= self.tokens.len());
         self.tokens.truncate(len);
         self.kv_caches.iter_mut().for_each(|cache| cache.truncate(len));
+    }
+
+    /// Makes the next step a trial, whose last tokens [`Self::end_trial`] can take back in any family.
+    pub fn begin_trial(&mut self) {
+        let (start, recurrent) = (self.tokens.len(), self.recurrent.clone());
+        self.trial = Some(Trial { start, recurrent, operations: Vec::new() });
+    }
+
+    pub fn is_on_trial(&self) -> bool {
+        self.trial.is_some()
+    }
+
+    /// The memory that a trial keeps of a step of so many tokens.
+    pub fn trial_bytes(&self, tokens: usize) -> u64 {
+        self.trial.as_ref().map_or(0, |_| (4 * tokens * self.layout.trial_values) as u64)
+    }
+
+    pub(crate) fn note(&mut self, operation: Noted) {
+        self.trial.iter_mut().for_each(|trial| trial.operations.push(operation.clone()));
+    }
+
+    /// A state that an operation on so many rows need not write: they are the whole of a trial,
+    /// at whose end it runs again.
+    pub(crate) fn state_on_trial(&self, id: RecurrentId, rows: usize) -> Option<&[f32]> {
+        self.trial.as_ref().filter(|trial| trial.start + rows == self.tokens.len())?;
+        Some(bytemuck::cast_slice(&self.recurrent[id.0].as_ref()?[..]))
+    }
+
+    /// Ends any trial, and keeps the first `len` tokens. Recurrent states go back to where the trial
+    /// began and take in the tokens that stay, which reads no matrix.
+    pub fn end_trial(&mut self, len: usize, cpu: &dyn Device, card: Option<&dyn Device>) {
+        let Some(Trial { start, recurrent, operations }) = self.trial.take() else { return };
+        assert!(len >= start);
+        let is_cut = len < self.tokens.len();
+        self.tokens.truncate(len);
+        self.kv_caches.iter_mut().for_each(|cache| cache.truncate(len));
+        let go_back = |(now, before): (&mut Option<Arc<Page>>, Option<Arc<Page>>)| {
+            let is_stale =
+                is_cut || now.as_ref().map(Arc::as_ptr) == before.as_ref().map(Arc::as_ptr);
+            if is_stale {
+                *now = before;
+            }
+            is_stale
+        };
+        let is_stale: Vec<bool> = self.recurrent.iter_mut().zip(recurrent).map(go_back).collect();
+        for Noted { state, is_on_card, run_again } in operations {
+            if is_stale[state.0] && !self.is_lost() {
+                run_again(card.filter(|_| is_on_card).unwrap_or(cpu), self);
+            }
+        }
+        self.end_step();
     }
 
     /// Whether the state went with a card that failed, so that it must be computed again.
@@ -231,7 +312,9 @@ impl Sequence {
     }
 
     pub fn end_step(&mut self) {
-        self.kv_caches.iter_mut().for_each(KvCache::forget_past_window);
+        if self.trial.is_none() {
+            self.kv_caches.iter_mut().for_each(KvCache::forget_past_window);
+        }
     }
 
     /// Adds tokens whose KV entries are zeros, so that a benchmark can start at any depth at once.

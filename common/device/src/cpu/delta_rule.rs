@@ -6,7 +6,7 @@ use coli_kernels::vector::{self, flush};
 use coli_kernels::{AlignedScratch, Rows};
 
 use super::Cpu;
-use crate::batch::Batch;
+use crate::batch::{Batch, Segment};
 use crate::gate::softplus;
 use crate::ops::{DeltaInput, DeltaRule, DeltaShape};
 
@@ -14,11 +14,27 @@ const STRIP: usize = DeltaShape::STRIP;
 
 type Strip = [f32; STRIP];
 
+/// Some strips of a head's state.
+enum State<'a> {
+    Advanced(&'a mut [Strip]),
+    /// A task works on a copy that stays in its cache, which spares a trial a copy in memory.
+    Tried(&'a [Strip]),
+}
+
+impl State<'_> {
+    fn take(&mut self, len: usize) -> Self {
+        match self {
+            Self::Advanced(rest) => Self::Advanced(rest.split_off_mut(..len).unwrap_or_default()),
+            Self::Tried(rest) => Self::Tried(rest.split_off(..len).unwrap_or_default()),
+        }
+    }
+}
+
 struct Task<'a> {
     first_row: usize,
     head: usize,
     first_col: usize,
-    state: &'a mut [Strip],
+    state: State<'a>,
     out: Tile<'a, f32>,
 }
 
@@ -33,18 +49,24 @@ pub(super) fn run(cpu: &Cpu, op: &DeltaRule, batch: &mut Batch, input: &DeltaInp
 
     let mut output = Rows::zeros_on(&cpu.threads, batch.tokens.len(), op.shape.value_width());
     let (mut rest, mut tasks) = (output.tile(), Vec::new());
-    for segment in &mut batch.segments {
-        let (first_row, mut own) = (segment.rows.start, rest.take_rows(segment.rows.len()));
-        let state = segment.sequence.recurrent_state(op.state).as_chunks_mut().0;
-        for (head, state) in state.chunks_mut(strips * key_dim).enumerate() {
-            let (mut out, cols) = (own.take_cols(value_dim), strips_per_task * STRIP);
-            for (part, state) in state.chunks_mut(strips_per_task * key_dim).enumerate() {
+    for Segment { rows, sequence } in &mut batch.segments {
+        let (first_row, mut own) = (rows.start, rest.take_rows(rows.len()));
+        let mut state = if sequence.state_on_trial(op.state, rows.len()).is_some() {
+            State::Tried(
+                sequence.state_on_trial(op.state, rows.len()).unwrap_or_default().as_chunks().0,
+            )
+        } else {
+            State::Advanced(sequence.recurrent_state(op.state).as_chunks_mut().0)
+        };
+        for head in 0..value_heads {
+            let mut out = own.take_cols(value_dim);
+            for first in (0..strips).step_by(strips_per_task) {
                 tasks.push(Task {
                     first_row,
                     head,
-                    first_col: part * cols,
-                    state,
-                    out: out.take_cols(cols),
+                    first_col: first * STRIP,
+                    state: state.take(strips_per_task.min(strips - first) * key_dim),
+                    out: out.take_cols(strips_per_task * STRIP),
                 });
             }
         }
@@ -56,6 +78,15 @@ pub(super) fn run(cpu: &Cpu, op: &DeltaRule, batch: &mut Batch, input: &DeltaInp
 fn run_strips(op: &DeltaRule, input: &DeltaInput, task: Task) {
     let Task { first_row, head, first_col, state, mut out } = task;
     let DeltaShape { key_heads, value_heads, key_dim, value_dim } = op.shape;
+    let mut copy;
+    let state = match state {
+        State::Advanced(state) => state,
+        State::Tried(state) => {
+            copy = AlignedScratch::new(state.len() * STRIP);
+            copy.copy_from_slice(state.as_flattened());
+            copy.as_chunks_mut().0
+        }
+    };
     let key_head = head / (value_heads / key_heads);
     let keys = key_head * key_dim..(key_head + 1) * key_dim;
     let [mut query, mut key, mut decayed_key, mut decays] = [key_dim; 4].map(AlignedScratch::new);

@@ -1,8 +1,9 @@
 //! Dense matmuls: rounding each input once, and sharing one parallel region.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use coli_kernels::{Activations, Matrix, Throttled};
+use coli_kernels::{Activations, Matrix, Rows, Throttled};
 
 use super::Cpu;
 use crate::offload::Offload;
@@ -13,6 +14,15 @@ impl Cpu {
     /// Hands every dense matmul to `offload`, if there is one.
     pub fn with_offload(self, offload: Option<Arc<dyn Offload>>) -> Self {
         Self { offload, ..self }
+    }
+
+    /// The products with some runs of a weight's rows, each of which must start a panel.
+    pub fn matmul_rows(&self, weight: &Weight, runs: &[Range<usize>], x: &Tensor) -> Vec<Rows> {
+        let x = Activations::new(&self.threads, &x.rows, weight.format.input_form(self.exact));
+        let part = |run: &Range<usize>| (weight.matrix().slice(run.start, run.len()), &x);
+        let products: Vec<_> = runs.iter().map(part).collect();
+        let _throttled = self.charge(products.iter().map(|(part, _)| part.bytes().len()).sum());
+        Matrix::matmul_all(&self.threads, &products)
     }
 
     /// Counts weights that an operation multiplies by itself, and holds it to the compute limit.

@@ -277,7 +277,7 @@ impl Device for Cpu {
         )
     }
 
-    fn pool(
+    fn run_pool(
         &self,
         op: &Pooling,
         batch: &mut Batch,
@@ -287,11 +287,11 @@ impl Device for Cpu {
         Tensor::from(pool::run(op, batch, &values.rows, gates.map(|gates| &gates.rows)))
     }
 
-    fn conv1d(&self, op: &Conv1d, batch: &mut Batch, x: &mut Tensor) {
+    fn run_conv1d(&self, op: &Conv1d, batch: &mut Batch, x: &mut Tensor) {
         conv1d::run(self, op, batch, &mut x.rows);
     }
 
-    fn delta_rule(&self, op: &DeltaRule, batch: &mut Batch, input: DeltaInput) -> Tensor {
+    fn run_delta_rule(&self, op: &DeltaRule, batch: &mut Batch, input: DeltaInput) -> Tensor {
         Tensor::from(delta_rule::run(self, op, batch, &input))
     }
 

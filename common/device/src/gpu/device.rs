@@ -28,7 +28,7 @@ use crate::ops::{
     SparseAttention, TopK, Unary,
 };
 use crate::tensor::{ExpertInput, Readout};
-use crate::{Arena, Batch, Cpu, Device, Gate, KvId, KvRun, Tensor, Vector, Weight};
+use crate::{Arena, Batch, Cpu, Device, Gate, KvId, KvRun, Segment, Tensor, Vector, Weight};
 
 pub struct Gpu {
     pub(super) card: Arc<Card>,
@@ -389,7 +389,7 @@ impl Device for Gpu {
         self.cpu.top_k_among(op, candidates, batch, &queries, head_weights.and(Some(&weights)))
     }
 
-    fn pool(
+    fn run_pool(
         &self,
         op: &Pooling,
         batch: &mut Batch,
@@ -398,18 +398,18 @@ impl Device for Gpu {
     ) -> Tensor {
         self.try_pool(op, batch, values, gates).unwrap_or_else(|| {
             let [values, on_host] = self.on_host([values, gates.unwrap_or(&Tensor::default())]);
-            self.cpu.pool(op, batch, &values, gates.and(Some(&on_host)))
+            self.cpu.run_pool(op, batch, &values, gates.and(Some(&on_host)))
         })
     }
 
-    fn conv1d(&self, op: &Conv1d, batch: &mut Batch, x: &mut Tensor) {
+    fn run_conv1d(&self, op: &Conv1d, batch: &mut Batch, x: &mut Tensor) {
         if self.try_conv1d(op, batch, x).is_none() {
             [*x] = self.on_host([x]);
-            self.cpu.conv1d(op, batch, x);
+            self.cpu.run_conv1d(op, batch, x);
         }
     }
 
-    fn delta_rule(&self, op: &DeltaRule, batch: &mut Batch, input: DeltaInput) -> Tensor {
+    fn run_delta_rule(&self, op: &DeltaRule, batch: &mut Batch, input: DeltaInput) -> Tensor {
         self.try_delta_rule(op, batch, &input).unwrap_or_else(|| {
             let [queries, keys, values, decay_logits, beta_logits] = self.on_host([
                 &input.queries,
@@ -418,12 +418,29 @@ impl Device for Gpu {
                 &input.decay_logits,
                 &input.beta_logits,
             ]);
-            self.cpu.delta_rule(
+            self.cpu.run_delta_rule(
                 op,
                 batch,
                 DeltaInput { queries, keys, values, decay_logits, beta_logits },
             )
         })
+    }
+
+    fn keep_rows(&self, x: &Tensor, segment: &mut Segment) -> Tensor {
+        segment.sequence.depend_on(&self.card);
+        let rows = self.select_rows(x, &Vec::from_iter(segment.rows.clone()));
+        // The layers that follow need the scratch more, so the rows then wait in RAM.
+        let recording = self.card.record();
+        if 2 * recording.memory.used(SCRATCH) <= recording.memory.capacity(SCRATCH) {
+            return rows;
+        }
+        drop(recording);
+        let [rows] = self.on_host([&rows]);
+        rows
+    }
+
+    fn is_card(&self) -> bool {
+        true
     }
 
     fn hyper_gains(&self, op: &HyperGains, streams: &Tensor, projection: &mut Tensor) {
