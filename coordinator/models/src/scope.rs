@@ -18,6 +18,7 @@ use coli_kernels::format::{Dtype, Element, Encoding};
 use crate::config::MAX_LAYERS;
 use crate::gguf::Names;
 use crate::inventory::{ConstantPlan, MatrixPlan, TensorKind, TensorPlan};
+use crate::layers::attention_cost::AttentionCost;
 use crate::on_disk::OnDisk;
 use crate::quant::Role;
 
@@ -35,6 +36,7 @@ pub struct Claims {
     pub arena: Arena,
     pub state: StateLayout,
     pub constants: Vec<ConstantPlan>,
+    pub attention: AttentionCost,
 }
 
 #[derive(Default)]
@@ -362,6 +364,10 @@ impl<'a> Scope<'a> {
     pub fn workspace(&self, workspace: Workspace) {
         let mut declared = self.declared.borrow_mut();
         declared.workspace = declared.workspace.max(workspace);
+    }
+
+    pub fn attention_cost(&self) -> RefMut<'_, AttentionCost> {
+        RefMut::map(self.claims(), |claims| &mut claims.attention)
     }
 
     fn claims(&self) -> RefMut<'_, Claims> {

@@ -54,7 +54,11 @@ impl Folder {
     }
 
     pub fn model_type(&self) -> &str {
-        self.config["model_type"].as_str().unwrap_or_default()
+        match self.config["model_type"].as_str().unwrap_or_default() {
+            // Kimi K3 has this type in an export without its vision tower.
+            "kimi_linear" => "kimi_k3",
+            own => own,
+        }
     }
 
     /// The spelling of `eos_token` or one of its like.
@@ -66,10 +70,14 @@ impl Folder {
     /// Every `eos_token_id` of the config files.
     pub fn stated_stop_ids(&self) -> Vec<u32> {
         let holders = [&self.generation_config, &self.config, &self.config["text_config"]];
-        let stated = holders.into_iter().flat_map(|holder| match &holder["eos_token_id"] {
-            Value::Array(ids) => ids.as_slice(),
-            id => std::slice::from_ref(id),
-        });
+        // `transformers` saves a default for Inkling that is an ordinary token.
+        let is_true =
+            |holder: &&Value| holder["model_type"] != "inkling_text" || holder["eos_token_id"] != 2;
+        let stated =
+            holders.into_iter().filter(is_true).flat_map(|holder| match &holder["eos_token_id"] {
+                Value::Array(ids) => ids.as_slice(),
+                id => std::slice::from_ref(id),
+            });
         stated.filter_map(number).filter(|&id| id >= 0.0).map(|id| id as u32).collect()
     }
 

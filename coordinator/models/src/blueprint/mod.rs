@@ -21,6 +21,7 @@ use crate::families::gguf::Adapted;
 use crate::families::{self, Model};
 use crate::gguf::{Names, reworded};
 use crate::inventory::{ConstantPlan, MatrixPlan, TensorPlan};
+use crate::layers::attention_cost::AttentionCost;
 use crate::quant::{Quant, Role};
 use crate::scope::{Claims, Declared, Scope, Sources};
 use crate::transformer::{Dimensions, Transformer};
@@ -54,14 +55,15 @@ pub struct Stage {
     /// The number of its first layer in the catalog.
     pub first_layer: usize,
     pub state: Arc<StateLayout>,
+    attention: AttentionCost,
     arena: Arena,
     constants: Vec<ConstantPlan>,
 }
 
 impl Stage {
     fn new(transformer: Transformer, first_layer: usize, claims: Claims) -> Self {
-        let Claims { arena, state, constants } = claims;
-        Self { transformer, first_layer, state: Arc::new(state), arena, constants }
+        let Claims { arena, state, constants, attention } = claims;
+        Self { transformer, first_layer, state: Arc::new(state), attention, arena, constants }
     }
 }
 
@@ -209,6 +211,11 @@ impl Blueprint {
             .map(|plan| plan.resident_bytes(quant, self.exact));
         let tensors = self.tensors.iter().filter(|plan| self.drafting || !plan.draft);
         matrices.chain(tensors.map(|plan| plan.range.len() as u64)).sum()
+    }
+
+    /// The multiply-adds that attention and indexers take over a prompt.
+    pub fn attention_multiply_adds(&self, tokens: usize) -> f64 {
+        self.model.attention.of_prompt(tokens)
     }
 
     pub fn footprint(&self) -> Footprint {

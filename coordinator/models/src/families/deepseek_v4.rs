@@ -10,6 +10,7 @@ use serde_json::Value;
 
 use super::Model;
 use crate::config::{BaseConfig, clamped_silu, of_layer, only, parse, within};
+use crate::layers::attention_cost::Reach;
 use crate::layers::compressed::{CompressedAttention, CompressedConfig, Entries};
 use crate::layers::hyper::Mhc;
 use crate::layers::indexer::{IndexConfig, MAX_GROUP, Ranker};
@@ -46,11 +47,16 @@ struct Config {
 pub fn declare(json: &Value, root: &Scope) -> Result<Model> {
     let v4 = V4::parse(json)?;
     root.skip("mtp.");
-    let blocks = root.at("layers").layers(v4.base.num_hidden_layers, |layer, scope| {
+    // `transformers` saves all but the head under `model`.
+    let (model, embedding) = match root.has("model.norm.weight") {
+        Some(true) => (root.at("model"), root.at("model.embed_tokens")),
+        _ => (root.clone(), root.at("embed")),
+    };
+    let blocks = model.at("layers").layers(v4.base.num_hidden_layers, |layer, scope| {
         v4.block(&scope, layer, v4.ratio(layer)?)
     })?;
-    let exit = v4.mhc.head(root, "norm");
-    let mut ends = EmbeddingAndHead::new(&v4.base, &root.at("embed"), &root.at("head"), exit);
+    let exit = v4.mhc.head(&model, "norm");
+    let mut ends = EmbeddingAndHead::new(&v4.base, &embedding, &root.at("head"), exit);
     ends.streams = v4.mhc.shape.streams;
     Ok(Transformer::new(&v4.base, ends, blocks)?.into())
 }
@@ -144,7 +150,8 @@ impl V4 {
         if ratio > 0 {
             let compressor =
                 Compressor::new(&attn, self, shape(self.attention.head_dim), KvLayout::Values);
-            mixer.set_entries(&attn, OwnEntries { compressor, indexer });
+            let reach = if overlapping { Reach::ChosenGroups } else { Reach::Groups(ratio) };
+            mixer.set_entries(&attn, OwnEntries { compressor, indexer }, reach);
         }
         let moe = self.moe(&scope.at("ffn"), layer)?;
         let first = self.mhc.connection(scope, "hc_attn", "attn_norm");

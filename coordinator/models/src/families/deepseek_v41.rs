@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use super::Model;
 use super::deepseek_v4::V4;
 use crate::config::{REMEDY, parse, text_config, with_defaults, within};
+use crate::layers::attention_cost::Reach;
 use crate::layers::compressed::Entries;
 use crate::layers::indexer::{MAX_BUDGET, MAX_GROUP, Narrowing, Ranker};
 use crate::layers::mixer::Context;
@@ -47,7 +48,7 @@ pub fn declare(json: &Value, root: &Scope) -> Result<Model> {
         mixer.normalises_queries = false;
         if ratio > 0 {
             let entries = SharedEntries::new(&attn, &config, &v4, layer, &mut latest)?;
-            mixer.set_entries(&attn, entries);
+            mixer.set_entries(&attn, entries, Reach::ChosenGroups);
         }
         scope.skip("ffn.gate.bias_vl");
         let mut block = Block::new(

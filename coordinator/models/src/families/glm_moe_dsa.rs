@@ -24,6 +24,7 @@ struct Config {
     mla: MlaConfig,
     index: IndexConfig,
     rope: Rope,
+    score_factor: f32,
 }
 
 pub fn declare(json: &Value, root: &Scope) -> Result<Model> {
@@ -31,9 +32,15 @@ pub fn declare(json: &Value, root: &Scope) -> Result<Model> {
     only(json, "rope_interleave", true)?;
     only(json, "indexer_rope_interleave", true)?;
     let mla: MlaConfig = parse(json)?;
-    let rope = parse::<RopeConfig>(json)?.plain(mla.qk_rope_head_dim, 10_000.0)?;
-    let config =
-        Config { base: parse(json)?, glm: GlmConfig::parse(json)?, mla, index: parse(json)?, rope };
+    let yarn: RopeConfig = parse(json)?;
+    let config = Config {
+        base: BaseConfig { max_position_embeddings: yarn.context()?, ..parse(json)? },
+        glm: GlmConfig::parse(json)?,
+        index: parse(json)?,
+        rope: yarn.scaled(mla.qk_rope_head_dim, yarn.base(10_000.0))?,
+        score_factor: yarn.score_factor()?,
+        mla,
+    };
     let (count, model) = (config.base.num_hidden_layers, root.at("model"));
     let layers = model.at("layers");
 
@@ -87,7 +94,7 @@ impl Config {
         let pre_norm = |name| PreNorm::from(self.norm(scope, name));
         Ok(Block::new(
             pre_norm(INPUT_NORM),
-            Box::new(mixer),
+            Box::new(mixer.with_score_factor(self.score_factor)),
             pre_norm(POST_ATTENTION_NORM),
             feed_forward,
         ))

@@ -38,13 +38,20 @@ pub fn declare(json: &Value, root: &Scope) -> Result<Model> {
         inner: config.intermediate_size,
         renormalise: true,
     };
-    let names = ExpertNames::Stacked {
-        gate_up: "input_linear.weight".into(),
-        down: "output_linear.weight".into(),
-        interleaved: false,
-    };
     let variant = Variant { multipliers, pairs_neighbours: root.is_gguf(), ..Variant::PLAIN };
     decoder::declare(json, root, &variant, |layer, scope| {
-        experts.declare(&scope.at("block_sparse_moe"), layer, "router.layer", names.clone())
+        let scope = scope.at("block_sparse_moe");
+        // `transformers` has its own names, which it keeps in some exports.
+        let [router, gate_up, down] = match scope.has("router.weight") {
+            Some(true) => ["router", "experts.gate_up_proj", "experts.down_proj"],
+            _ => ["router.layer", "input_linear.weight", "output_linear.weight"],
+        };
+        let (gate_up, down) = (gate_up.into(), down.into());
+        experts.declare(
+            &scope,
+            layer,
+            router,
+            ExpertNames::Stacked { gate_up, down, interleaved: false },
+        )
     })
 }

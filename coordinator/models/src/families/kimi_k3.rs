@@ -57,8 +57,8 @@ struct LayerLists {
 
 /// K3.1 has the same tensors and more, so it would load and then answer wrongly.
 pub fn refuse_successor(json: &Value) -> Result<()> {
-    let sparse =
-        |config: &Value| json["model_type"] == "kimi_k3" && !config["dsa_config"].is_null();
+    let is_k3 = matches!(json["model_type"].as_str(), Some("kimi_k3" | "kimi_linear"));
+    let sparse = |config: &Value| is_k3 && !config["dsa_config"].is_null();
     ensure!(
         json["model_type"] != "kimi_k31" && !sparse(json) && !sparse(text_config(json)),
         "this is Kimi K3.1, whose sparse attention is not supported; use Kimi K3 (moonshotai/Kimi-K3)"
@@ -81,7 +81,9 @@ pub fn declare(json: &Value, root: &Scope) -> Result<Model> {
 
     root.skip("vision_tower.");
     root.skip("mm_projector.");
-    let (text, model) = (root.at("language_model"), root.at("language_model.model"));
+    let is_text_only = root.has("model.embed_tokens.weight") == Some(true);
+    let text = if is_text_only { root.clone() } else { root.at("language_model") };
+    let model = text.at("model");
     let blocks = model.at("layers").layers(base.num_hidden_layers, |layer, scope| {
         let own = scope.at("self_attn");
         let mixer: Box<dyn Mixer> = if config.linear_attn_config.is_kda(layer)? {

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use super::Model;
 use super::glm::GlmConfig;
 use crate::config::{BaseConfig, of_layer, only, parse, positive, with_defaults, within};
+use crate::layers::attention_cost::Reach;
 use crate::layers::mixer::{Context, Mixer};
 use crate::layers::norm::rms_norm;
 use crate::layers::residual::{INPUT_NORM, POST_ATTENTION_NORM, PreNorm};
@@ -126,6 +127,7 @@ impl FusedAttention {
             sinks: has_sinks.then(|| scope.vector("attention_sink_bias", &[heads])),
         };
         scope.workspace(Workspace::of_sparse_attention(&attention));
+        scope.attention_cost().add(heads * entry, Reach::Tokens(window));
         let qkv =
             scope.slice("qkv_proj.weight", (heads * head_dim + kv_heads * entry) / parts, hidden);
         let part = |index| scope.matrix(qkv.clone().in_stack(index, parts), Role::Bulk);

@@ -1,5 +1,6 @@
 //! Model architectures. Each is one module: its config, its tensor names and its layer order.
 
+mod borrowed;
 mod decoder;
 mod deepseek_v3;
 mod deepseek_v4;
@@ -24,10 +25,12 @@ mod qwen3_moe;
 mod qwen3_next;
 mod qwen4_exp;
 mod qwen4_moe;
+mod resaved;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use serde_json::Value;
 
+use crate::config::REMEDY;
 use crate::scope::Scope;
 use crate::transformer::Transformer;
 
@@ -79,15 +82,22 @@ const FAMILIES: &[(&str, Declare)] = &[
 
 pub fn declare(model_type: &str, config: &Value, root: &Scope) -> Result<Model> {
     kimi_k3::refuse_successor(config)?;
+    ensure!(!model_type.is_empty(), "config.json has no model_type; {REMEDY}");
     // An export without the vision tower has the type of the text part.
-    let family = model_type.strip_suffix("_text").unwrap_or(model_type);
+    let family = match model_type {
+        "inkling_text" => "inkling_mm_model",
+        "kimi_linear" if !config["attn_res_block_size"].is_null() => "kimi_k3",
+        _ => model_type.strip_suffix("_text").unwrap_or(model_type),
+    };
     let Some((_, declare)) = FAMILIES.iter().find(|(name, _)| *name == family) else {
         bail!(
             "config.json has the model_type {model_type:?}, an architecture that is not supported; {}",
             nearest(family, FAMILIES)
         );
     };
-    declare(config, root)
+    let config = resaved::as_published(family, config)?;
+    borrowed::refuse(family, &config)?;
+    declare(&config, root)
 }
 
 /// Advice that lists the names of a table that are most like an unknown one.

@@ -1,6 +1,6 @@
 //! Qwen3 MoE: a plain decoder that normalises each head of queries and keys.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use coli_kernels::Activation;
 use serde::Deserialize;
 use serde_json::Value;
@@ -18,8 +18,7 @@ struct Config {
     hidden_size: usize,
     intermediate_size: usize,
     moe_intermediate_size: usize,
-    num_experts: Option<usize>,
-    num_local_experts: Option<usize>,
+    num_experts: usize,
     num_experts_per_tok: usize,
     #[serde(default)]
     norm_topk_prob: bool,
@@ -35,16 +34,14 @@ pub fn declare(json: &Value, root: &Scope) -> Result<Model> {
     let step = config.decoder_sparse_step.unwrap_or(1);
     positive(&[("decoder_sparse_step", step)])?;
     let experts = SoftmaxExperts {
-        count: config
-            .num_experts
-            .or(config.num_local_experts)
-            .context("config.json lacks num_experts")?,
+        count: config.num_experts,
         top_k: config.num_experts_per_tok,
         hidden: config.hidden_size,
         inner: config.moe_intermediate_size,
         renormalise: config.norm_topk_prob,
     };
-    let window = config.sliding_window.filter(|_| config.use_sliding_window);
+    let window = json.get("sliding_window").map_or(Some(4096), |_| config.sliding_window);
+    let window = window.filter(|_| config.use_sliding_window);
     let variant = Variant { query_key_norm: QueryKeyNorm::PerHead, window, ..Variant::PLAIN };
     decoder::declare(json, root, &variant, |layer, scope| -> Result<FeedForward> {
         let (scope, names) = (scope.at("mlp"), MlpNames::PROJECTIONS);

@@ -13,6 +13,7 @@ use super::qwen::Qwen;
 use super::{Model, language_model};
 use crate::config::{only, parse, text_config, within};
 use crate::layers::attention::{Attend, Qkv};
+use crate::layers::attention_cost::Reach;
 use crate::layers::hyper::{GatedStreams, GatedStreamsConfig};
 use crate::layers::indexer::{MAX_BUDGET, MAX_GROUP};
 use crate::layers::mixer::Context;
@@ -103,6 +104,9 @@ impl IndexedAttention {
         let (key, value) = (0..head_dim, head_dim..2 * head_dim);
         let attention = SparseAttention { heads, kv_heads, key, value, scale, sinks: None };
         scope.workspace(Workspace::of_sparse_attention(&attention));
+        let top_k = TopK { keys: index_keys.cache, group, budget, drops_tail: false };
+        scope.attention_cost().add_indexer(index_heads * width, top_k);
+        scope.attention_cost().add(2 * heads * head_dim, Reach::ChosenTokens);
         let (index_proj, index_key_proj) = match scope.is_gguf() {
             true => (project("q_proj", index_heads), Some(project("k_proj", 1))),
             false => (project("index_qk_proj", index_heads + 1), None),
@@ -112,7 +116,7 @@ impl IndexedAttention {
             index_key_proj,
             index_q_norm,
             rope: qwen.rope.clone(),
-            top_k: TopK { keys: index_keys.cache, group, budget, drops_tail: false },
+            top_k,
             index_keys,
             cache: scope.kv_cache(KvShape::new(KvLayout::Values, kv_heads, 2 * head_dim)),
             attention,

@@ -6,6 +6,7 @@ use coli_device::{Device, Gate, KvLayout, KvShape, Tensor, Vector, Weight, Works
 use coli_kernels::format::Element;
 use serde::Deserialize;
 
+use super::attention_cost::Reach;
 use super::mixer::{Context, Mixer};
 use crate::config::{of_layer, positive};
 use crate::quant::Role;
@@ -67,6 +68,7 @@ pub fn dense_attention(
         "config.json implies {heads} query heads over {kv_heads} key heads of width {head_dim}, which is impossible"
     );
     scope.workspace(Workspace::of_attention(shape));
+    scope.attention_cost().add(2 * heads * head_dim, Reach::Tokens(window));
     let cache = |layout| {
         scope.kv_cache(KvShape { window, element, ..KvShape::new(layout, kv_heads, head_dim) })
     };

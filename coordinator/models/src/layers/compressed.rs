@@ -6,6 +6,7 @@ use coli_device::ops::{KvView, Norm, Rope, Rotation, SparseAttention};
 use coli_device::{KvId, KvLayout, KvShape, Tensor, Weight, Workspace};
 use serde::Deserialize;
 
+use super::attention_cost::Reach;
 use super::mixer::{Context, Mixer};
 use super::norm::rms_norm;
 use crate::config::{positive, within};
@@ -80,6 +81,9 @@ impl CompressedAttention {
             sinks: Some(scope.vector("attn_sink", &[heads])),
         };
         scope.workspace(Workspace::of_sparse_attention(&attention));
+        scope.attention_cost().add(2 * heads * width, Reach::Tokens(Some(window)));
+        // `transformers` saves this norm under a shorter name.
+        let kv_norm = if scope.has("norm.weight") == Some(true) { "norm" } else { "kv_norm" };
         let recent = KvShape { window: Some(window), ..KvShape::new(KvLayout::Values, 1, width) };
         Ok(Self {
             q_down: scope.linear("wq_a", config.q_lora_rank, hidden, Role::Sensitive),
@@ -87,7 +91,7 @@ impl CompressedAttention {
             q_up: scope.linear("wq_b", heads * width, config.q_lora_rank, Role::Bulk),
             normalises_queries: true,
             kv_proj: scope.linear("wkv", width, hidden, Role::Sensitive),
-            kv_norm: rms_norm(scope, "kv_norm", width, epsilon),
+            kv_norm: rms_norm(scope, kv_norm, width, epsilon),
             o_down: (0..groups).map(group).collect(),
             o_up: scope.linear("wo_b", hidden, groups * rank, Role::Bulk),
             rope: rope.clone(),
@@ -98,7 +102,8 @@ impl CompressedAttention {
         })
     }
 
-    pub fn set_entries(&mut self, scope: &Scope, entries: impl Entries + 'static) {
+    pub fn set_entries(&mut self, scope: &Scope, entries: impl Entries + 'static, reach: Reach) {
+        scope.attention_cost().add(2 * self.q_up.rows, reach);
         scope.keep_beside(self.window_cache, entries.cache());
         self.entries = Some(Box::new(entries));
     }

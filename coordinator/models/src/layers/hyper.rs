@@ -59,7 +59,8 @@ impl Mhc {
 
     /// An exit that weighs the streams.
     pub fn head(&self, scope: &Scope, norm: &str) -> HyperConnection {
-        let projection = Some(self.projection(scope, "hc_head", self.shape.streams, 1));
+        let name = if scope.has("hc_head.hc_fn") == Some(true) { "hc_head.hc" } else { "hc_head" };
+        let projection = Some(self.projection(scope, name, self.shape.streams, 1));
         HyperConnection { projection, ..self.mean(scope, norm) }
     }
 

@@ -50,6 +50,7 @@ impl Ranker {
     ) -> Result<Self> {
         let (heads, head_dim) = (config.index_n_heads, config.index_head_dim);
         within("index_topk", config.index_topk, 1..=MAX_BUDGET)?;
+        scope.attention_cost().add_indexer(heads * head_dim, top_k);
         Ok(Self {
             q_proj: scope.linear("wq_b", heads * head_dim, config.q_lora_rank, Role::Sensitive),
             head_weights: scope.linear("weights_proj", heads, config.hidden_size, Role::Wide),

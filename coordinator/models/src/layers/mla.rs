@@ -5,6 +5,7 @@ use coli_device::ops::{KvView, LatentAttention, Norm, Rope, Rotation, Selection,
 use coli_device::{Gate, KvId, KvLayout, KvShape, Tensor, Weight, Workspace};
 use serde::Deserialize;
 
+use super::attention_cost::Reach;
 use super::indexer::Indexer;
 use super::mixer::{Context, Mixer};
 use super::norm::rms_norm;
@@ -74,6 +75,9 @@ impl Mla {
             (0..heads).map(|head| scope.matrix(own(head), Role::Sensitive)).collect()
         };
         let MlaVariant { epsilon, rope, gated, sparsity } = variant;
+        let is_dense = matches!(sparsity, Sparsity::Dense);
+        let reach = if is_dense { Reach::Tokens(None) } else { Reach::ChosenTokens };
+        scope.attention_cost().add(heads * (entry + rank), reach);
         let mla = Self {
             q_down: scope.linear("q_a_proj", q_rank, hidden, Role::Sensitive),
             q_norm: rms_norm(scope, "q_a_layernorm", q_rank, epsilon),

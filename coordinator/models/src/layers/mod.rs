@@ -1,6 +1,7 @@
 //! The building blocks that families share.
 
 pub mod attention;
+pub mod attention_cost;
 pub mod compressed;
 pub mod conv1d;
 pub mod delta_net;

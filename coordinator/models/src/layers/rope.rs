@@ -34,8 +34,9 @@ struct Parameters {
 }
 
 impl RopeConfig {
+    /// As in `transformers`, a `rope_scaling` that someone has added outranks what was saved.
     fn nested(&self) -> impl Iterator<Item = &Parameters> {
-        self.rope_parameters.iter().chain(&self.rope_scaling)
+        self.rope_scaling.iter().chain(&self.rope_parameters)
     }
 
     fn scaling(&self) -> Option<(&str, &Parameters)> {
