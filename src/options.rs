@@ -263,6 +263,7 @@ impl EngineArgs {
 
     pub fn options(&self) -> Options {
         Options {
+            image_tokens: None,
             exact: self.exact,
             threads: self.resources.threads(),
             compute_limit: self.resources.compute_limit(),

@@ -8,6 +8,7 @@ mod quiz;
 mod report;
 mod scaling;
 mod speed;
+mod vision;
 
 use anyhow::Result;
 use coli_engine::quiz::Task;
@@ -28,6 +29,8 @@ enum Benchmark {
     Machine(machine::Args),
     /// Test the GPU, and time its kernels
     Gpu(gpu::Args),
+    /// Time Qwen's vision tower, with random weights, on the CPU
+    Vision(vision::Args),
     /// Describe this machine and its speed as Markdown, for a bug report
     Report(Box<report::Args>),
     /// Simulate a step on more cores than this machine has
@@ -47,6 +50,7 @@ pub fn run(args: Args) -> Result<()> {
         Benchmark::Disk(args) => disk::run(args),
         Benchmark::Machine(args) => machine::run(args),
         Benchmark::Gpu(args) => gpu::run(args),
+        Benchmark::Vision(args) => vision::run(args),
         Benchmark::Report(args) => report::run(*args),
         Benchmark::Scaling(args) => scaling::run(*args),
         Benchmark::Hellaswag(args) => quiz::run(Task::Hellaswag, *args),

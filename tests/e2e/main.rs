@@ -15,3 +15,4 @@ mod server;
 mod streaming;
 mod support;
 mod text;
+mod vision;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use coli_device::gpu::{Counts, Gpu, RamChange, Settings, Workload};
 use coli_kernels::ThreadPool;
-use coli_models::Blueprint;
+use coli_models::{Blueprint, Tower};
 use coli_store::budget::{Budget, Limits, Needs};
 use indicatif::DecimalBytes;
 
@@ -57,11 +57,13 @@ impl Card {
     pub fn start(
         settings: &Settings,
         blueprint: &Blueprint,
+        tower: Option<&Tower>,
         needs: &Needs,
         limits: Limits,
         threads: &Arc<ThreadPool>,
     ) -> Result<Option<Self>> {
-        let workload = workload(blueprint, needs, limits);
+        let mut workload = workload(blueprint, needs, limits);
+        tower.inspect(|tower| tower.add_to(&mut workload));
         let gpu = settings.start(&workload, threads, |change| fits_ram(needs, limits, change))?;
         Ok(gpu.map(|gpu| Self {
             ram: workload.ram_change(gpu.placement(), gpu.description().is_unified()),

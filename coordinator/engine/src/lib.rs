@@ -16,6 +16,7 @@ mod shortcuts;
 mod stats;
 mod step;
 mod union;
+mod vision;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
@@ -33,6 +34,7 @@ use coli_store::{Experts, Store};
 use card::{Card, CardStats};
 use shortcuts::LayerShortcuts;
 use stats::{Clocks, Phase};
+use vision::{Loans, Vision};
 
 pub use draft_setting::Draft;
 pub use local::{Local, Options, Weights, needs};
@@ -40,6 +42,7 @@ pub use routing::Routing;
 pub use shortcuts::{CacheRoute, Shortcuts};
 pub use stats::{RouteCounts, Stats};
 pub use step::{Entry, Logits, Output, Step};
+pub use vision::{Audience, Images};
 
 pub use coli_device::Sequence;
 
@@ -67,6 +70,9 @@ pub struct Engine {
     clocks: Clocks,
     routing: Routing,
     running_tokens: AtomicUsize,
+    /// The error says why the model cannot see.
+    vision: Result<Vision>,
+    loans: Loans,
 }
 
 impl Engine {
@@ -91,6 +97,7 @@ impl Engine {
             offload,
             card,
             store,
+            vision,
             ..
         } = local;
         let cpu = Cpu::new(Arc::clone(&thread_pool), blueprint.exact).with_offload(offload.clone());
@@ -129,6 +136,8 @@ impl Engine {
             clocks,
             routing: Routing::new(&catalog),
             running_tokens,
+            vision: vision.map(Vision::from),
+            loans: Loans::default(),
         })
     }
 
@@ -252,7 +261,7 @@ impl Engine {
 
     /// One step of one sequence.
     pub fn extend(&self, sequence: Sequence, tokens: &[u32], logits: Logits) -> Result<Output> {
-        Ok(self.forward(vec![Entry { sequence, tokens: tokens.to_vec(), logits }])?.remove(0))
+        Ok(self.forward(vec![Entry::new(sequence, tokens.to_vec(), logits)])?.remove(0))
     }
 
     pub fn draft(&self) -> Draft {
@@ -290,13 +299,18 @@ impl Engine {
 
     /// Shrinks the expert cache before a step allocates, so that the ceiling holds throughout.
     fn make_room(&self, state_growth: u64, running_tokens: usize) {
+        let spare = self.spare_bytes(state_growth, running_tokens);
+        self.experts.set_cache_bytes(spare.saturating_sub(self.recall_loans(spare)));
+    }
+
+    /// What the ceiling leaves for the expert cache and for images.
+    fn spare_bytes(&self, state_growth: u64, running_tokens: usize) -> u64 {
         // State in unified memory has been counted with the card.
         let unified =
             self.gpu().filter(|gpu| gpu.description().is_unified() && gpu.failure().is_none());
         let state = coli_device::live_bytes().saturating_sub(unified.map_or(0, Gpu::state_bytes));
         let cache = self.budget.cache_bytes(state + state_growth, running_tokens);
-        self.experts
-            .set_cache_bytes(cache.saturating_sub(self.returned_bytes.load(Ordering::Relaxed)));
+        cache.saturating_sub(self.returned_bytes.load(Ordering::Relaxed))
     }
 
     fn shortcuts_at(&self, layer: u32, rows: usize) -> LayerShortcuts {

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use coli_checkpoint::Checkpoint;
 use coli_checkpoint::expert::Catalog;
 use coli_device::gpu;
@@ -16,6 +16,7 @@ use coli_store::{Store, StoreOptions};
 use crate::card::Card;
 use crate::draft_setting::Draft;
 use crate::shortcuts::Shortcuts;
+use crate::vision::Source;
 
 /// A model's checkpoints. They differ when only the dense part has been converted.
 #[derive(Clone)]
@@ -61,6 +62,8 @@ pub struct Options {
     pub chunk: Option<usize>,
     /// Leaves room for the logits of every token of a step.
     pub all_logits: bool,
+    /// The most tokens that an image becomes.
+    pub image_tokens: Option<usize>,
     pub draft: Draft,
     pub shortcuts: Shortcuts,
     /// Unless this says otherwise, no card is used.
@@ -82,6 +85,8 @@ pub struct Local {
     pub thread_pool: Arc<ThreadPool>,
     pub store: Arc<Store>,
     pub card: Option<Card>,
+    /// The error says why the model cannot see.
+    pub vision: Result<Source>,
     /// A cluster sets this to have its workers take slices of the dense matrices.
     pub offload: Option<Arc<dyn coli_device::Offload>>,
     pub draft: Draft,
@@ -89,6 +94,11 @@ pub struct Local {
 }
 
 impl Local {
+    /// As [`Engine::sees`](crate::Engine::sees), before the dense weights are read.
+    pub fn sees(&self) -> Result<()> {
+        self.vision.as_ref().map(drop).map_err(|reason| anyhow!("{reason:#}"))
+    }
+
     pub fn open(weights: Weights, options: Options) -> Result<Self> {
         Kernel::from_env()?;
         let Options { draft, shortcuts, .. } = options;
@@ -119,7 +129,10 @@ impl Local {
             options.context.is_none_or(|context| context <= longest),
             "the context asked for is longer than the {longest} tokens that this model supports; lower --ctx"
         );
-        let card = Card::start(&options.gpu, &blueprint, &needs, limits, &thread_pool)?;
+        let vision =
+            Source::find([&weights.dense, &weights.experts], &blueprint, options.image_tokens);
+        let tower = vision.as_ref().ok().map(|source| &source.described);
+        let card = Card::start(&options.gpu, &blueprint, tower, &needs, limits, &thread_pool)?;
         let budget = match &card {
             Some(card) => card.budget(&needs, limits)?,
             None => Budget::new(&needs, limits)?,
@@ -150,6 +163,7 @@ impl Local {
             store,
             offload: None,
             card,
+            vision,
             draft,
             shortcuts,
         })

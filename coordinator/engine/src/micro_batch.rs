@@ -14,6 +14,7 @@ use super::Engine;
 use super::shortcuts::LayerShortcuts;
 use super::stats::Phase;
 use super::union::{self, Combine};
+use super::vision::{Images, StepImages};
 
 const ROUTES_PER_TASK: usize = 4;
 /// Layers get spans once in this many tokens of a sequence.
@@ -31,6 +32,7 @@ pub(super) struct StepRows {
 pub(super) struct StepSequence {
     pub rows: Range<usize>,
     pub sequence: Sequence,
+    pub images: Images,
 }
 
 pub(super) fn overlap(a: &Range<usize>, b: &Range<usize>) -> Range<usize> {
@@ -46,7 +48,7 @@ impl StepRows {
 
     fn batch(&mut self, rows: &Range<usize>) -> Batch<'_> {
         let segments =
-            self.sequences.iter_mut().filter_map(|StepSequence { rows: own, sequence }| {
+            self.sequences.iter_mut().filter_map(|StepSequence { rows: own, sequence, .. }| {
                 let shared = overlap(own, rows);
                 (!shared.is_empty()).then(|| Segment {
                     rows: shared.start - rows.start..shared.end - rows.start,
@@ -141,13 +143,15 @@ impl MicroBatch {
         step: &mut StepRows,
         rows: Range<usize>,
         states: &Rows,
+        images: &StepImages,
     ) -> Result<Self> {
         let (card, size) = (devices.card_of(0), devices.band_rows());
         let bands = rows.clone().step_by(size).map(|first| {
             let rows = first..rows.end.min(first + size);
             let states = states.select(rows.clone().filter(|_| !states.is_empty()));
+            let (batch, images) = (step.batch(&rows), images.of_rows(rows.clone()));
             let pass =
-                devices.stage.transformer.embed(devices.or_cpu(card), &step.batch(&rows), states);
+                devices.stage.transformer.embed(devices.or_cpu(card), &batch, states, images);
             let mut band = Band { rows, pass, is_on_card: card.is_some() };
             band.pause(devices).map(|()| band)
         });

@@ -15,6 +15,7 @@ use coli_models::{HeadOutput, Stage};
 
 use super::Engine;
 use super::micro_batch::{Devices, MicroBatch, StepRows, StepSequence};
+use super::vision::{Images, StepImages};
 
 /// Splitting fewer rows would read the dense weights twice for no gain.
 const LEAST_ROWS_TO_SPLIT: usize = 8;
@@ -24,6 +25,15 @@ pub struct Entry {
     pub sequence: Sequence,
     pub tokens: Vec<u32>,
     pub logits: Logits,
+    /// Those of the sequence's prompt, as [`Engine::show`] gave them.
+    pub images: Images,
+}
+
+impl Entry {
+    /// An entry of a sequence that has no images.
+    pub fn new(sequence: Sequence, tokens: Vec<u32>, logits: Logits) -> Self {
+        Self { sequence, tokens, logits, images: Images::default() }
+    }
 }
 
 /// Which of an entry's tokens need logits.
@@ -48,6 +58,7 @@ pub struct Output {
 pub struct Step<'e> {
     devices: Devices<'e>,
     rows: StepRows,
+    images: StepImages,
     /// What a drafter is given.
     states: Rows,
     /// Each entry's rows that need logits.
@@ -72,13 +83,14 @@ impl Drop for Scratch<'_> {
 
 /// Computes the state of some tokens afresh. A drafter's only decides speed, so zeros stand in for the
 /// model's states.
-fn recompute(engine: &Engine, stage: &Stage, tokens: &[u32]) -> Result<Sequence> {
+fn recompute(engine: &Engine, stage: &Stage, tokens: &[u32], images: &Images) -> Result<Sequence> {
     let width = if stage.first_layer > 0 { stage.transformer.dimensions.hidden } else { 0 };
     tokens.chunks(engine.chunk()).try_fold(
         Sequence::new(Arc::clone(&stage.state)),
         |sequence, tokens| {
             let states = Rows::zeros(if width > 0 { tokens.len() } else { 0 }, width);
-            let entry = Entry { sequence, tokens: tokens.to_vec(), logits: Logits::None };
+            let (tokens, images) = (tokens.to_vec(), images.clone());
+            let entry = Entry { sequence, tokens, logits: Logits::None, images };
             Ok(Step::start(engine, stage, vec![entry], states)?.finish()?.remove(0).sequence)
         },
     )
@@ -95,14 +107,21 @@ impl<'e> Step<'e> {
         let count = entries.iter().map(|entry| entry.tokens.len()).sum();
         let devices = Devices::new(engine, stage, engine.working_gpu()?, count);
         let (mut rows, mut wanted, mut growth) = (StepRows::default(), Vec::new(), 0);
-        for Entry { mut sequence, tokens, logits } in entries {
+        let mut embedded = StepImages::default();
+        for Entry { mut sequence, tokens, logits, images } in entries {
             let positions = sequence.tokens().len()..sequence.tokens().len() + tokens.len();
-            engine.check_tokens(&tokens, positions.end)?;
+            // A drafter's tokens are its job's, which the model has taken.
+            let may_have_images = !images.is_empty() || stage.first_layer > 0;
+            let id =
+                |&token: &u32| if may_have_images { engine.in_vocabulary(token) } else { token };
+            let ids: Vec<_> = tokens.iter().map(id).collect();
+            engine.check_tokens(&ids, positions.end)?;
             if sequence.is_lost() || devices.gpu.is_none() && sequence.fetch_since(0).is_err() {
                 sequence = recompute(
                     engine,
                     stage,
                     &std::mem::replace(&mut sequence, engine.new_sequence()).into_tokens(),
+                    &images,
                 )?;
             }
             let own = rows.tokens.len()..rows.tokens.len() + tokens.len();
@@ -115,15 +134,20 @@ impl<'e> Step<'e> {
             growth += stage.state.bytes(positions.end).saturating_sub(sequence.bytes());
             growth += sequence.copy_on_write_bytes();
             sequence.begin_step(&tokens);
-            rows.tokens.extend(tokens);
+            match stage.first_layer {
+                0 => embedded.add(engine, &images, positions.clone())?,
+                _ => embedded.add_for_drafter(engine, sequence.tokens(), positions.start),
+            }
+            rows.tokens.extend(ids);
             rows.positions.extend(positions);
-            rows.sequences.push(StepSequence { rows: own, sequence });
+            rows.sequences.push(StepSequence { rows: own, sequence, images });
         }
         engine.make_room(growth, engine.running_tokens.fetch_add(count, Ordering::Relaxed) + count);
         let _scratch = Scratch { engine, tokens: count };
         Ok(Self {
             devices,
             rows,
+            images: embedded,
             states,
             wanted,
             micro_batches: Vec::new(),
@@ -150,7 +174,9 @@ impl<'e> Step<'e> {
             let split = if splits { count / 2 } else { count };
             let ranges = [0..split, split..count].into_iter().filter(|range| !range.is_empty());
             self.micro_batches = ranges
-                .map(|range| MicroBatch::embed(devices, &mut self.rows, range, &self.states))
+                .map(|range| {
+                    MicroBatch::embed(devices, &mut self.rows, range, &self.states, &self.images)
+                })
                 .collect::<Result<_>>()?;
         }
         let _span = self
@@ -183,10 +209,10 @@ impl<'e> Step<'e> {
         let Devices { engine, stage, .. } = self.devices;
         (self.micro_batches, self.next_layer) = (Vec::new(), 0);
         self.devices = Devices::new(engine, stage, engine.working_gpu()?, self.rows.tokens.len());
-        for StepSequence { rows, sequence } in &mut self.rows.sequences {
+        for StepSequence { rows, sequence, images } in &mut self.rows.sequences {
             let tokens = std::mem::replace(sequence, engine.new_sequence()).into_tokens();
             let (before, own) = tokens.split_at(tokens.len() - rows.len());
-            *sequence = recompute(engine, stage, before)?;
+            *sequence = recompute(engine, stage, before, images)?;
             sequence.begin_step(own);
         }
         Ok(None)
@@ -243,7 +269,7 @@ impl<'e> Step<'e> {
         let with_states = self.devices.engine.blueprint.drafter().is_some();
         let HeadOutput { mut logits, mut states } = self.head(&self.wanted.clone(), with_states)?;
         let outputs = self.rows.sequences.into_iter().zip(self.wanted).rev().map(
-            |(StepSequence { rows: own, mut sequence }, wanted)| {
+            |(StepSequence { rows: own, mut sequence, .. }, wanted)| {
                 sequence.end_step();
                 let states = states.take_last(own.len().min(states.len()));
                 Output { sequence, logits: logits.take_last(wanted.len()), states }

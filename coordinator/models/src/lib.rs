@@ -7,15 +7,18 @@ mod blueprint;
 mod config;
 mod families;
 mod gguf;
+pub mod image_tokens;
 mod inventory;
 mod layers;
 mod on_disk;
 mod quant;
 mod scope;
 mod transformer;
+mod vision;
 
 pub use blueprint::{Blueprint, Footprint, Stage};
 pub use inventory::{MatrixPlan, TensorKind, TensorPlan};
 pub use layers::router::{ChooseExperts, Route, RouterLogits, WeightedExpert};
 pub use quant::{Quant, Role};
 pub use transformer::{Dimensions, ForwardPass, HeadOutput, Started, Transformer, Wanted};
+pub use vision::{Design, Encoding, TOWER_PREFIX, Tower, has_tower};

@@ -12,6 +12,7 @@ use coli_device::{Batch, Device, ExpertInput, Readout, Tensor, Weight};
 use coli_kernels::{Form, Rows};
 
 use crate::config::BaseConfig;
+use crate::image_tokens::BatchImages;
 use crate::layers::mixer::{Carried, Context, Mixer};
 use crate::layers::mlp::Mlp;
 use crate::layers::moe::Moe;
@@ -233,10 +234,18 @@ impl Transformer {
     }
 
     /// Starts a pass. A drafter is given `states`, the model's final state before each token.
-    pub fn embed(&self, device: &dyn Device, batch: &Batch, states: Rows) -> ForwardPass {
+    pub fn embed(
+        &self,
+        device: &dyn Device,
+        batch: &Batch,
+        states: Rows,
+        images: Option<BatchImages>,
+    ) -> ForwardPass {
+        let image_tokens = images.as_ref().map(|images| images.tokens);
         let memories = self.blocks.iter().flat_map(|block| &block.memory);
-        let lookups = memories.map(|memory| memory.start_lookup(batch)).collect();
+        let lookups = memories.map(|memory| memory.start_lookup(batch, image_tokens)).collect();
         let mut hidden = device.embed(&self.ends.embedding, batch.tokens);
+        images.iter().for_each(|images| images.replace_embeddings(device, &mut hidden));
         self.ends.embedding_norm.iter().for_each(|norm| device.norm(norm, &mut hidden));
         device.map(Unary::Scale(self.ends.embedding_scale), &mut hidden);
         if let Some(DraftInput { state_norm, projection }) = &self.ends.draft_input {
@@ -246,9 +255,11 @@ impl Transformer {
         if self.ends.streams > 1 {
             hidden = device.concat(&vec![&hidden; self.ends.streams], 1);
         }
+        let mut carried = Carried::default();
+        carried.mrope = image_tokens.and_then(|tokens| tokens.sections);
         ForwardPass {
             stream: Stream { hidden, finished: Vec::new() },
-            carried: Carried::default(),
+            carried,
             lookups,
             branch: Tensor::default().into(),
             shared_experts: None,

@@ -18,7 +18,7 @@ fn draft_logits(engine: &Engine, name: &str) -> Vec<f32> {
     let tokens = tokens(name);
     let before = engine.extend(engine.new_sequence(), &tokens[..tokens.len() - 1], Logits::None);
     let sequence = engine.new_draft_sequence().unwrap();
-    let entry = Entry { sequence, tokens: tokens[1..].to_vec(), logits: Logits::All };
+    let entry = Entry::new(sequence, tokens[1..].to_vec(), Logits::All);
     engine.run_drafter(entry, before.unwrap().states).unwrap().logits.values().to_vec()
 }
 

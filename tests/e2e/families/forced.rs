@@ -68,8 +68,12 @@ fn run<'a>(name: &str, weights: impl Fn(usize) -> &'a Loaded, forced: bool) -> T
         sequence.begin_step(&[token]);
         let segments = vec![Segment { rows: 0..1, sequence: &mut sequence }];
         let batch = &mut Batch { tokens: &[token], positions: &[position], segments };
-        let pass =
-            &mut weights(0).local.blueprint.model.transformer.embed(device, batch, Rows::default());
+        let pass = &mut weights(0).local.blueprint.model.transformer.embed(
+            device,
+            batch,
+            Rows::default(),
+            None,
+        );
         for layer in 0..layers {
             let Loaded { local: Local { blueprint, store, .. }, device } = weights(layer);
             let (model, exact) = (&blueprint.model.transformer, blueprint.exact);

@@ -31,8 +31,7 @@ pub fn neighbours_and_detours_change_no_bit(name: &str) {
     let mut detour = engine.extend(sequence, &head[..11], Logits::None).unwrap().sequence;
     assert!(detour.copy_on_write_bytes() < shared);
 
-    let entry =
-        |sequence, tokens: &[u32]| Entry { sequence, tokens: tokens.to_vec(), logits: Logits::All };
+    let entry = |sequence, tokens: &[u32]| Entry::new(sequence, tokens.to_vec(), Logits::All);
     let batch = vec![
         entry(detour.clone(), &head[..1]),
         entry(snapshot, tail),

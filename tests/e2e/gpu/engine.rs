@@ -37,10 +37,8 @@ fn counts(engine: &Engine) -> Counts {
 fn exercise(engine: &Engine, tokens: &[u32]) -> Vec<Vec<u32>> {
     let mut all = Vec::new();
     let mut step = |entries: Vec<(Sequence, &[u32])>| {
-        let entry = |(sequence, tokens): (Sequence, &[u32])| Entry {
-            sequence,
-            tokens: tokens.to_vec(),
-            logits: Logits::All,
+        let entry = |(sequence, tokens): (Sequence, &[u32])| {
+            Entry::new(sequence, tokens.to_vec(), Logits::All)
         };
         let mut outputs = engine.forward(entries.into_iter().map(entry).collect()).unwrap();
         all.extend(outputs.iter().map(|output| bits(output.logits.values())));
@@ -233,11 +231,7 @@ fn misses_are_promoted_and_sequences_outgrow_the_card() {
                 .sequence
         };
         let sequences: Vec<_> = (0..24).map(start).collect();
-        let entry = |sequence: &Sequence| Entry {
-            sequence: sequence.clone(),
-            tokens: vec![1],
-            logits: Logits::Last,
-        };
+        let entry = |sequence: &Sequence| Entry::new(sequence.clone(), vec![1], Logits::Last);
         let batches = [&sequences[..1], &sequences[..], &sequences[3..5]]
             .map(|some| engine.forward(some.iter().map(entry).collect()).unwrap());
         batches.iter().flatten().map(|output| bits(output.logits.values())).collect::<Vec<_>>()

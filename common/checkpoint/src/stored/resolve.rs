@@ -130,7 +130,7 @@ impl Checkpoint {
     fn recognise_in_gguf(&self, slice: &Slice) -> Result<Encoded<'_>> {
         let (name, (rows, cols)) = (&slice.tensor, slice.shape);
         let (weights, shape) = (self.require(name)?, slice.stacked(rows, cols));
-        if !weights.fits(&shape) {
+        if !weights.fits(&shape) && !is_convolution(weights, slice) {
             self.shaped(name, &shape)?;
         }
         let plain = Evidence::Dtypes { weights: weights.dtype, scales: None };
@@ -176,7 +176,9 @@ impl Checkpoint {
             let found = self.tensor(name).filter(|tensor| fits(&tensor.shape));
             found.map_or_else(|| self.shaped(name, &slice.stacked(rows, cols)), Ok)
         };
-        shaped(&weight_name, weights.dtype, rows, encoding.row_bytes(cols))?;
+        if !is_convolution(weights, slice) {
+            shaped(&weight_name, weights.dtype, rows, encoding.row_bytes(cols))?;
+        }
         let scale_bytes = encoding.scale_row_bytes(cols);
         if let Some(scales) = scales.filter(|_| scale_bytes > 0) {
             let scale_rows = rows.div_ceil(encoding.rows_per_scale());
@@ -193,6 +195,14 @@ impl Checkpoint {
         }
         Ok(Encoded { encoding, tensors })
     }
+}
+
+/// A convolution whose windows do not overlap is a matrix, with all but its first axis as columns.
+fn is_convolution(weights: &Tensor, slice: &Slice) -> bool {
+    let [rows, window @ ..] = &weights.shape[..] else { return false };
+    let cols = window.iter().fold(1_usize, |cols, &size| cols.saturating_mul(size));
+    let is_plain = slice.stack.is_none() && weights.element().is_some();
+    is_plain && window.len() >= 3 && (*rows, cols) == slice.shape
 }
 
 /// The types decide, but for FP8 and packed integers, whose scales' shape tells what each covers.

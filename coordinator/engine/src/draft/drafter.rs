@@ -49,7 +49,7 @@ impl Drafter {
         let sequence =
             self.sequence.take().ok_or_else(|| anyhow::anyhow!("the drafter has failed"))?;
         let Output { sequence, logits, states } =
-            engine.run_drafter(Entry { sequence, tokens: tokens.to_vec(), logits }, states)?;
+            engine.run_drafter(Entry::new(sequence, tokens.to_vec(), logits), states)?;
         self.sequence = Some(sequence);
         Ok((logits, states))
     }

@@ -96,7 +96,7 @@ impl Speculator {
         *snapshot = (!draft.is_empty() && !sequence.can_truncate()).then(|| sequence.clone());
         *drafting_time = start.elapsed();
         let logits = if samples { Logits::Tail(1 + draft.len()) } else { Logits::None };
-        Ok(Entry { sequence, tokens: [&tokens[known], draft].concat(), logits })
+        Ok(Entry::new(sequence, [&tokens[known], draft].concat(), logits))
     }
 
     fn propose(

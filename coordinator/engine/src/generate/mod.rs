@@ -8,9 +8,11 @@ mod turn;
 mod update;
 
 use anyhow::Result;
+use coli_image::Image;
 use coli_text::sampling::Params;
 use coli_text::{Constraint, Conversation, Prompt, ResponseFormat, TooLong};
 
+use crate::Images;
 use crate::scheduler::{Caching, Job, Rejected, Scheduler};
 use reply::Reading;
 
@@ -23,6 +25,8 @@ pub enum Input {
     Chat(Box<Conversation>),
     /// Raw prompts, in which a marker's spelling is the marker.
     Texts(Vec<String>),
+    /// A raw prompt with a placeholder for each image.
+    Illustrated(String, Vec<Image>),
     Tokens(Vec<Vec<u32>>),
     /// A reply that was cut, to be taken further token for token. It gives one choice.
     Resume(Box<PartialReply>),
@@ -32,7 +36,7 @@ impl Input {
     /// The number of prompts, each of which gets [`Request::n`] replies.
     pub fn prompts(&self) -> usize {
         match self {
-            Self::Chat(_) | Self::Resume(_) => 1,
+            Self::Chat(_) | Self::Illustrated(..) | Self::Resume(_) => 1,
             Self::Texts(prompts) => prompts.len(),
             Self::Tokens(prompts) => prompts.len(),
         }
@@ -99,6 +103,7 @@ pub fn generate(scheduler: &Scheduler, request: Request) -> Result<Replies> {
         let seed = params.seed.map(|seed| seed.wrapping_add(choice as u64));
         let job = Job {
             prompt: partial.tokens.clone(),
+            images: partial.images.clone(),
             turn_start: partial.turn_start,
             params: Params { seed, ..params.clone() },
             constraint: constraint.clone(),
@@ -112,21 +117,26 @@ pub fn generate(scheduler: &Scheduler, request: Request) -> Result<Replies> {
         Ok::<_, Rejected>(())
     };
     let raw_constraint = text.raw_constraint(&request.raw_format).map_err(rejection)?;
-    let mut submit_raw = |prompt: Vec<u32>| {
+    let mut submit_raw = |(prompt, images): (Vec<u32>, Images)| {
         (0..n).try_for_each(|choice| {
             let parser = text.raw_parser(stops.clone());
-            let partial = PartialReply { tokens: prompt.clone(), turn_start: prompt.len(), parser };
+            let (tokens, images) = (prompt.clone(), images.clone());
+            let partial = PartialReply { tokens, images, turn_start: prompt.len(), parser };
             submit(choice, partial, &raw_constraint)
         })
     };
+    let show = |tokens, images: &[Image]| show(scheduler, tokens, images, &request.caching);
     match input {
         Input::Chat(conversation) => {
             let prompt = render(scheduler, &conversation)?;
             let constraint = text.constraint(&conversation, &prompt).map_err(rejection)?;
-            let turn_start = turn::turn_start(text, &conversation, &prompt);
+            let (tokens, images) = show(prompt.tokens.clone(), &prompt.images)?;
+            let turn_start =
+                turn::turn_start(text, &conversation, &prompt) + tokens.len() - prompt.tokens.len();
             for choice in 0..n {
                 let partial = PartialReply {
-                    tokens: prompt.tokens.clone(),
+                    tokens: tokens.clone(),
+                    images: images.clone(),
                     turn_start,
                     parser: text.reply_parser(&conversation, &prompt, stops.clone()),
                 };
@@ -135,10 +145,15 @@ pub fn generate(scheduler: &Scheduler, request: Request) -> Result<Replies> {
         }
         Input::Texts(prompts) => {
             for prompt in prompts {
-                submit_raw(text.encode_within(&prompt, context).map_err(rejection)?)?;
+                submit_raw(show(text.encode_within(&prompt, context).map_err(rejection)?, &[])?)?;
             }
         }
-        Input::Tokens(prompts) => prompts.into_iter().try_for_each(submit_raw)?,
+        Input::Illustrated(prompt, images) => {
+            submit_raw(show(text.encode_within(&prompt, context).map_err(rejection)?, &images)?)?;
+        }
+        Input::Tokens(prompts) => {
+            prompts.into_iter().try_for_each(|tokens| submit_raw((tokens, Images::default())))?
+        }
         Input::Resume(partial) => submit(0, *partial, &None)?,
     }
     Ok(replies)
@@ -146,7 +161,25 @@ pub fn generate(scheduler: &Scheduler, request: Request) -> Result<Replies> {
 
 /// The prompt that [`generate`] would run for `conversation`.
 pub fn render(scheduler: &Scheduler, conversation: &Conversation) -> Result<Prompt> {
+    if !conversation.images().is_empty() {
+        scheduler.engine().sees().map_err(rejection)?;
+    }
     scheduler.text().render_within(conversation, scheduler.engine().context()).map_err(rejection)
+}
+
+/// Puts images into a prompt, once their headers show that it will fit the context.
+fn show(
+    scheduler: &Scheduler,
+    tokens: Vec<u32>,
+    images: &[Image],
+    caching: &Caching,
+) -> Result<(Vec<u32>, Images)> {
+    let (engine, context) = (scheduler.engine(), scheduler.engine().context());
+    let len = engine.shown_len(&tokens, images).map_err(rejection)?;
+    if len > context {
+        return Err(Rejected::TooLong { tokens: len, context }.into());
+    }
+    scheduler.show(tokens, images, caching).map_err(rejection)
 }
 
 /// Whatever the text side refuses is the request's fault.

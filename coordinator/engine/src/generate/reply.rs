@@ -11,12 +11,13 @@ use coli_text::{ReplyEvent, ReplyParser, TextModel};
 
 use super::update::{End, FinishReason, PromptToken, TokenLogprobs, Update, Usage};
 use crate::scheduler::{Event, Finish, Generation, Rejected, Scheduler, Turn};
-use crate::{Engine, RouteCounts};
+use crate::{Engine, Images, RouteCounts};
 
 /// A reply as far as it has come, with what is needed to go on with it.
 pub struct PartialReply {
     /// The prompt, then what has been generated.
     pub(super) tokens: Vec<u32>,
+    pub(super) images: Images,
     /// How many of the tokens come before the assistant's turn.
     pub(super) turn_start: usize,
     pub(super) parser: ReplyParser,
@@ -174,7 +175,7 @@ impl Replies {
     ) {
         self.usage.prompt += if first_of_prompt { partial.tokens.len() } else { 0 };
         if !self.reading.resumable {
-            partial.tokens = Vec::new();
+            (partial.tokens, partial.images) = Default::default();
         }
         self.replies.push(Reply {
             generation,

@@ -6,11 +6,13 @@ use coli_text::Constraint;
 use coli_text::sampling::{Choice, Params};
 use serde::{Serialize, Serializer};
 
-use crate::Stats;
+use crate::{Images, Stats};
 
 /// One reply to generate.
 pub struct Job {
     pub prompt: Vec<u32>,
+    /// The prompt's images, as [`Scheduler::show`](super::Scheduler::show) gave them.
+    pub images: Images,
     /// How many tokens of the prompt come before the assistant's turn. The next request of the
     /// conversation repeats these, so a family that cannot cut its state keeps a snapshot there.
     pub turn_start: usize,

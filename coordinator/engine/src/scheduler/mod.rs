@@ -6,6 +6,7 @@
 
 mod cache;
 mod channel;
+mod encoder;
 mod job;
 mod policy;
 mod reporter;
@@ -22,10 +23,12 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use anyhow::Result;
+use coli_image::Image;
+use coli_models::image_tokens::is_image;
 use coli_text::TextModel;
 use parking_lot::Mutex;
 
-use crate::Engine;
+use crate::{Audience, Engine, Images};
 use cache::Loaded;
 use policy::JobId;
 use reporter::Reporter;
@@ -82,7 +85,12 @@ enum Message {
         conversation: u128,
         done: mpsc::Sender<()>,
     },
-    /// A reader has cancelled its job, or caught up with it.
+    /// `done` is dropped once cached prefixes have freed so many bytes, if they hold that many.
+    Free {
+        bytes: u64,
+        done: mpsc::Sender<()>,
+    },
+    /// A reader has cancelled its job or caught up with it, or an image is ready for the tower.
     Wake,
     Shutdown,
 }
@@ -151,15 +159,36 @@ impl Scheduler {
         let _ = finished.recv();
     }
 
+    /// As [`Engine::show`], for a job. Cached prefixes make room for the images if they must.
+    pub fn show(
+        &self,
+        tokens: Vec<u32>,
+        images: &[Image],
+        caching: &Caching,
+    ) -> Result<(Vec<u32>, Images)> {
+        if !images.is_empty()
+            && let bytes @ 1.. = self.engine().shortfall_for(images)?
+        {
+            let (done, finished) = mpsc::channel();
+            drop(self.context.inbox.send(Message::Free { bytes, done }));
+            let _ = finished.recv();
+        }
+        let cache::Tags { salt, conversation, .. } = cache::Tags::new(caching, []);
+        let shared = (!caching.disabled).then_some(Audience::Shared { salt, conversation });
+        self.engine().show(tokens, images, shared.unwrap_or(Audience::Private))
+    }
+
     fn check(&self, job: &Job) -> Result<(), Rejected> {
         let (context, vocab) = (self.engine().context(), self.engine().vocab());
+        let is_known =
+            |token: u32| (token as usize) < vocab || is_image(token) && !job.images.is_empty();
         let fault = if job.prompt.len() + job.max_tokens.min(1) > context {
             return Err(Rejected::TooLong { tokens: job.prompt.len(), context });
         } else if job.prompt.is_empty() {
             "the prompt is empty; give it at least one token".to_owned()
         } else if job.max_tokens == 0 && job.prompt_logprobs.is_none() {
             "the reply is limited to 0 tokens; allow it at least one".to_owned()
-        } else if let Some(token) = job.prompt.iter().find(|&&token| token as usize >= vocab) {
+        } else if let Some(token) = job.prompt.iter().find(|&&token| !is_known(token)) {
             format!("the prompt holds token {token}; this model's ids are below {vocab}")
         } else if let Err(error) = job.params.check(vocab) {
             format!("{error:#}")

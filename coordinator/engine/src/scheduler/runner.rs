@@ -10,6 +10,7 @@ use coli_store::Unavailable;
 use tracing::Span;
 
 use super::cache::{Loaded, PrefixCache, Reuse, RunningState};
+use super::encoder::{Encoder, Ended};
 use super::job::{Event, Finish, Rejected};
 use super::policy::{Action, Batch, JobId, Lane, Limits, Policy, Prefixes, StepId};
 use super::step::{FinishedStep, RunningStep};
@@ -25,6 +26,7 @@ pub struct Runner<'e> {
     cache: PrefixCache,
     steps: BTreeMap<StepId, RunningStep<'e>>,
     pacer: Pacer,
+    encoder: Encoder,
 }
 
 type Tasks = BTreeMap<JobId, Task>;
@@ -45,7 +47,7 @@ impl<'e> Runner<'e> {
             footprint: Box::new(move |len| sizes.sequence_bytes(len) + copy_bytes),
         });
         let (tasks, steps, pacer) = Default::default();
-        Self { context, policy, tasks, cache, steps, pacer }
+        Self { context, policy, tasks, cache, steps, pacer, encoder: Encoder::new() }
     }
 
     pub fn run(mut self, inbox: Receiver<Message>) {
@@ -57,6 +59,7 @@ impl<'e> Runner<'e> {
                     Message::Submit(job, task) => self.add(job, *task),
                     Message::Loaded(job, loaded) => self.receive_prefix(job, loaded),
                     Message::Forget { conversation, done } => self.forget(conversation, done),
+                    Message::Free { bytes, done } => self.cache.free(bytes, move || drop(done)),
                     Message::Wake => {}
                     Message::Shutdown => return self.close(),
                 }
@@ -66,6 +69,10 @@ impl<'e> Runner<'e> {
                 self.schedule();
             }
             let step = self.policy.next_step();
+            if self.encoder.is_due(step.is_some()) {
+                (idle, changed) = (false, self.encode());
+                continue;
+            }
             idle = step.is_none();
             if let Some(finished) = step.and_then(|step| self.run_layer(step)) {
                 self.postprocess(finished);
@@ -84,6 +91,7 @@ impl<'e> Runner<'e> {
             }
         }
         loop {
+            self.gather_images();
             let prefixes = KnownPrefixes { tasks: &self.tasks, cache: &self.cache };
             let actions = self.policy.schedule(Instant::now(), &prefixes);
             if actions.is_empty() {
@@ -91,11 +99,40 @@ impl<'e> Runner<'e> {
             }
             actions.into_iter().for_each(|action| self.apply(action));
         }
+        let (engine, inbox) = (&self.context.engine, self.context.inbox.clone());
+        let awaited = self.tasks.values().filter_map(|task| task.awaited_image.as_ref());
+        self.encoder.choose(awaited, engine, move || drop(inbox.send(Message::Wake)));
+        engine.forget_rows(None);
         self.cache.shrink(self.policy.spare_bytes());
         for step in self.policy.idle_steps() {
             self.steps.entry(step).and_modify(RunningStep::close_span);
         }
         self.publish();
+    }
+
+    /// Tells the policy which jobs must wait for an image.
+    fn gather_images(&mut self) {
+        for (&job, task) in self.tasks.iter_mut().filter(|(_, task)| !task.images.is_empty()) {
+            task.gather_images(&self.context.engine);
+            self.policy.set_awaits_image(job, task.awaited_image.is_some());
+        }
+    }
+
+    /// Runs a band of an image, and says whether that was the end of it.
+    fn encode(&mut self) -> bool {
+        let Some(Ended { key, rows }) = self.encoder.advance(&self.context.engine) else {
+            return false;
+        };
+        for task in self.tasks.values_mut() {
+            if let Err(error) = &rows
+                && task.awaited_image.as_ref().is_some_and(|image| image.key == key)
+            {
+                end(task, Err(copy_error(error)), &mut self.policy, self.context);
+            }
+        }
+        // The jobs take hold of the rows before anything can evict them.
+        self.gather_images();
+        true
     }
 
     /// Runs one layer of a step, and returns the step if that was its last.
@@ -219,6 +256,7 @@ impl<'e> Runner<'e> {
         for task in self.tasks.values_mut() {
             task.tags.take_if(|tags| tags.conversation == conversation);
         }
+        self.context.engine.forget_rows(Some(conversation));
         self.cache.forget(conversation, move || drop(done));
     }
 

@@ -1,6 +1,7 @@
 //! A job inside the scheduler: its tokens, its state and its sampler.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -12,7 +13,8 @@ use super::job::{Event, Finish, Job};
 use super::policy::{Chunk, FEW_TOKENS, Lengths};
 use super::reporter::Reporter;
 use crate::draft::{Leeway, Pacer, Speculator, Tally};
-use crate::{Engine, Entry, Output, Sequence};
+use crate::vision::{Encoded, Shown};
+use crate::{Engine, Entry, Images, Output, Sequence};
 
 /// Fewer shared tokens are not worth the extra step that their snapshot takes.
 const MIN_SHARED_SNAPSHOT: usize = 256;
@@ -20,6 +22,11 @@ const MIN_SHARED_SNAPSHOT: usize = 256;
 pub struct Task {
     /// The prompt, then the reply. Prefill and decode alike compute those that the state lacks.
     pub tokens: Vec<u32>,
+    pub images: Images,
+    /// The rows of the images in its next step, which stay in memory while they are held.
+    image_rows: Vec<Arc<Encoded>>,
+    /// The image that must be encoded before its next step.
+    pub awaited_image: Option<Shown>,
     /// The length at which the reply is cut off.
     limit: usize,
     /// What its states are cached with; absent if they must not be.
@@ -61,13 +68,17 @@ impl Task {
         let boundaries = message_ends.into_iter().chain([turn_start, prompt.len()]);
         let threads = engine.thread_pool().clone();
         let spread: Spread = Box::new(move |count, task| threads.run(count, task));
+        let seen: Vec<_> = prompt.iter().map(|&token| engine.in_vocabulary(token)).collect();
         Self {
-            sampler: Sampler::new(params, &prompt).spread_by(spread),
+            sampler: Sampler::new(params, &seen).spread_by(spread),
             limit: prompt.len().saturating_add(max_tokens).min(engine.context()),
             tags: (!caching.disabled).then(|| Tags::new(&caching, boundaries)),
             unscored: 0..job.prompt_logprobs.map_or(0, |_| prompt.len()),
             alternatives: job.prompt_logprobs.unwrap_or(0),
             tokens: prompt,
+            images: job.images,
+            image_rows: Vec::new(),
+            awaited_image: None,
             snapshot_lengths,
             sequence: None,
             snapshot: None,
@@ -143,6 +154,16 @@ impl Task {
         reporter.events.send(Ok(Event::Prompt(Choice { token, logprobs })));
     }
 
+    /// Takes hold of the rows that its next step may need, and notes the first image that has none.
+    pub fn gather_images(&mut self, engine: &Engine) {
+        let is_next = self.sequence.is_some() && self.reporter.is_some();
+        let (start, mut held) = (self.computed(), Vec::new());
+        let mut next = self.images.within(start..start + engine.chunk()).filter(|_| is_next);
+        let missing =
+            next.find(|image| engine.cached_rows(image).map(|own| held.push(own)).is_none());
+        (self.awaited_image, self.image_rows) = (missing.cloned(), held);
+    }
+
     /// Moves the state into a step's entry for the chunk's tokens and a draft.
     pub fn entry(
         &mut self,
@@ -153,7 +174,8 @@ impl Task {
     ) -> Result<Entry> {
         let sequence = self.sequence.take().context("a job was scheduled without its state")?;
         let leeway = Leeway { end: chunk.tokens.end, room: chunk.draft_room, alone };
-        self.speculator.entry(engine, pacer, sequence, &self.tokens, leeway)
+        let entry = self.speculator.entry(engine, pacer, sequence, &self.tokens, leeway)?;
+        Ok(Entry { images: self.images.clone(), ..entry })
     }
 
     /// Samples from a step's logits for as long as the draft holds, and takes the state back.

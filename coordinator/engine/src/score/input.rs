@@ -7,6 +7,7 @@ use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use coli_image::Image;
 use coli_text::TextModel;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde::de::{Deserializer, Error, SeqAccess, Visitor};
@@ -33,12 +34,13 @@ pub struct Tokens {
     count: usize,
     largest: u32,
     unread: Option<TextFile>,
+    pub(super) images: Vec<Image>,
 }
 
 impl Tokens {
     fn new(unread: Option<TextFile>) -> Self {
         let spool = BufWriter::new(SpooledTempFile::new(IN_MEMORY_BYTES));
-        Self { spool, count: 0, largest: 0, unread }
+        Self { spool, count: 0, largest: 0, unread, images: Vec::new() }
     }
 
     /// Reads a JSON list of ids.
@@ -58,6 +60,11 @@ impl Tokens {
         let mut tokens = Self::new(Some(file));
         tokens.read_past(FIRST_TOKENS)?;
         Ok(tokens)
+    }
+
+    /// Adds the images that the placeholders among the tokens stand for, one each.
+    pub fn with_images(self, images: Vec<Image>) -> Self {
+        Self { images, ..self }
     }
 
     /// How many tokens have been read.

@@ -6,8 +6,9 @@ pub(crate) mod input;
 use anyhow::{Result, ensure};
 use coli_host::progress::Progress;
 use coli_kernels::{Rows, vector};
+use coli_models::image_tokens::is_image;
 
-use crate::{Engine, Logits};
+use crate::{Audience, Engine, Entry, Logits};
 
 pub use input::Tokens;
 
@@ -105,7 +106,12 @@ pub fn score(
 ) -> Result<Score> {
     let engines: Vec<_> = [Some(engine), reference].into_iter().flatten().collect();
     let context = engine.context();
-    let length = windows.length.unwrap_or(usize::MAX);
+    let (length, images) =
+        (windows.length.unwrap_or(usize::MAX), std::mem::take(&mut tokens.images));
+    ensure!(
+        images.is_empty() || windows.length.is_none(),
+        "a text with images is scored whole; leave out --window"
+    );
     ensure!(
         tokens.read_past(if length <= context { usize::MAX } else { context })?,
         "the text's tokens do not fit the context of {context}; give a --window that does, or raise --ctx and --ram"
@@ -120,20 +126,41 @@ pub fn score(
         other.check_tokens(&[tokens.largest()], length)?;
     }
     let chunk = engines.iter().map(|engine| engine.chunk()).min().unwrap_or(1);
-    let progress = Progress::items("scoring tokens", tokens.count() as u64);
-    let mut score = Score { tokens: tokens.count(), ..Score::default() };
+    let total = tokens.count() + engine.shown_len(&vec![0; images.len()], &images)? - images.len();
+    let progress = Progress::items("scoring tokens", total as u64);
+    let mut score = Score::default();
     for window in tokens.windows(length)? {
         let window = window?;
+        let mut shown = Vec::new();
+        for other in &engines {
+            other.check_tokens(&window, other.shown_len(&window, &images)?)?;
+            shown.push(other.show(window.clone(), &images, Audience::Private)?);
+        }
+        let window = &shown[0].0;
+        ensure!(
+            shown.iter().all(|(theirs, _)| theirs.len() == window.len()),
+            "the models make different numbers of tokens of an image; compare models of one family"
+        );
+        score.tokens += window.len();
         let mut sequences: Vec<_> = engines.iter().map(|engine| engine.new_sequence()).collect();
         for (index, tokens) in window.chunks(chunk).enumerate() {
-            let steps = engines
-                .iter()
-                .zip(sequences)
-                .map(|(engine, sequence)| engine.extend(sequence, tokens, Logits::All));
+            let steps = engines.iter().zip(sequences).zip(&shown).map(
+                |((engine, sequence), (all, images))| {
+                    let (tokens, images) =
+                        (all[index * chunk..][..tokens.len()].to_vec(), images.clone());
+                    Ok(engine
+                        .forward(vec![Entry { sequence, tokens, logits: Logits::All, images }])?
+                        .remove(0))
+                },
+            );
             let outputs = steps.collect::<Result<Vec<_>>>()?;
             observe(&outputs[0].logits)?;
             let next_tokens = window[index * chunk + 1..].iter().take(tokens.len()).enumerate();
-            for (row, &next) in next_tokens.filter(|(row, _)| index * chunk + row >= windows.skip) {
+            // An image's tokens are given, and not predicted.
+            let counts = |&(row, &next): &(usize, &u32)| {
+                index * chunk + row >= windows.skip && !is_image(next)
+            };
+            for (row, &next) in next_tokens.filter(counts) {
                 score.add(
                     next,
                     &outputs[0].logits[row],

@@ -110,7 +110,7 @@ impl MatrixPlan {
         self.load(checkpoint, exact, &mut bytes).map(|()| bytes)
     }
 
-    fn load(&self, checkpoint: &Checkpoint, exact: bool, out: &mut [u8]) -> Result<()> {
+    pub(crate) fn load(&self, checkpoint: &Checkpoint, exact: bool, out: &mut [u8]) -> Result<()> {
         let stored = self.stored.as_ref().expect("a checked blueprint has located every matrix");
         let format = stored.encoding.format();
         let resident = self.resident_format(format, exact);
@@ -127,7 +127,7 @@ impl MatrixPlan {
 }
 
 impl TensorPlan {
-    fn load(&self, checkpoint: &Checkpoint, out: &mut [u8]) -> Result<()> {
+    pub(crate) fn load(&self, checkpoint: &Checkpoint, out: &mut [u8]) -> Result<()> {
         let tensor = checkpoint.require(&self.name)?;
         let bytes = checkpoint.read(tensor.extent)?;
         match (tensor.element(), tensor.dtype) {

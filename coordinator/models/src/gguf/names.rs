@@ -54,6 +54,11 @@ struct Parsed<'a> {
 
 impl<'a> Parsed<'a> {
     fn new(name: &'a str) -> Self {
+        if let Some(own) = name.strip_prefix("model.visual.") {
+            let in_block = own.strip_prefix("blocks.").and_then(|rest| rest.split_once('.'));
+            let block = in_block.map(|(block, _)| format!("v.blk.{block}.")).unwrap_or_default();
+            return Self { block, own: in_block.map_or(own, |(_, own)| own) };
+        }
         if let Some((layer, own)) = name.split_once("layers.").and_then(|(_, n)| n.split_once('.'))
         {
             return Self { block: format!("blk.{layer}."), own };

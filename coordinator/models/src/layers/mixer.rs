@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
-use coli_device::ops::{Rope, Selection};
-use coli_device::{Batch, Device, Tensor};
+use coli_device::ops::{Rope, Sections, Selection};
+use coli_device::{Batch, Device, Segment, Tensor};
+
+use crate::image_tokens;
 
 pub trait Mixer: Send + Sync {
     fn forward(&self, ctx: &mut Context, x: &Tensor) -> Tensor;
@@ -23,6 +25,8 @@ pub struct Context<'a, 'b> {
 #[derive(Default)]
 pub struct Carried {
     angles: Vec<(Rope, Arc<Tensor>)>,
+    /// These are set where an image has moved some sequence's positions off its tokens' indices.
+    pub mrope: Option<Sections>,
     /// The choice of the latest layer with an indexer.
     pub selection: Selection,
     /// The blocks of keys that one indexer has nominated for the later ones.
@@ -42,8 +46,21 @@ impl Context<'_, '_> {
         if let Some((_, angles)) = self.carried.angles.iter().find(|(known, _)| known == rope) {
             return Arc::clone(angles);
         }
-        let angles = Arc::new(self.device.rope_angles(rope, self.batch.positions));
+        let angles = Arc::new(self.group_angles(rope, 1));
         self.carried.angles.push((rope.clone(), Arc::clone(&angles)));
         angles
+    }
+
+    /// The RoPE angles of the first token of each group of `group` tokens that the batch completes.
+    pub fn group_angles(&self, rope: &Rope, group: usize) -> Tensor {
+        let Some(sections) = self.carried.mrope else {
+            return self.device.rope_angles(rope, &self.batch.completed_groups(group));
+        };
+        let positions = self.batch.segments.iter().flat_map(|Segment { rows, sequence }| {
+            let first = self.batch.positions[rows.start];
+            let all = image_tokens::positions(sequence.tokens()).step_by(group);
+            all.take((first + rows.len()) / group).skip(first / group)
+        });
+        self.device.mrope_angles(rope, sections, &Vec::from_iter(positions))
     }
 }

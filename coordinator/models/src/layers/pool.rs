@@ -40,13 +40,13 @@ impl PooledCache {
     pub fn append(&self, ctx: &mut Context, values: &Tensor, gates: Option<&Tensor>) {
         let device = ctx.device;
         let mut entries = self.completed(ctx, values, gates);
-        let positions = ctx.batch.completed_groups(self.pooling.shape.group);
-        if positions.is_empty() {
+        let group = self.pooling.shape.group;
+        if ctx.batch.completed_groups(group).is_empty() {
             return;
         }
         if let Some(PoolFinish { norm, rope, rotation }) = &self.finish {
             device.norm(norm, &mut entries);
-            device.rope(*rotation, &device.rope_angles(rope, &positions), &mut entries);
+            device.rope(*rotation, &ctx.group_angles(rope, group), &mut entries);
         }
         device.kv_append(self.cache, ctx.batch, &entries);
     }

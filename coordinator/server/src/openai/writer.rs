@@ -34,7 +34,7 @@ impl Echo {
         let prompts = match &request.input {
             Input::Texts(texts) => texts.iter().cloned().map(EchoedPrompt::Text).collect(),
             Input::Tokens(prompts) => prompts.iter().cloned().map(EchoedPrompt::Tokens).collect(),
-            Input::Chat(_) | Input::Resume(_) => return None,
+            Input::Chat(_) | Input::Illustrated(..) | Input::Resume(_) => return None,
         };
         Some(Self { prompts, choices_each: request.n })
     }

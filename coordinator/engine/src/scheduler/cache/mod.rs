@@ -170,6 +170,15 @@ impl PrefixCache {
         self.spill(budget, FEW_TOKENS);
     }
 
+    /// Evicts states that take `bytes`, and calls `done` once that memory is free.
+    pub fn free(&mut self, bytes: u64, done: impl FnOnce() + Send + 'static) {
+        self.shrink(self.memory.bytes().saturating_sub(bytes));
+        match &self.disk {
+            Some(disk) => disk.then(done),
+            None => done(),
+        }
+    }
+
     /// Evicts states, and saves each with at least `min_unsaved` tokens that are in no file.
     fn spill(&mut self, budget: u64, min_unsaved: usize) {
         let evicted = self.memory.evict(budget);

@@ -110,6 +110,8 @@ struct Request {
     ended: bool,
     /// Its reader is too far behind to be given more tokens.
     stalled: bool,
+    /// Its next step would take an image that has yet to be encoded.
+    awaits_image: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -143,7 +145,7 @@ impl Request {
             _ if self.backlog() <= short => Lane::Express,
             _ => Lane::Prefill,
         };
-        self.phase == Phase::Ready && !self.stalled && own() == lane
+        self.phase == Phase::Ready && !self.stalled && !self.awaits_image && own() == lane
     }
 }
 
@@ -198,6 +200,7 @@ impl Policy {
             leader: None,
             ended: false,
             stalled: false,
+            awaits_image: false,
         });
         self.retry_admission = true;
     }
@@ -229,6 +232,12 @@ impl Policy {
     pub fn set_stalled(&mut self, job: JobId, stalled: bool) {
         let Some(request) = self.request(job) else { return };
         self.retry_admission |= std::mem::replace(&mut request.stalled, stalled) != stalled;
+    }
+
+    pub fn set_awaits_image(&mut self, job: JobId, awaits_image: bool) {
+        if let Some(request) = self.request(job) {
+            request.awaits_image = awaits_image;
+        }
     }
 
     /// What to do next. Call it again once these actions are done, until it returns none.

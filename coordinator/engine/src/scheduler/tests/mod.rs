@@ -1,5 +1,6 @@
 //! The scheduler on a tiny model, whose expert calls a test can watch, hold and fail.
 
+mod images;
 mod prefixes;
 mod scoring;
 mod turns;
@@ -164,6 +165,7 @@ fn job(prompt: &[u32], max_tokens: usize) -> Job {
     let turn_start = prompt.len().saturating_sub(3);
     Job {
         prompt: prompt.to_vec(),
+        images: Images::default(),
         turn_start,
         params,
         constraint: None,

@@ -17,11 +17,14 @@ use coli_device::{Batch, Tensor, Weight};
 use coli_kernels::Rows;
 
 use super::mixer::Context;
+use crate::image_tokens::ImageTokens;
 pub use engram::Engrams;
 use table::Table;
 
 /// The most heads in all of a model's memories.
 const MAX_HEADS: usize = 1024;
+/// No n-gram has more tokens.
+const LONGEST: usize = 16;
 
 /// Rows that are being read.
 pub struct Lookup(Receiver<Result<Rows>>);
@@ -47,10 +50,14 @@ impl NgramMemory {
         2 * self.key.cols + self.value.rows + 2 * self.key.rows
     }
 
-    pub fn start_lookup(&self, batch: &Batch) -> Lookup {
+    pub fn start_lookup(&self, batch: &Batch, images: Option<ImageTokens>) -> Lookup {
         let histories = batch.sequences().into_iter().zip(batch.positions);
         let rows: Vec<_> = histories
-            .flat_map(|(sequence, &position)| self.addressing.rows(&sequence.tokens()[..=position]))
+            .flat_map(|(sequence, &position)| {
+                let latest = &sequence.tokens()[position.saturating_sub(LONGEST)..=position];
+                let id = |&token: &u32| images.map_or(token, |images| images.in_vocabulary(token));
+                self.addressing.rows(&Vec::from_iter(latest.iter().map(id)))
+            })
             .collect();
         let (table, width, (sender, receiver)) =
             (Arc::clone(&self.table), self.key.cols, channel());
