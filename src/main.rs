@@ -47,6 +47,7 @@ fn run() -> anyhow::Result<()> {
 
 fn main() {
     coli_host::tune_allocator();
+    coli_host::prepare_console();
     // A limit that cannot be raised only lowers how many connections and files can be open.
     let _ = coli_host::raise_descriptor_limit();
     // Every HTTPS client in the process relies on this. It fails only when called twice.

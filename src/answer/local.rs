@@ -17,7 +17,7 @@ use crate::options::EngineArgs;
 use crate::output::{Pace, Report};
 
 pub struct LocalModel {
-    scheduler: Scheduler,
+    scheduler: Arc<Scheduler>,
 }
 
 /// What there is to know of an answer besides its text.
@@ -50,11 +50,17 @@ impl LocalModel {
 
         let spill = saves_prefixes.then(|| Spill::new(args.model.state_dir()));
         let config = Config { spill, ..Config::default() };
-        Ok(Self { scheduler: Scheduler::start(engine, Arc::new(text), config)? })
+        Ok(Self { scheduler: Arc::new(Scheduler::start(engine, Arc::new(text), config)?) })
     }
 
     pub fn engine(&self) -> &Engine {
         self.scheduler.engine()
+    }
+
+    /// What another thread calls to end any answer and save the prefixes, as dropping this does.
+    pub fn stopper(&self) -> impl FnOnce() + Send + use<> {
+        let scheduler = Arc::downgrade(&self.scheduler);
+        move || scheduler.upgrade().iter().for_each(|scheduler| scheduler.shutdown())
     }
 
     pub fn request(&self, input: Input, settings: &Settings, default_ngen: usize) -> Request {

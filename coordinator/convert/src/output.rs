@@ -199,7 +199,7 @@ impl<'a> Output<'a> {
     pub fn finish(self, manifest: &Manifest, mut support: Vec<SupportFile>) -> Result<()> {
         (0..self.files.len())
             .into_par_iter()
-            .try_for_each(|file| self.change(file, File::sync_all))?;
+            .try_for_each(|file| self.change(file, coli_host::sync))?;
         support.push(SupportFile { name: MANIFEST_FILE, bytes: serde_json::to_vec(manifest)? });
         support.sort_by_key(|file| file.name == CONFIG_FILE);
         for SupportFile { name, bytes } in support {

@@ -123,6 +123,6 @@ fn scratch_file(folder: &Path) -> std::io::Result<tempfile::NamedTempFile> {
     for _ in 0..DISK_PROBE_BYTES / block.len() {
         file.write_all(&block)?;
     }
-    file.as_file().sync_all()?;
+    coli_host::sync(file.as_file())?;
     Ok(file)
 }

@@ -104,7 +104,7 @@ fn test_file(folder: &Path, read_bytes: usize) -> Result<NamedTempFile> {
             file.write_all(&block)?;
             progress.add(block.len() as u64);
         }
-        file.as_file().sync_all().map(|()| file)
+        coli_host::sync(file.as_file()).map(|()| file)
     };
     write().with_context(|| format!("cannot write in {}; choose another --dir", folder.display()))
 }

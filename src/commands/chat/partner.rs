@@ -38,7 +38,7 @@ struct Loaded {
 impl Partner {
     pub fn load(args: &EngineArgs, settings: &Settings, saves_prefixes: bool) -> Result<Self> {
         let name = match Source::parse(&args.model.model)? {
-            Source::Local(path) => path.canonicalize()?.display().to_string(),
+            Source::Local(path) => coli_host::canonical(&path)?.display().to_string(),
             Source::Hub(id) => id.to_string(),
         };
         let (folder, trial) = (args.folder()?, settings.trial_conversation()?);
@@ -61,6 +61,12 @@ impl Partner {
 
     pub fn name(&self) -> &PartnerName {
         &self.name
+    }
+
+    pub fn save_prefixes_if_console_closes(&self) {
+        if let Backend::Local(loaded) = &self.backend {
+            coli_host::before_console_closes(loaded.model.stopper());
+        }
     }
 
     pub fn state_key(&self) -> Option<&str> {

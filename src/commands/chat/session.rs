@@ -38,6 +38,7 @@ impl Session {
 
     pub fn run(mut self) -> Result<()> {
         interrupt::install()?;
+        self.partner.save_prefixes_if_console_closes();
         let mut input = Input::new(self.folder.as_ref())?;
         if input.is_interactive() {
             note(HELP);

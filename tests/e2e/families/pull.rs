@@ -156,7 +156,7 @@ fn pull_repairs_a_damaged_download_and_fetches_nothing_else() {
     let setup = Setup::new("olmoe");
     let shard = files_ending(&setup.pull(&[]), ".safetensors").remove(1);
     damage(&shard);
-    let real = shard.canonicalize().unwrap();
+    let real = coli_host::canonical(&shard).unwrap();
     setup.sandbox.coli(["pull", MODEL]).fails_with(&["damaged", real.to_str().unwrap()]);
     setup.hub.state().weight_bytes = 0;
     setup.pull(&[]);
@@ -265,7 +265,7 @@ fn a_dense_only_download_of_the_first_release_is_checked_by_fetching_it_again() 
     assert_eq!(setup.sandbox.coli(["info", "--json", "moved"]).json()["holds_experts"], false);
 
     let unchecked = || coli_convert::source::verify_download(&folder).unwrap().unwrap().unchecked;
-    let ranges = folder.join("model.safetensors.ranges").canonicalize().unwrap();
+    let ranges = coli_host::canonical(&folder.join("model.safetensors.ranges")).unwrap();
     assert_eq!(unchecked(), std::slice::from_ref(&ranges));
     let sound = damage(&ranges);
     assert_eq!(setup.pull(&["--dense-only"]), folder);

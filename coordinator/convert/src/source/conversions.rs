@@ -1,6 +1,5 @@
 //! Finding the containers on this machine: `--quant` copies, and those of `coli convert`.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -75,7 +74,7 @@ pub(super) fn find(state_dir: &Path, name: &str) -> Option<PathBuf> {
 
 /// Records a container, and the removed download whose id it is to answer to with `--quant`.
 pub fn remember(state_dir: &Path, folder: &Path, removed_source: Option<&ModelId>) -> Result<()> {
-    let folder = fs::canonicalize(folder)?;
+    let folder = coli_host::canonical(folder)?;
     let name = format!("{:016x}.json", checksum(folder.as_os_str().as_encoded_bytes()));
     let note = Note { folder, removed_source: removed_source.map(ModelId::to_string) };
     coli_host::write_atomic(&state_dir.join(NOTES_FOLDER).join(name), &serde_json::to_vec(&note)?)

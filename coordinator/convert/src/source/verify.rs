@@ -67,7 +67,7 @@ pub fn verify_download(folder: &Path) -> Result<Option<Verdict>> {
     let results: Vec<_> = files.par_iter().with_max_len(1).map(check).collect();
     let mut verdict = Verdict { repair, ..Verdict::default() };
     for (file, result) in files.into_iter().zip(results) {
-        let path = file.path.canonicalize().unwrap_or(file.path);
+        let path = coli_host::canonical(&file.path).unwrap_or(file.path);
         match result {
             None => verdict.unchecked.push(path),
             Some(Ok(true)) => verdict.sound += 1,

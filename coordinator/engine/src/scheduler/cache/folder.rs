@@ -80,10 +80,8 @@ pub fn write(
         }
     }
     ensure_room(0)?;
-    let partial = tempfile::NamedTempFile::with_suffix_in(format!(".{PARTIAL_EXTENSION}"), folder)?;
-    file::write(partial.as_file(), prefix, sequence)?;
-    partial.persist(path)?;
-    Ok(())
+    let fill = |partial: &fs::File| file::write(partial, prefix, sequence);
+    Ok(coli_host::write_private_with(path, PARTIAL_EXTENSION, fill)?)
 }
 
 pub fn delete(paths: impl IntoIterator<Item = PathBuf>) {
