@@ -1,7 +1,11 @@
-"""`coli serve` against `coli run`, in a crowd, and with a prompt that it has seen."""
+"""`coli serve` against `coli run`, through each API, in a crowd, and with a prompt that it has seen."""
 
+import json
+import re
+import urllib.request
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from harness import Figure, Setup, benchmark
 from processes import Server, serve, token_ids
@@ -51,6 +55,38 @@ def streams(setup: Setup) -> Iterator[Figure]:
     ]:
         detail = f"tok/s: {speeds.describe(name, base)}"
         yield Figure(what, speeds.ratio(name, base), at_least=target, detail=detail)
+
+
+@benchmark
+def apis(setup: Setup) -> Iterator[Figure]:
+    """Both sides are the engine's own figure, while a client on this machine parses each piece."""
+    tokens, question = 64, QUESTIONS[0]
+    routes = {
+        "chat": "v1/chat/completions",
+        "responses": "v1/responses",
+        "anthropic": "v1/messages",
+        "ollama": "api/chat",
+    }
+    body = {"messages": [{"role": "user", "content": question}], "input": question}
+    settings = {"stream": True, "temperature": 0, "ignore_eos": True, "max_tokens": tokens}
+
+    def streamed(server: Server, route: str) -> float:
+        sent = json.dumps({**body, **settings}).encode()
+        with urllib.request.urlopen(f"{server.url}/{route}", sent) as lines:
+            for line in lines:
+                if (data := line.removeprefix(b"data: ")).startswith(b"{"):
+                    json.loads(data)
+        return float(re.findall(r"at (\S+) tok/s", server.process.log.read_text())[-1])
+
+    with serve(setup, "--draft", 0) as server:
+        streamed(server, routes["chat"])
+        speeds = setup.alternate(
+            run=partial(setup.reply, tokens=tokens),
+            **{name: partial(streamed, server, route) for name, route in routes.items()},
+        )
+    for name, route in routes.items():
+        what, detail = f"streaming /{route} / coli run", f"tok/s: {speeds.describe(name, 'run')}"
+        yield Figure(what, speeds.ratio(name, "run"), at_least=0.97, detail=detail)
 
 
 @benchmark

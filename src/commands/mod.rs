@@ -15,6 +15,7 @@ mod rm;
 mod run;
 mod score;
 mod serve;
+mod stop;
 mod web;
 mod worker;
 
@@ -30,7 +31,7 @@ pub enum Command {
     Run(run::Args),
     /// Hold a conversation in the terminal
     Chat(chat::Args),
-    /// Serve the OpenAI and Anthropic APIs
+    /// Serve the OpenAI, Anthropic and Ollama APIs
     Serve(serve::Args),
     /// Serve, and open the dashboard in a browser
     Web(web::Args),

@@ -15,6 +15,7 @@ use coli_text::TextModel;
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 
+use super::stop::{self, Stop};
 use crate::answer::local::best_explanation;
 use crate::cluster_options::Link;
 use crate::options::EngineArgs;
@@ -70,6 +71,9 @@ pub struct Args {
     #[arg(default_value_t = scheduler::Config::QUEUE_TIMEOUT.as_secs())]
     #[arg(value_parser = clap::value_parser!(u64).range(1..))]
     queue_timeout: u64,
+    /// How long open replies may go on after SIGTERM
+    #[arg(long, env = "COLI_DRAIN_TIMEOUT", value_name = "SECONDS", default_value_t = 30)]
+    drain_timeout: u64,
     /// Room in the state folder for this model's saved prefixes; 0 writes none
     #[arg(long, value_name = "GB", value_parser = amount)]
     #[arg(default_value_t = Spill::DEFAULT_MAX_BYTES as f64 / 1e9)]
@@ -100,7 +104,8 @@ pub fn run_with(mut args: Args, listening: impl FnOnce(SocketAddr)) -> Result<()
 /// Serves until a signal comes. The engine is returned to be dropped outside the runtime, since
 /// a cluster has a runtime of its own.
 async fn serve(args: Args, listening: impl FnOnce(SocketAddr)) -> Result<Option<Arc<Engine>>> {
-    let mut stop = Box::pin(stop_signal()?);
+    let mut signal = Box::pin(stop::signal()?);
+    let drain_timeout = Duration::from_secs(args.drain_timeout);
     let config = args.server_config();
     let reserved = config.limits.reserved_bytes();
     let listener = args.listen(config.access.api_key.is_some()).await?;
@@ -110,26 +115,36 @@ async fn serve(args: Args, listening: impl FnOnce(SocketAddr)) -> Result<Option<
     let (server, observer) = (Server::new(config), Arc::<Observer>::default());
     let (close, closing) = oneshot::channel::<()>();
     let closing = async { drop(closing.await) };
-    let http =
+    let mut http =
         tokio::spawn(coli_server::serve(listener, server.clone(), observer.clone(), closing));
 
     let (finish, loading) = oneshot::channel();
     std::thread::spawn(move || finish.send(args.load(observer, reserved)).is_ok());
     let (engine, scheduler) = tokio::select! {
         loaded = loading => loaded.context("loading the model failed")??,
-        () = &mut stop => return Ok(None),
+        _ = &mut signal => return Ok(None),
     };
     server.set_ready(scheduler.clone());
     tracing::info!("ready to serve {}", server.model_id());
 
-    stop.await;
-    tracing::info!("stopping");
+    let stop = signal.await;
     drop(close);
+    if stop == Stop::Gently {
+        let second_signal = stop::signal()?;
+        tracing::info!("open replies have {drain_timeout:?} to finish; another signal ends them");
+        tokio::select! {
+            _ = tokio::time::timeout(drain_timeout, &mut http) => {}
+            _ = second_signal => {}
+        }
+    }
+    tracing::info!("stopping");
     tokio::select! {
         saved = tokio::task::spawn_blocking(move || scheduler.shutdown()) => saved?,
-        () = stop_signal()? => return Ok(Some(engine)),
+        _ = stop::signal()? => return Ok(Some(engine)),
     }
-    let _ = tokio::time::timeout(FAREWELL, http).await;
+    if !http.is_finished() {
+        let _ = tokio::time::timeout(FAREWELL, http).await;
+    }
     Ok(Some(engine))
 }
 
@@ -222,26 +237,4 @@ fn log_turn(turn: &Turn) {
         turn.generated_tokens,
         turn.decode_tok_s().unwrap_or_default(),
     );
-}
-
-/// Completes on Ctrl-C, or on the SIGTERM by which service managers stop a process.
-#[cfg(unix)]
-pub(super) fn stop_signal() -> Result<impl Future<Output = ()>> {
-    use tokio::signal::unix::{SignalKind, signal};
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut terminate = signal(SignalKind::terminate())?;
-    Ok(async move {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-    })
-}
-
-#[cfg(windows)]
-pub(super) fn stop_signal() -> Result<impl Future<Output = ()>> {
-    let mut interrupt = tokio::signal::windows::ctrl_c()?;
-    Ok(async move {
-        interrupt.recv().await;
-    })
 }

@@ -13,7 +13,7 @@ use coli_service::{Config, Folder, ModelCopy};
 use coli_store::{StoreOptions, budget};
 use indicatif::DecimalBytes;
 
-use super::serve::stop_signal;
+use super::stop;
 use crate::cluster_options::DialArgs;
 use crate::gpu_options;
 use crate::options::ResourceArgs;
@@ -85,7 +85,10 @@ pub fn run(args: Args) -> Result<()> {
         }),
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(async { coli_service::run(config, stop_signal()?).await });
+    let outcome = runtime.block_on(async {
+        let signal = stop::signal()?;
+        coli_service::run(config, async { _ = signal.await }).await
+    });
     // A download in progress is not worth waiting for: records appear atomically.
     runtime.shutdown_background();
     outcome

@@ -5,11 +5,15 @@ mod anthropic;
 mod fields;
 mod fuzz;
 pub mod harness;
+mod history;
 #[cfg(target_os = "linux")]
 mod memory;
+mod ollama;
 mod openai;
 mod prefixes;
+mod responses;
 mod restart;
 mod soak;
+mod tokens;
 mod unavailable;
 mod waits;

@@ -7,6 +7,7 @@ from harness import GRANITE
 
 pytest.register_assert_rewrite("support", "cluster", "dashboard")
 
+from namespaces import loopback_only
 from support import Coli, tiny_model
 
 
@@ -21,6 +22,14 @@ def coli(tmp_path):
 @pytest.fixture
 def tiny(tmp_path):
     return tiny_model(tmp_path / "tiny")
+
+
+@pytest.fixture(scope="module")
+def loopback(granite):
+    """Cuts a module's clients off from the network, once the model has been downloaded."""
+    with loopback_only(), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("no_proxy", "*")
+        yield
 
 
 @pytest.fixture(scope="session")

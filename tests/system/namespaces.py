@@ -1,11 +1,13 @@
-"""Two network namespaces that are joined to each other and to nothing else. They need root."""
+"""Network namespaces from which nothing outside can be reached. They need root."""
 
+import ctypes
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from support import eventually, run
 
+CLONE_NEWNET = 0x40000000
 NEAR, FAR = (f"coli-{side}-{os.getpid()}" for side in ["near", "far"])
 
 
@@ -14,8 +16,21 @@ def inside(side: str) -> list[str]:
 
 
 @contextmanager
+def loopback_only() -> Iterator[None]:
+    """Moves this thread, and all that it starts meanwhile, to a namespace with only `lo`."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    with open("/proc/thread-self/ns/net") as outside:
+        assert libc.unshare(CLONE_NEWNET) == 0, os.strerror(ctypes.get_errno())
+        try:
+            run("ip", "link", "set", "lo", "up")
+            yield
+        finally:
+            assert libc.setns(outside.fileno(), CLONE_NEWNET) == 0, os.strerror(ctypes.get_errno())
+
+
+@contextmanager
 def joined() -> Iterator[None]:
-    """Each side has a device `wire`, with 10.77.0.1 on the near one and 10.77.0.2 on the far."""
+    """Two sides that a device `wire` joins, with 10.77.0.1 near and 10.77.0.2 far."""
     with ExitStack() as stack:
         for side in NEAR, FAR:
             run("ip", "netns", "add", side)

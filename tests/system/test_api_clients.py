@@ -4,9 +4,11 @@ import json
 import unittest
 
 import anthropic
+import ollama
 import openai
 import pydantic
 import pytest
+from openai.types.responses import ResponseStreamEvent
 from support import Coli, eventually, fetch
 
 KEY = "a-key-for-this-test"
@@ -41,7 +43,7 @@ PERSON = [
 
 
 @pytest.fixture(scope="module")
-def base_url(granite, tmp_path_factory):
+def base_url(loopback, granite, tmp_path_factory):
     with Coli(tmp_path_factory.mktemp("server")) as coli:
         _, url = coli.serve("--model", granite, "--ctx", 2048, "--api-key", KEY)
         eventually(lambda: fetch(f"{url}/ready"))
@@ -93,6 +95,25 @@ class OpenAI(unittest.TestCase):
         person = reply.choices[0].message.parsed
         self.assertEqual((person.age, person.address.zip_code), (36, "02134"))
 
+    def test_responses_fit_the_packages_types(self):
+        greedy = {"model": "any", "temperature": 0, "max_output_tokens": 80}
+        tool = {"type": "function", "name": "get_weather", "description": DESCRIPTION}
+        request = {"tools": [{**tool, "parameters": PARAMETERS, "strict": False}], **greedy}
+
+        def respond(items):
+            for event in self.client.responses.create(input=items, stream=True, **request):
+                pydantic.TypeAdapter(ResponseStreamEvent).validate_python(event.to_dict())
+            with self.client.responses.stream(input=items, **request) as stream:
+                self.assertEqual(stream.get_final_response().status, "completed")
+            return event.response
+
+        (call,) = respond(WEATHER).output
+        self.assertIn("Boston", json.loads(call.arguments)["city"])
+        result = {"type": "function_call_output", "call_id": call.call_id, "output": REPORT}
+        self.assertIn("17", respond([*WEATHER, call, result]).output_text)
+        parsed = self.client.responses.parse(input=PERSON, text_format=Person, **greedy)
+        self.assertEqual(parsed.output_parsed.age, 36)
+
     def test_models_and_errors(self):
         (model,) = self.client.models.list()
         self.assertEqual(self.client.models.retrieve(model.id).id, model.id)
@@ -108,7 +129,7 @@ class Anthropic(unittest.TestCase):
     def connect(self, base_url):
         client = anthropic.Anthropic(base_url=base_url, api_key=KEY)
         self.addCleanup(client.close)
-        self.messages = client.messages
+        self.models, self.messages = client.models, client.messages
         self.greedy = {"model": "any", "max_tokens": 80}
         self.greedy["extra_body"] = {"temperature": 0}
 
@@ -116,6 +137,9 @@ class Anthropic(unittest.TestCase):
         plain = self.messages.create(messages=CAPITAL, **self.greedy)
         self.assertIn("Paris", plain.content[0].text)
         self.assertEqual(plain.stop_reason, "end_turn")
+        self.assertTrue(plain._request_id)
+        (model,) = self.models.list()
+        self.assertEqual((model.display_name, model.max_input_tokens), (model.id, 2048))
         with self.messages.stream(messages=CAPITAL, **self.greedy) as stream:
             streamed = stream.get_final_message()
         self.assertEqual(streamed.content[0].text, plain.content[0].text)
@@ -144,3 +168,30 @@ class Anthropic(unittest.TestCase):
     def test_pydantic_schema_with_defs(self):
         reply = self.messages.parse(messages=PERSON, output_format=Person, **self.greedy)
         self.assertEqual(reply.parsed_output.address.zip_code, "02134")
+
+
+class Ollama(unittest.TestCase):
+    @pytest.fixture(autouse=True)
+    def connect(self, base_url):
+        self.client = ollama.Client(base_url, headers={"authorization": f"Bearer {KEY}"})
+        self.greedy = {"model": "any", "options": {"temperature": 0, "num_predict": 80}}
+
+    def test_streamed_generation_equals_the_plain_chat(self):
+        plain = self.client.chat(messages=CAPITAL, **self.greedy)
+        self.assertIn("Paris", plain.message.content)
+        lines = list(self.client.generate(prompt=CAPITAL[0]["content"], stream=True, **self.greedy))
+        self.assertEqual("".join(line.response for line in lines), plain.message.content)
+        self.assertEqual((lines[-1].done_reason, lines[-1].eval_count), ("stop", plain.eval_count))
+
+    def test_pydantic_schema_with_defs(self):
+        reply = self.client.chat(messages=PERSON, format=Person.model_json_schema(), **self.greedy)
+        self.assertEqual(Person.model_validate_json(reply.message.content).age, 36)
+
+    def test_models_and_errors(self):
+        (listed,), (loaded,) = self.client.list().models, self.client.ps().models
+        self.assertEqual(listed.model, loaded.model)
+        details = listed.details
+        self.assertEqual((details.parameter_size, details.quantization_level), ("1.3B", "int4"))
+        self.assertEqual(self.client.show(listed.model).capabilities, ["completion", "tools"])
+        with self.assertRaisesRegex(ollama.ResponseError, "^embeddings are not offered"):
+            self.client.embed(listed.model, "Hi")

@@ -11,16 +11,18 @@ use crate::error::ApiError;
 use crate::limits::Limits;
 use crate::memory::Lease;
 
+/// This has room for a photo of 50 megapixels in base64.
+const MAX_BYTES: usize = 48 << 20;
 /// About four times the text of a million-token context.
-const MAX_BYTES: usize = 16 << 20;
+const MAX_TEXT_BYTES: usize = 16 << 20;
 /// An upload that has held its memory this long gives it up to any request that is short of some.
 const GRACE: Duration = Duration::from_secs(2);
 
-/// Reads a body, growing `lease` to `cost` times what has arrived.
+/// Reads a body, growing `lease` to the `cost` of what has arrived.
 pub async fn read(
     body: Body,
     lease: &Lease,
-    cost: usize,
+    cost: fn(usize) -> usize,
     limits: Limits,
 ) -> Result<Vec<u8>, ApiError> {
     let declared = body.size_hint().lower();
@@ -40,7 +42,7 @@ pub async fn read(
         let Some(chunk) = chunk else { return Ok(bytes) };
         // Leasing for the declared size at once keeps two uploads from each getting half.
         let size = upload.received.max(declared as usize);
-        if let Err(refusal) = lease.resize(cost * size).await {
+        if let Err(refusal) = lease.resize(cost(size)).await {
             break refusal;
         }
         leased_at.get_or_insert_with(Instant::now);
@@ -85,13 +87,22 @@ impl Upload {
     }
 }
 
+/// Refuses a body that has too many `bytes` outside its images.
+pub fn check_text(bytes: usize) -> Result<(), ApiError> {
+    if bytes > MAX_TEXT_BYTES { Err(too_large()) } else { Ok(()) }
+}
+
 fn too_large() -> ApiError {
-    let message = format!("the body is over {} MiB; send less", MAX_BYTES >> 20);
+    let (text, all) = (MAX_TEXT_BYTES >> 20, MAX_BYTES >> 20);
+    let message =
+        format!("a body may have {text} MiB of text, and {all} MiB with images; send less");
     ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)
 }
 
 #[cfg(test)]
 mod tests {
+    use std::convert::identity;
+
     use futures_util::{FutureExt, stream};
 
     use super::*;
@@ -113,7 +124,8 @@ mod tests {
         ] {
             let body = Body::from_stream(ticks.map(|()| Ok::<_, std::io::Error>(" ")));
             let lease = Pool::new(1 << 20).lease();
-            let read = tokio::time::timeout(Duration::from_secs(60), read(body, &lease, 1, limits));
+            let read =
+                tokio::time::timeout(Duration::from_secs(60), read(body, &lease, identity, limits));
             let error = read.await.expect("the upload was left open").unwrap_err();
             assert_eq!(error.status, StatusCode::REQUEST_TIMEOUT);
         }
@@ -126,7 +138,7 @@ mod tests {
         let rest = stream::once(finished.map(|_| vec![0]));
         let chunks = stream::iter([vec![0; 1000]]).chain(rest).map(Ok::<_, std::io::Error>);
         let (slow, quick) = (pool.lease(), pool.lease());
-        let upload = read(Body::from_stream(chunks), &slow, 1, limits(NEVER, NEVER));
+        let upload = read(Body::from_stream(chunks), &slow, identity, limits(NEVER, NEVER));
         let (refused, ()) = tokio::join!(biased; upload, async {
             quick.resize(1000).await.unwrap();
             drop(finish);

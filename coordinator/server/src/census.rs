@@ -4,10 +4,23 @@
 
 /// How many copies of a text are alive at once, between the body and the prompt.
 pub const COST_PER_BYTE: usize = 6;
+/// An attached file is only parsed and decoded.
+pub const COST_PER_FILE_BYTE: usize = 3;
+/// An upload is taken for text up to this size, and past it for files.
+const USUAL_TEXT_BYTES: usize = 4 << 20;
 /// A parsed value or key, with its copies.
 const COST_PER_VALUE: usize = 192;
 /// The fields that are needed only until the prompt is tokenized.
-const PROMPT_KEYS: [&[u8]; 3] = [b"\"messages\"", b"\"system\"", b"\"prompt\""];
+const PROMPT_KEYS: [&str; 5] = ["messages", "system", "prompt", "input", "images"];
+/// The keys under which protocols put a file, and how its data URL or its base64 begins.
+const FILE_KEYS: [&str; 5] = ["url", "image_url", "data", "file_data", "images"];
+const FILE_STARTS: [&str; 8] =
+    ["data:image", "data:application", "iVBOR", "/9j/", r"\/9j", "UklGR", "R0lGOD", "JVBER"];
+
+/// The memory to lease for a body that is still arriving, and so has had no census.
+pub fn upload_cost(size: usize) -> usize {
+    COST_PER_FILE_BYTE * size + (COST_PER_BYTE - COST_PER_FILE_BYTE) * size.min(USUAL_TEXT_BYTES)
+}
 
 /// The bytes that each part of a request is expected to allocate.
 #[derive(Debug, Default, PartialEq)]
@@ -15,6 +28,8 @@ pub struct Census {
     pub prompt: usize,
     /// The other fields, such as tools and schemas, which a reply may keep until it ends.
     pub settings: usize,
+    /// The part of the body that is attached files.
+    pub file_bytes: usize,
 }
 
 impl Census {
@@ -23,6 +38,7 @@ impl Census {
         let mut census = Self::default();
         let (mut depth, mut in_string, mut escaped) = (0_isize, false, false);
         let (mut in_prompt, mut in_token_ids) = (false, false);
+        let (mut under_file_key, mut in_file) = (false, false);
         for (at, &byte) in body.iter().enumerate() {
             let mut starts_value = false;
             match byte {
@@ -30,26 +46,38 @@ impl Census {
                 b'\\' if in_string => escaped = true,
                 b'"' => {
                     in_string = !in_string;
+                    let begins = |start: &&str| body[at + 1..].starts_with(start.as_bytes());
+                    in_file = in_string && under_file_key && FILE_STARTS.iter().any(begins);
                     // Among token ids no comma is counted, so a string counts itself.
                     starts_value = in_string && in_token_ids && depth > 1;
                 }
                 _ if in_string => {}
                 b'[' | b'{' => (depth, starts_value) = (depth + 1, true),
                 b']' | b'}' => depth -= 1,
-                b':' if depth == 1 => {
-                    let key = body[..at].trim_ascii_end();
-                    in_prompt = PROMPT_KEYS.iter().any(|name| key.ends_with(name));
-                    in_token_ids = key.ends_with(b"\"prompt\"");
+                b':' => {
+                    if depth == 1 {
+                        in_prompt = ends_with_key(&body[..at], &PROMPT_KEYS);
+                        in_token_ids = ends_with_key(&body[..at], &["prompt", "tokens"]);
+                    }
+                    under_file_key = in_prompt && ends_with_key(&body[..at], &FILE_KEYS);
+                    starts_value = depth != 1 && !in_token_ids;
                 }
                 // Token ids are read as plain integers, which their bytes pay for.
-                b',' | b':' => starts_value = depth == 1 || !in_token_ids,
+                b',' => starts_value = depth == 1 || !in_token_ids,
                 _ => {}
             }
-            let cost = COST_PER_BYTE + if starts_value { COST_PER_VALUE } else { 0 };
+            census.file_bytes += usize::from(in_file);
+            let cost = if in_file { COST_PER_FILE_BYTE } else { COST_PER_BYTE };
+            let cost = cost + if starts_value { COST_PER_VALUE } else { 0 };
             *if in_prompt { &mut census.prompt } else { &mut census.settings } += cost;
         }
         census
     }
+}
+
+fn ends_with_key(text: &[u8], keys: &[&str]) -> bool {
+    let Some(text) = text.trim_ascii_end().strip_suffix(b"\"") else { return false };
+    keys.iter().filter_map(|key| text.strip_suffix(key.as_bytes())).any(|t| t.ends_with(b"\""))
 }
 
 #[cfg(test)]
@@ -57,7 +85,7 @@ mod tests {
     use super::*;
 
     fn values(body: &str) -> usize {
-        let Census { prompt, settings } = Census::of(body.as_bytes());
+        let Census { prompt, settings, .. } = Census::of(body.as_bytes());
         (prompt + settings - COST_PER_BYTE * body.len()) / COST_PER_VALUE
     }
 
@@ -67,6 +95,15 @@ mod tests {
         assert_eq!(values(r#"{"system":"[0,0,\",{:\\"}"#), 1);
         assert_eq!(values(r#"{"prompt" :[0,0,0,0],"stop":[0,0]}"#), 5);
         assert_eq!(values(r#"{"prompt":["","",""]}"#), 5);
+    }
+
+    #[test]
+    fn an_image_is_told_from_text_that_looks_like_one() {
+        let file_bytes = |body: &str| Census::of(body.as_bytes()).file_bytes;
+        assert_eq!(file_bytes(r#"{"images": ["iVBOR", "/9j/ab"], "prompt": "iVBOR"}"#), 6 + 7);
+        assert_eq!(file_bytes(r#"{"input":[{"image_url":"data:image/png"}]}"#), 15);
+        assert_eq!(file_bytes(r#"{"messages":[{"text":"iVBOR","data":"x"}]}"#), 0);
+        assert_eq!(file_bytes(r#"{"tools":[{"data":"iVBOR"}]}"#), 0);
     }
 
     #[test]

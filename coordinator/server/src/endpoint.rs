@@ -11,10 +11,10 @@ use axum::body::Body;
 use axum::response::Response;
 use coli_engine::generate::{Input, Request, generate};
 use coli_engine::scheduler::Scheduler;
-use coli_text::ResponseFormat;
+use coli_text::{Message, ResponseFormat};
 
 use crate::body;
-use crate::census::{COST_PER_BYTE, Census};
+use crate::census::{COST_PER_FILE_BYTE, Census, upload_cost};
 use crate::error::ApiError;
 use crate::fields::Fields;
 use crate::memory::Lease;
@@ -43,25 +43,14 @@ pub async fn answer<W: Writer>(
     body: Body,
     read: impl FnOnce(&Fields, &Scheduler) -> Result<Exchange<W>, ApiError> + Send + 'static,
 ) -> Result<Response, ApiError> {
-    let (Exchange { mut request, writer, streamed }, stage) = parse(server, body, read).await?;
-    // A stream's status cannot change once it has begun, so this is asked beforehand.
-    let context = server.ready_scheduler()?.engine().context();
-    request.max_tokens = request.max_tokens.min(server.config.max_tokens);
-    let jobs = job_bytes(&request, stage.body_bytes, context);
-    // Small ceilings must leave room for the usual grammars, which take a fraction of the worst.
-    let grammar = GRAMMAR_BYTES.min(server.config.limits.request_bytes / 3);
-    let grammar = if has_grammar(&request) { grammar } else { 0 };
-    stage.lease.resize(stage.lease.bytes() + jobs + grammar).await?;
-    let replies = stage.run(|scheduler| Ok(generate(scheduler, request)?)).await?;
-    let kept = stage.census.settings + jobs + replies.grammar_bytes() + writer.held_bytes();
-    stage.lease.resize(BASE_BYTES + kept).await?;
-    respond(replies, writer, streamed, stage.lease).await
+    let (exchange, stage) = parse(server, body, read).await?;
+    stage.answer(server, exchange).await
 }
 
 /// A request whose body has been parsed.
 pub struct Stage {
     scheduler: Arc<Scheduler>,
-    lease: Arc<Lease>,
+    pub lease: Arc<Lease>,
     census: Census,
     body_bytes: usize,
 }
@@ -73,10 +62,11 @@ pub async fn parse<T: Send + 'static>(
     read: impl FnOnce(&Fields, &Scheduler) -> Result<T, ApiError> + Send + 'static,
 ) -> Result<(T, Stage), ApiError> {
     let lease = server.memory.lease();
-    let bytes = body::read(body, &lease, COST_PER_BYTE, server.config.limits).await?;
+    let bytes = body::read(body, &lease, upload_cost, server.config.limits).await?;
     let (scheduler, body_bytes) = (server.running_scheduler()?.clone(), bytes.len());
     let mut stage = Stage { scheduler, lease, census: Census::default(), body_bytes };
     let (census, mut bytes) = stage.run(|_| Ok((Census::of(&bytes), bytes))).await?;
+    body::check_text(body_bytes - census.file_bytes)?;
     let tokenizer = TOKENIZER_COST * body_bytes.min(TOKENIZER_PIECE);
     stage.lease.resize(BASE_BYTES + census.prompt + census.settings + tokenizer).await?;
     stage.census = census;
@@ -85,6 +75,27 @@ pub async fn parse<T: Send + 'static>(
 }
 
 impl Stage {
+    pub async fn answer(
+        self,
+        server: &Server,
+        Exchange { mut request, writer, streamed }: Exchange<impl Writer>,
+    ) -> Result<Response, ApiError> {
+        // A stream's status cannot change once it has begun, so this is asked beforehand.
+        let context = server.ready_scheduler()?.engine().context();
+        request.max_tokens = request.max_tokens.min(server.config.max_tokens);
+        let jobs = job_bytes(&request, self.body_bytes, context);
+        // Small ceilings must leave room for the usual grammars, which take a fraction of the worst.
+        let grammar = GRAMMAR_BYTES.min(server.config.limits.request_bytes / 3);
+        let grammar = if has_grammar(&request) { grammar } else { 0 };
+        // Of the copies of each file, only the decoded one is left.
+        let (files, images) = (COST_PER_FILE_BYTE * self.census.file_bytes, image_bytes(&request));
+        self.lease.resize(self.lease.bytes() - files + images + jobs + grammar).await?;
+        let replies = self.run(|scheduler| Ok(generate(scheduler, request)?)).await?;
+        let kept = self.census.settings + replies.grammar_bytes() + writer.held_bytes();
+        self.lease.resize(BASE_BYTES + images + jobs + kept).await?;
+        respond(replies, writer, streamed, self.lease).await
+    }
+
     pub async fn run<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Scheduler) -> Result<T, ApiError> + Send + 'static,
@@ -113,6 +124,12 @@ fn has_grammar(request: &Request) -> bool {
     }
 }
 
+/// The jobs keep the images' files, to decode them when the model comes to them.
+fn image_bytes(request: &Request) -> usize {
+    let Input::Chat(chat) = &request.input else { return 0 };
+    chat.messages.iter().flat_map(Message::images).map(|image| image.bytes().len()).sum()
+}
+
 /// What the scheduler's jobs hold: each has its own copy of the prompt, the stops and the biases.
 fn job_bytes(request: &Request, body_bytes: usize, context: usize) -> usize {
     let prompts = request.input.prompts();
@@ -128,7 +145,7 @@ fn job_bytes(request: &Request, body_bytes: usize, context: usize) -> usize {
 #[cfg(test)]
 mod tests {
     use coli_text::sampling::Params;
-    use coli_text::{ConversationDraft, Message, Role, Tool};
+    use coli_text::{ConversationDraft, Role, Tool};
     use serde_json::json;
 
     use super::*;

@@ -11,11 +11,11 @@ use serde_json::{Value, json};
 const RETRY_AFTER_SECONDS: u16 = 5;
 const MAX_MESSAGE_BYTES: usize = 4096;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct ApiError {
     pub status: StatusCode,
     pub message: String,
-    code: Option<&'static str>,
+    pub code: Option<&'static str>,
     param: Option<&'static str>,
 }
 
@@ -29,8 +29,15 @@ impl ApiError {
         Self::new(StatusCode::BAD_REQUEST, format!("{cause:#}"))
     }
 
-    fn too_long(cause: impl std::fmt::Display) -> Self {
-        Self::invalid(cause).code("context_length_exceeded")
+    /// Claude Code knows an overflow by the first sentence and LiteLLM by the second, and each then
+    /// shortens its history.
+    fn too_long(about: &str, tokens: usize, context: usize) -> Self {
+        let message = format!(
+            "prompt is too long: {about}{tokens} tokens > {} maximum. This model's maximum context \
+             length is {context} tokens, reply included; shorten the prompt or raise --ctx",
+            context.saturating_sub(1)
+        );
+        Self::invalid(message).code("context_length_exceeded")
     }
 
     /// A request that may well succeed once others have ended.
@@ -85,7 +92,7 @@ impl From<Rejected> for ApiError {
         let with = |status| Self::new(status, rejected.to_string());
         match rejected {
             Rejected::Invalid(_) => Self::invalid(rejected),
-            Rejected::TooLong { .. } => Self::too_long(rejected),
+            Rejected::TooLong { tokens, context } => Self::too_long("", tokens, context),
             Rejected::QueueFull => with(StatusCode::TOO_MANY_REQUESTS).code("queue_full"),
             Rejected::QueueTimeout => with(StatusCode::TOO_MANY_REQUESTS).code("queue_timeout"),
             Rejected::Stopped => with(StatusCode::SERVICE_UNAVAILABLE).code("engine_stopped"),
@@ -99,8 +106,8 @@ impl From<anyhow::Error> for ApiError {
         if let Some(rejected) = error.downcast_ref::<Rejected>() {
             return rejected.clone().into();
         }
-        if error.is::<TooLong>() {
-            return Self::too_long(error);
+        if let Some(&TooLong { tokens, context }) = error.downcast_ref() {
+            return Self::too_long("about ", tokens, context);
         }
         if error.is::<Unenforceable>() {
             return Self::invalid(error);
@@ -126,6 +133,8 @@ impl IntoResponse for ApiError {
             }
             _ => {}
         }
+        // A protocol whose errors have another shape writes the body again.
+        response.extensions_mut().insert(self);
         response
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
@@ -19,6 +20,14 @@ impl<'a> Fields<'a> {
         serde_json::from_slice(bytes).map(Self).map_err(|error| {
             ApiError::invalid(format!("the body must be one JSON object, in UTF-8: {error}"))
         })
+    }
+
+    /// These fields, with the members of the object `name` over them.
+    pub fn with_members_of(&self, name: &'static str) -> Result<Self, ApiError> {
+        let members: HashMap<String, &RawValue> = self.get(name)?.unwrap_or_default();
+        let mut fields = self.0.clone();
+        fields.extend(members.into_iter().filter(|(_, raw)| raw.get() != "null"));
+        Ok(Self(fields))
     }
 
     /// The first of a field's `names` that the body has, or else the first of them.
@@ -55,15 +64,31 @@ impl<'a> Fields<'a> {
         convert(self.value(name)?).map_err(|error| fault(name, error))
     }
 
+    pub fn has_items(&self, name: &'static str) -> Result<bool, ApiError> {
+        Ok(self.get::<Vec<IgnoredAny>>(name)?.is_some_and(|items| !items.is_empty()))
+    }
+
     /// Converts each item of an array, parsing one at a time. An error is given the item's place.
     pub fn list<T>(
         &self,
         name: &'static str,
         convert: impl Fn(Value) -> anyhow::Result<T>,
     ) -> Result<Vec<T>, ApiError> {
-        let items = self.get::<Vec<&RawValue>>(name)?.unwrap_or_default().into_iter().enumerate();
-        let placed = |at, error| ApiError::invalid(format!("{name}[{at}]: {error:#}")).param(name);
-        items.map(|(at, item)| parse(item).and_then(&convert).map_err(|e| placed(at, e))).collect()
+        self.list_to_last(name, |item, _| convert(item))
+    }
+
+    /// As [`Self::list`], telling `convert` whether an item is the last.
+    pub fn list_to_last<T>(
+        &self,
+        name: &'static str,
+        convert: impl Fn(Value, bool) -> anyhow::Result<T>,
+    ) -> Result<Vec<T>, ApiError> {
+        let items = self.get::<Vec<&RawValue>>(name)?.unwrap_or_default();
+        let placed = |(at, item)| {
+            let converted = parse(item).and_then(|item| convert(item, at + 1 == items.len()));
+            converted.map_err(|e| ApiError::invalid(format!("{name}[{at}]: {e:#}")).param(name))
+        };
+        items.iter().copied().enumerate().map(placed).collect()
     }
 }
 

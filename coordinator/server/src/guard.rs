@@ -19,7 +19,8 @@ use crate::ids::fresh_id;
 /// Compose and Kubernetes files.
 const BUILT_IN_HOSTS: [&str; 5] =
     ["localhost", "host.docker.internal", "coordinator", "coli", "coli-coordinator"];
-const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+/// OpenAI's clients read the first, and Anthropic's the second.
+const REQUEST_IDS: [&str; 2] = ["x-request-id", "request-id"];
 
 #[derive(Clone, Default)]
 pub struct Access {
@@ -87,7 +88,13 @@ impl Access {
             .allow_origin(AllowOrigin::predicate(allowed))
             .allow_methods([Method::GET, Method::POST, Method::DELETE])
             .allow_headers(AllowHeaders::mirror_request())
-            .expose_headers([REQUEST_ID, header::RETRY_AFTER])
+            .expose_headers(
+                REQUEST_IDS
+                    .into_iter()
+                    .chain(["retry-after"])
+                    .map(HeaderName::from_static)
+                    .collect::<Vec<_>>(),
+            )
     }
 }
 
@@ -124,7 +131,11 @@ pub async fn screen(
         let span = if span.is_disabled() { info_span!("request", %id, path) } else { span };
         tracing::info!(parent: &span, "refused with {}", response.status());
     }
-    response.headers_mut().extend(HeaderValue::try_from(id).map(|id| (REQUEST_ID, id)));
+    if let Ok(id) = HeaderValue::try_from(id) {
+        response
+            .headers_mut()
+            .extend(REQUEST_IDS.map(|name| (HeaderName::from_static(name), id.clone())));
+    }
     response
 }
 

@@ -10,7 +10,7 @@ use axum::response::{IntoResponse, Response};
 use coli_engine::generate::{Replies, Update, Usage};
 use futures_util::{Stream, StreamExt, stream};
 use serde_json::Value;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout, timeout_at};
 use tracing::{Instrument, Span};
 
 use crate::error::ApiError;
@@ -26,19 +26,30 @@ const JSON: &str = "application/json";
 pub trait Writer: Send + 'static {
     /// The content type of a streamed reply.
     const STREAM_TYPE: &'static str;
+    /// Whether the writer keeps what it has streamed, to send it again at the end.
+    const KEEPS_STREAM: bool = false;
 
     fn open(&mut self, choices: usize, usage: Usage) -> String;
     fn update(&mut self, index: usize, update: Update) -> String;
-    fn keep_alive(&self) -> String;
+    fn keep_alive(&mut self) -> String;
     fn close(&mut self, usage: Usage) -> String;
-    fn error(&self, error: &ApiError) -> String;
+    fn error(&mut self, error: &ApiError) -> String;
     /// The JSON of a reply that is not streamed.
     fn whole(self, choices: Vec<Update>, usage: Usage) -> Pieces;
+
+    fn error_body(error: &ApiError) -> Value {
+        error.body()
+    }
 
     /// The size of what the writer keeps of the request, if that can be large.
     fn held_bytes(&self) -> usize {
         0
     }
+}
+
+/// A server-sent event that is named after its data's `type`.
+pub fn named_event(data: Value) -> String {
+    format!("event: {}\ndata: {data}\n\n", data["type"].as_str().unwrap_or_default())
 }
 
 /// An object with the fields by which every protocol's usage says that a reply is not the model's
@@ -57,13 +68,12 @@ pub async fn respond<W: Writer>(
     lease: Arc<Lease>,
 ) -> Result<Response, ApiError> {
     if streamed {
-        let filler = writer.keep_alive();
-        let events = kept_alive(events(replies, writer, lease), move || filler.clone(), KEEP_ALIVE);
-        Ok(unbuffered(W::STREAM_TYPE, events.map(Ok)))
+        Ok(unbuffered(W::STREAM_TYPE, events(replies, writer, lease).map(Ok)))
     } else {
         let engine = replies.engine().clone();
         let may_fail = move || engine.experts().check_available().is_err();
-        padded(collect(replies, writer, lease).in_current_span(), may_fail, KEEP_ALIVE).await
+        let reply = collect(replies, writer, lease).in_current_span();
+        padded(reply, may_fail, W::error_body, KEEP_ALIVE).await
     }
 }
 
@@ -75,16 +85,36 @@ fn events(
     let opening = writer.open(replies.choices(), replies.usage());
     let rest = stream::unfold(Some((replies, writer, Span::current(), lease)), |state| async {
         let (mut replies, mut writer, span, lease) = state?;
-        Some(match replies.next().await {
-            Ok(Some((index, update))) => {
-                (writer.update(index, update), Some((replies, writer, span, lease)))
-            }
+        Some(match next_part(&mut replies, &mut writer, &lease, &span).await {
+            Ok(Some(part)) => (part, Some((replies, writer, span, lease))),
             Ok(None) => (writer.close(replies.usage()), None),
-            Err(error) => (writer.error(&span.in_scope(|| error.into())), None),
+            Err(error) => (writer.error(&error), None),
         })
     });
+    stream::iter(Some(opening).filter(|opening| !opening.is_empty())).chain(rest)
+}
+
+/// What a stream says next, which is a keep-alive if it has been silent for long.
+async fn next_part<W: Writer>(
+    replies: &mut Replies,
+    writer: &mut W,
+    lease: &Lease,
+    span: &Span,
+) -> Result<Option<String>, ApiError> {
     // A token that the parser holds back gives no text, and must not put off the keep-alive.
-    stream::iter([opening]).chain(rest).filter(|text| std::future::ready(!text.is_empty()))
+    let deadline = Instant::now() + KEEP_ALIVE;
+    while let Ok(next) = timeout_at(deadline, replies.next()).await {
+        let next = next.map_err(|error| span.in_scope(|| ApiError::from(error)))?;
+        let Some((index, update)) = next else { return Ok(None) };
+        if W::KEEPS_STREAM {
+            lease.resize(lease.bytes() + update.heap_bytes()).await?;
+        }
+        let part = writer.update(index, update);
+        if !part.is_empty() {
+            return Ok(Some(part));
+        }
+    }
+    Ok(Some(writer.keep_alive()))
 }
 
 /// Adds a filler to a stream whenever it has been silent for `interval`.
@@ -99,7 +129,7 @@ fn kept_alive<T: Send>(
     })
 }
 
-/// Waits for all choices, and gives their JSON in parts that each fill a connection's buffer.
+/// Waits for all choices, and gives their JSON.
 async fn collect(
     mut replies: Replies,
     writer: impl Writer,
@@ -110,8 +140,26 @@ async fn collect(
         lease.resize(lease.bytes() + update.heap_bytes()).await?;
         choices[index].append(update);
     }
-    let mut pieces = writer.whole(choices, replies.usage());
-    Ok(Box::new(std::iter::from_fn(move || {
+    Ok(buffered(writer.whole(choices, replies.usage()), lease))
+}
+
+/// Sends JSON that is ready, and holds the `lease` until it has gone.
+pub fn pieces_response(pieces: Pieces, lease: Arc<Lease>) -> Response {
+    parts_response(buffered(pieces, lease))
+}
+
+fn parts_response(parts: Pieces) -> Response {
+    let mut parts = parts.peekable();
+    let first = parts.next().unwrap_or_default();
+    match parts.peek() {
+        None => ([(CONTENT_TYPE, JSON)], first).into_response(),
+        Some(_) => unbuffered(JSON, stream::iter([first].into_iter().chain(parts)).map(Ok)),
+    }
+}
+
+/// Joins pieces into parts that each fill a connection's buffer.
+fn buffered(mut pieces: Pieces, lease: Arc<Lease>) -> Pieces {
+    Box::new(std::iter::from_fn(move || {
         let _held = &lease;
         let mut part = pieces.next()?;
         while part.len() < BUFFER_BYTES
@@ -120,7 +168,7 @@ async fn collect(
             part += &piece;
         }
         Some(part)
-    })))
+    }))
 }
 
 /// Sends a JSON reply. If it takes over `interval`, the headers go ahead of it, followed by
@@ -130,6 +178,7 @@ async fn collect(
 async fn padded(
     reply: impl Future<Output = Result<Pieces, ApiError>> + Send + 'static,
     may_fail: impl Fn() -> bool,
+    error_body: fn(&ApiError) -> Value,
     interval: Duration,
 ) -> Result<Response, ApiError> {
     let mut reply = Box::pin(reply);
@@ -138,17 +187,12 @@ async fn padded(
         early = timeout(interval, &mut reply).await;
     }
     if let Ok(parts) = early {
-        let mut parts = parts?.peekable();
-        let first = parts.next().unwrap_or_default();
-        return Ok(match parts.peek() {
-            None => ([(CONTENT_TYPE, JSON)], first).into_response(),
-            Some(_) => unbuffered(JSON, stream::iter([first].into_iter().chain(parts)).map(Ok)),
-        });
+        return parts.map(parts_response);
     }
-    let ending = stream::once(reply).flat_map(|reply| match reply {
+    let ending = stream::once(reply).flat_map(move |reply| match reply {
         Ok(parts) => stream::iter(parts).map(Ok).left_stream(),
         Err(error) => {
-            let text = stream::iter([Ok(error.body().to_string())]);
+            let text = stream::iter([Ok(error_body(&error).to_string())]);
             let break_off = stream::once(async {
                 // This lets the text be flushed first.
                 tokio::task::yield_now().await;
@@ -182,7 +226,8 @@ mod tests {
     /// The rest of a slow reply's body, once three newlines have come and then `outcome`.
     async fn after_padding(outcome: Result<Value, ApiError>) -> Vec<Result<String, axum::Error>> {
         let (sender, reply) = oneshot::channel();
-        let response = padded(async { reply.await.unwrap() }, || false, TICK).await.unwrap();
+        let response =
+            padded(async { reply.await.unwrap() }, || false, ApiError::body, TICK).await.unwrap();
         assert_eq!(response.headers()["x-accel-buffering"], "no");
         let mut body = response.into_body().into_data_stream();
         for _ in 0..3 {
@@ -211,7 +256,7 @@ mod tests {
             tokio::time::sleep(20 * TICK).await;
             Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "no worker"))
         };
-        let error = padded(late, || true, TICK).await.unwrap_err();
+        let error = padded(late, || true, ApiError::body, TICK).await.unwrap_err();
         assert_eq!(error.status, StatusCode::SERVICE_UNAVAILABLE);
     }
 

@@ -4,11 +4,11 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use axum::http::StatusCode;
+use chrono::{DateTime, Utc};
 use coli_engine::scheduler::{Rejected, Scheduler};
 
 use crate::error::ApiError;
 use crate::guard::Access;
-use crate::ids::unix_time;
 use crate::limits::Limits;
 use crate::memory::Pool;
 
@@ -26,14 +26,14 @@ pub struct Config {
 pub struct Server {
     pub(crate) config: Config,
     pub(crate) memory: Arc<Pool>,
-    pub(crate) started: i64,
+    pub(crate) started: DateTime<Utc>,
     scheduler: OnceLock<Arc<Scheduler>>,
 }
 
 impl Server {
     pub fn new(config: Config) -> Arc<Self> {
         let memory = Pool::new(config.limits.request_bytes);
-        Arc::new(Self { config, memory, started: unix_time(), scheduler: OnceLock::new() })
+        Arc::new(Self { config, memory, started: Utc::now(), scheduler: OnceLock::new() })
     }
 
     /// Ends the loading phase. A server keeps the first scheduler that it is given.

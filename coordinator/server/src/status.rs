@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use crate::error::ApiError;
 use crate::guard::Authorised;
+use crate::ids::rfc3339;
 use crate::state::Server;
 
 /// Missing experts do not fail this probe, since a restart would not bring their workers back.
@@ -33,7 +34,10 @@ pub async fn ready(State(server): State<Arc<Server>>) -> Result<Json<Value>, Api
 }
 
 pub async fn models(State(server): State<Arc<Server>>) -> Json<Value> {
-    Json(json!({ "object": "list", "data": [model_card(&server)] }))
+    let (id, data) = (server.model_id(), [model_card(&server)]);
+    Json(
+        json!({ "object": "list", "data": data, "has_more": false, "first_id": id, "last_id": id }),
+    )
 }
 
 pub async fn model(
@@ -47,12 +51,20 @@ pub async fn model(
     Err(ApiError::new(StatusCode::NOT_FOUND, message).code("model_not_found"))
 }
 
+/// OpenAI's fields, then vLLM's and Anthropic's.
 fn model_card(server: &Server) -> Value {
+    let context = server.scheduler().map(|scheduler| scheduler.engine().context());
     json!({
         "id": server.model_id(),
         "object": "model",
-        "created": server.started,
+        "created": server.started.timestamp(),
         "owned_by": "coli",
-        "max_model_len": server.scheduler().map(|scheduler| scheduler.engine().context()),
+        "max_model_len": context,
+        "type": "model",
+        "display_name": server.model_id(),
+        "created_at": rfc3339(server.started),
+        "lifecycle": "active",
+        "max_input_tokens": context,
+        "max_tokens": context.map(|context| context.min(server.config.max_tokens)),
     })
 }

@@ -1,4 +1,5 @@
-//! Fields of OpenAI, Anthropic, llama.cpp and vLLM that would change the answer, and are refused.
+//! Fields of OpenAI, Anthropic, Ollama, llama.cpp and vLLM that would change the answer, and are
+//! refused.
 //!
 //! Many clients send every setting that they know, so a field is accepted at a value that
 //! changes nothing. Fields that only tune one of these, such as `mirostat_tau`, need no entry.
@@ -25,6 +26,8 @@ const PENALISE: &str = "use repetition_penalty or frequency_penalty";
 const BIAS: &str = "use logit_bias or a grammar";
 const CHOOSE: &str = "ask for n choices with logprobs";
 const DECLARE: &str = "declare functions in tools";
+const RESEND: &str = "this server keeps no responses, so send the whole conversation";
+const USE_OPENAI: &str = "use /v1/chat/completions";
 const USE_CHAT: &str = "a raw prompt has no chat template, so use /v1/chat/completions";
 const LLAMA_CPP_SAMPLERS: &str = r#"[[],
     ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"],
@@ -36,7 +39,7 @@ pub const EVERYWHERE: &[Unsupported] = &[
     field("function_call", r#"["none", "auto"]"#, "use tool_choice"),
     field("functions", "[[]]", DECLARE),
     field("modalities", r#"[[], ["text"]]"#, "ask for text alone"),
-    field("previous_response_id", r#"[""]"#, "send the whole conversation"),
+    field("previous_response_id", r#"[""]"#, RESEND),
     field("suffix", r#"[""]"#, "write the model's own markers in the prompt"),
     field("verbosity", r#"["medium"]"#, "ask for it in the system prompt"),
     field("web_search_options", "[]", DECLARE),
@@ -74,7 +77,7 @@ pub const EVERYWHERE: &[Unsupported] = &[
     field("logprob_token_ids", "[[]]", "use top_logprobs"),
     field("min_tokens", "[0]", "use ignore_eos"),
     field("prompt_embeds", "[[]]", "send text or token ids"),
-    field("prompt_logprobs", "[]", "`coli score` computes them"),
+    field("prompt_logprobs", "[]", "use echo with logprobs"),
     field("repetition_detection", "[{}]", PENALISE),
     field("return_token_ids", "[false]", OMIT),
     field("return_tokens_as_token_ids", "[false]", OMIT),
@@ -107,13 +110,24 @@ pub const WITH_RAW_PROMPT: &[Unsupported] = &[
     field("tools", "[[]]", USE_CHAT),
 ];
 
-/// Anthropic's reply has no place for these.
-pub const IN_ANTHROPIC: &[Unsupported] = &[
-    field("logprobs", "[false]", "use /v1/chat/completions"),
-    field("n", "[1]", "use /v1/chat/completions"),
-    field("n_cmpl", "[1]", "use /v1/chat/completions"),
-    field("n_probs", "[0]", "use /v1/chat/completions"),
-    field("top_logprobs", "[0]", "use /v1/chat/completions"),
+pub const WITH_ONE_CHOICE: &[Unsupported] =
+    &[field("n", "[1]", USE_OPENAI), field("n_cmpl", "[1]", USE_OPENAI)];
+
+pub const WITHOUT_LOGPROBS: &[Unsupported] = &[
+    field("logprobs", "[false]", USE_OPENAI),
+    field("n_probs", "[0]", USE_OPENAI),
+    field("top_logprobs", "[0]", USE_OPENAI),
+];
+
+pub const IN_RESPONSES: &[Unsupported] = &[
+    field("background", "[false]", "this server keeps no responses, so wait for the reply"),
+    field("conversation", "[]", RESEND),
+    field("prompt", "[]", "this server keeps no prompts, so send instructions and input"),
+];
+
+pub const IN_OLLAMA_GENERATE: &[Unsupported] = &[
+    field("context", "[[]]", "send the conversation to /api/chat"),
+    field("template", r#"[""]"#, "write the whole prompt, and set raw"),
 ];
 
 pub fn refuse(fields: &Fields, table: &[Unsupported]) -> Result<(), ApiError> {
@@ -139,7 +153,15 @@ mod tests {
 
     #[test]
     fn each_field_passes_when_neutral_and_is_otherwise_named() {
-        for table in [EVERYWHERE, WITH_MESSAGES, WITH_RAW_PROMPT, IN_ANTHROPIC] {
+        for table in [
+            EVERYWHERE,
+            WITH_MESSAGES,
+            WITH_RAW_PROMPT,
+            WITH_ONE_CHOICE,
+            WITHOUT_LOGPROBS,
+            IN_RESPONSES,
+            IN_OLLAMA_GENERATE,
+        ] {
             for &Unsupported { name, neutral, .. } in table {
                 let check = |value: Value| {
                     let mut body = json!({ name: value }).to_string().into_bytes();

@@ -12,7 +12,7 @@ use crate::support::{Outcome, Sandbox};
 fn the_key_guards_everything_but_the_probes() {
     let sandbox = Sandbox::new();
     let server = Server::start(&sandbox, &["--api-key", "sesame"]);
-    for path in [CHAT, COMPLETIONS, MESSAGES] {
+    for path in [CHAT, COMPLETIONS, MESSAGES, RESPONSES, "/tokenize", "/detokenize"] {
         let refusal = server.post(path).bearer_auth("wrong").json(&saying("Hi")).answers(401);
         assert_eq!(refusal["error"]["code"], "invalid_api_key");
     }
@@ -52,11 +52,11 @@ fn an_oversized_body_is_refused_before_it_is_sent() {
     let sandbox = Sandbox::new();
     let server = Server::start(&sandbox, &[]);
     let mut socket = TcpStream::connect(server.url.trim_start_matches("http://")).unwrap();
-    let head = "Host: localhost\r\nConnection: close\r\nContent-Length: 20000000";
+    let head = "Host: localhost\r\nConnection: close\r\nContent-Length: 60000000";
     write!(socket, "POST {CHAT} HTTP/1.1\r\n{head}\r\n\r\n").unwrap();
     let mut response = String::new();
     socket.read_to_string(&mut response).unwrap();
-    assert!(response.starts_with("HTTP/1.1 413") && response.contains("16 MiB"), "{response}");
+    assert!(response.starts_with("HTTP/1.1 413") && response.contains("48 MiB"), "{response}");
 }
 
 #[test]

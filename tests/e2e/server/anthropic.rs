@@ -67,5 +67,5 @@ fn a_forced_tool_is_a_tool_use_block() {
     let image = json!([{ "role": "user", "content": [{ "type": "image", "source": {} }] }]);
     let refusal = server.post(MESSAGES).json(&json!({ "messages": image })).answers(400);
     assert_eq!(refusal["type"], "error");
-    assert!(refusal["error"]["message"].as_str().unwrap().contains("\"image\""));
+    assert!(refusal["error"]["message"].as_str().unwrap().contains("an image has no data"));
 }

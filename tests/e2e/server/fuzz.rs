@@ -22,7 +22,8 @@ fn fuzz(path: &str, samples: &[Value]) {
     coli_testkit::fuzz::run(60, samples.iter().map(Value::to_string), |body| {
         let response = server.post(path).body(body.to_vec()).send().unwrap();
         let (status, text) = (response.status(), response.text().unwrap());
-        let is_answered = status == 200 && !text.contains(r#""error":{"#);
+        let is_answered =
+            status == 200 && !text.contains(r#""error":{"#) && !text.contains(r#"{"error":"#);
         assert!(is_answered || status == 400, "{status}: {text}");
         is_answered
     });
@@ -74,4 +75,38 @@ fn a_fuzzed_message_is_answered_or_refused() {
         "thinking": { "type": "enabled" }, "stop_sequences": ["x"], "max_tokens": 2, "stream": true,
     });
     fuzz(MESSAGES, &[sample]);
+}
+
+#[test]
+fn a_fuzzed_response_is_answered_or_refused() {
+    let function = json!({ "type": "function", "name": "w", "parameters": schema() });
+    let sample = json!({
+        "instructions": "Be brief.",
+        "input": [
+            { "role": "user", "content": [{ "type": "input_image", "image_url": "data:," }] },
+            { "type": "reasoning", "summary": [{ "type": "summary_text", "text": "Hm" }] },
+            { "type": "function_call", "call_id": "1", "namespace": "n", "name": "w", "arguments": "{}" },
+            { "type": "function_call_output", "call_id": "1", "output": "17" },
+        ],
+        "tools": [
+            { "type": "namespace", "name": "n", "description": "N", "tools": [function] },
+            { "type": "custom", "name": "c", "format": { "definition": "start: /a/" } },
+        ],
+        "text": { "format": { "type": "json_object" } }, "stream": true,
+    });
+    fuzz(RESPONSES, &[sample]);
+}
+
+#[test]
+fn a_fuzzed_ollama_chat_is_answered_or_refused() {
+    let call = json!({ "function": { "name": "w", "arguments": { "zip": "1" } } });
+    let sample = json!({
+        "messages": [
+            { "role": "user", "content": "Hi", "images": ["iVBOR"] },
+            { "role": "assistant", "thinking": "Hm", "tool_calls": [call] },
+            { "role": "tool", "tool_name": "w", "content": "17" },
+        ],
+        "format": schema(), "think": true, "options": { "num_predict": 2, "stop": ["x"] },
+    });
+    fuzz(OLLAMA_CHAT, &[sample]);
 }

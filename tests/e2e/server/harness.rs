@@ -13,6 +13,8 @@ use crate::support::Sandbox;
 pub const CHAT: &str = "/v1/chat/completions";
 pub const COMPLETIONS: &str = "/v1/completions";
 pub const MESSAGES: &str = "/v1/messages";
+pub const RESPONSES: &str = "/v1/responses";
+pub const OLLAMA_CHAT: &str = "/api/chat";
 pub const CLUSTER_TOKEN: &str = "a token for tests, of 32 characters or more";
 /// Only a hang takes this long.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -69,8 +71,13 @@ impl Daemon {
     }
 
     #[cfg(unix)]
-    pub fn terminate(&mut self) -> ExitStatus {
+    pub fn send_sigterm(&self) {
         assert!(Command::new("kill").arg(self.child.id().to_string()).status().unwrap().success());
+    }
+
+    #[cfg(unix)]
+    pub fn terminate(&mut self) -> ExitStatus {
+        self.send_sigterm();
         eventually("the process end", || self.child.try_wait().unwrap())
     }
 }
@@ -180,10 +187,12 @@ impl Answer for RequestBuilder {
     }
 }
 
-/// The data of each server-sent event. OpenAI's closing `[DONE]` comes as a string.
+/// The data of each server-sent event, or each of Ollama's lines. OpenAI's closing `[DONE]` comes
+/// as a string.
 pub fn events(response: Response) -> impl Iterator<Item = Value> {
-    BufReader::new(response).lines().filter_map(|line| {
-        match line.unwrap().strip_prefix("data: ")? {
+    let prefix = if response.url().path().starts_with("/api/") { "" } else { "data: " };
+    BufReader::new(response).lines().filter_map(move |line| {
+        match line.unwrap().strip_prefix(prefix)? {
             "[DONE]" => Some("[DONE]".into()),
             data => Some(serde_json::from_str(data).unwrap()),
         }
@@ -201,10 +210,10 @@ pub fn with(body: &Value, fields: Value) -> Value {
     body.into()
 }
 
-/// A seeded request of one message, which both protocols accept.
+/// A seeded request of one message, which every protocol accepts.
 pub fn saying(text: &str) -> Value {
     json!({
-        "model": "whichever", "messages": [{ "role": "user", "content": text }],
+        "model": "whichever", "messages": [{ "role": "user", "content": text }], "input": text,
         "max_tokens": 12, "temperature": 1.5, "seed": 3, "ignore_eos": true,
     })
 }

@@ -46,7 +46,9 @@ fn a_stream_equals_the_plain_reply() {
     assert_eq!((&usage["usage"], done), (&expected, &json!("[DONE]")));
     assert_eq!(plain["model"], "org/tiny");
     assert_eq!(server.get("/v1/models/org/tiny").answers(200)["id"], "org/tiny");
-    assert_eq!(server.get("/v1/models").answers(200)["data"][0]["id"], "org/tiny");
+    let listed = &server.get("/v1/models").answers(200)["data"][0];
+    assert_eq!([&listed["id"], &listed["display_name"]], ["org/tiny"; 2]);
+    assert_eq!(listed["max_input_tokens"].as_u64().unwrap(), listed["max_model_len"]);
     assert!(!server.daemon.log().contains("Hello"));
 }
 
@@ -161,8 +163,9 @@ fn every_reply_of_a_lossy_server_says_so() {
     let unasked = server.post(CHAT).json(&with(&saying("Hi"), json!({ "stream": true })));
     let mut stream: Vec<_> = events(unasked.send().unwrap()).collect();
     let last_chunk = stream.remove(stream.len() - 2);
-    for reply in [last_chunk, server.ask(CHAT, &saying("Hi")), server.ask(MESSAGES, &saying("Hi"))]
-    {
+    let plain = [CHAT, MESSAGES, RESPONSES].map(|route| server.ask(route, &saying("Hi")));
+    assert_eq!(server.stream(OLLAMA_CHAT, &saying("Hi")).last().unwrap()["experts_changed"], 0.5);
+    for reply in plain.into_iter().chain([last_chunk]) {
         assert_eq!(reply["usage"]["experts_changed"], 0.5, "one of each token's two experts");
     }
 }
@@ -190,7 +193,7 @@ fn bad_requests_name_their_cause() {
     let image = json!([{ "role": "user", "content": [{ "type": "image_url", "image_url": {} }] }]);
     let schema = json!({ "type": "array", "uniqueItems": true });
     let cases = [
-        (json!({ "messages": image }), "image_url"),
+        (json!({ "messages": image }), "an image has no data"),
         (json!({ "messages": [] }), "at least one message"),
         (json!({ "messages": "Hi" }), "messages: invalid type"),
         (saying("REFUSE"), "This template refuses that message."),
@@ -214,7 +217,10 @@ fn bad_requests_name_their_cause() {
     let error =
         &server.post(COMPLETIONS).json(&json!({ "prompt": vec![41; 150] })).answers(400)["error"];
     assert_eq!(error["code"], "context_length_exceeded");
-    assert!(error["message"].as_str().unwrap().contains("150 tokens, but the context holds 100"));
+    // These are the words that Claude Code and LiteLLM look for.
+    let opening =
+        "prompt is too long: 150 tokens > 99 maximum. This model's maximum context length is 100";
+    assert!(error["message"].as_str().unwrap().starts_with(opening), "{error}");
     let vast = server.post(CHAT).json(&saying(&"word ".repeat(1_000_000))).answers(400);
     assert_eq!(vast["error"]["code"], "context_length_exceeded");
 
@@ -223,6 +229,7 @@ fn bad_requests_name_their_cause() {
         server.post(CHAT).body(body.to_owned()).answers(400);
     }
     server.get(CHAT).answers(405);
-    server.get("/v1/embeddings").answers(404);
+    server.get("/v1/nothing").answers(404);
+    assert!(server.post("/v1/embeddings").answers(404).to_string().contains("not offered"));
     server.get("/v1/models/other").answers(404);
 }

@@ -21,12 +21,13 @@ fn says_something(event: &Value) -> bool {
 #[test]
 fn queued_requests_are_kept_alive_and_a_full_queue_is_429() {
     let sandbox = Sandbox::new();
-    let flags = [&SLOW[..], &["--max-running", "1", "--max-queue", "2"]].concat();
+    let flags = [&SLOW[..], &["--max-running", "1", "--max-queue", "4"]].concat();
     let server = Server::start(&sandbox, &flags);
     let running = server.open(CHAT, &endless());
     let (chat, message) = (server.open(CHAT, &saying("Hi")), server.open(MESSAGES, &saying("Hi")));
+    let others = [RESPONSES, OLLAMA_CHAT].map(|route| server.open(route, &saying("Hi")));
     assert_eq!(chat.headers()["x-accel-buffering"], "no");
-    assert!(chat.headers().contains_key("x-request-id"));
+    assert_eq!(chat.headers()["x-request-id"], chat.headers()["request-id"]);
     let refused = server.post(CHAT).json(&saying("Hi")).send().unwrap();
     assert_eq!(refused.status(), 429);
     assert!(refused.headers().contains_key("retry-after"));
@@ -34,7 +35,14 @@ fn queued_requests_are_kept_alive_and_a_full_queue_is_429() {
     let (mut chat, mut message) = (events(chat), events(message));
     assert_eq!(chat.nth(1).unwrap()["choices"][0]["delta"], json!({}));
     assert_eq!(message.nth(1).unwrap()["type"], "ping");
+    assert_eq!(message.next().unwrap()["content_block"]["type"], "text");
+    assert_eq!(message.next().unwrap()["delta"], json!({ "type": "text_delta", "text": "" }));
+    let [mut response, mut lines] = others.map(events);
+    assert_eq!(response.nth(2).unwrap()["type"], "response.in_progress");
+    assert_eq!(lines.next().unwrap()["message"], json!({ "role": "assistant", "content": "" }));
     drop(running);
+    assert_eq!(response.last().unwrap()["type"], "response.incomplete");
+    assert_eq!(lines.last().unwrap()["done"], true);
     assert_eq!(chat.last().unwrap(), "[DONE]");
     assert_eq!(message.last().unwrap()["type"], "message_stop");
     assert_eq!(server.scheduler()["totals"]["cancelled"], 1);
@@ -96,18 +104,33 @@ fn a_failure_in_mid_stream_is_an_error_event() {
     let server = Server::start(&sandbox, &SLOW);
     let mut stream = events(server.open(CHAT, &endless()));
     stream.find(says_something).unwrap();
+    let [response, lines] = [RESPONSES, OLLAMA_CHAT].map(|route| server.open(route, &endless()));
     let weights = sandbox.path("tiny/model.safetensors");
     std::fs::File::options().write(true).open(weights).unwrap().set_len(100).unwrap();
     let error = &stream.last().unwrap()["error"];
     assert!(error["message"].as_str().unwrap().contains("model.safetensors"), "{error}");
+    assert_eq!(events(response).last().unwrap()["response"]["error"]["code"], "server_error");
+    assert!(events(lines).last().unwrap()["error"].is_string());
     server.get("/health").answers(200);
 }
 
 #[cfg(unix)]
 #[test]
-fn a_stopping_server_tells_its_clients_and_saves_their_prompts() {
+fn sigterm_lets_an_open_reply_finish_and_takes_no_new_one() {
     let sandbox = Sandbox::new();
-    let mut server = Server::start(&sandbox, &SLOW);
+    let mut server = Server::start(&sandbox, &[&SLOW[..], &["--drain-timeout", "3600"]].concat());
+    let stream = events(server.open(CHAT, &with(&endless(), json!({ "max_tokens": 8 }))));
+    server.daemon.send_sigterm();
+    eventually("a refused connection", || server.get("/ready").send().err());
+    assert_eq!(stream.filter(says_something).count(), 8);
+    assert!(eventually("the process end", || server.daemon.child.try_wait().unwrap()).success());
+}
+
+#[cfg(unix)]
+#[test]
+fn past_the_deadline_a_stopping_server_tells_its_clients_and_saves_their_prompts() {
+    let sandbox = Sandbox::new();
+    let mut server = Server::start(&sandbox, &[&SLOW[..], &["--drain-timeout", "1"]].concat());
     let mut stream = events(server.open(CHAT, &endless()));
     stream.find(says_something).unwrap();
     assert!(server.daemon.terminate().success());

@@ -1,22 +1,23 @@
 //! Reads Anthropic's requests.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use coli_text::{ConversationDraft, Message, Role, Tool, ToolCall, ToolChoice};
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use crate::content::{optional_string, string, text_part, text_parts};
+use crate::content::{ContentReader, Place, blocks, optional_string, string, text_parts};
 use crate::error::ApiError;
 use crate::fields::{Fields, fault};
+use crate::{options, tools};
 
 /// Claude Code opens its system prompt with such a block. It differs between requests, so it would
 /// make each one prefill the whole conversation again.
 const BILLING_BLOCK: &str = "x-anthropic-billing-header:";
 
-pub fn draft(fields: &Fields) -> Result<ConversationDraft, ApiError> {
+pub fn draft(fields: &Fields, reader: &ContentReader) -> Result<ConversationDraft, ApiError> {
     let mut system = fields.convert("system", |system| text_parts(&system))?;
     system.retain(|block| !block.is_empty() && !block.starts_with(BILLING_BLOCK));
     let system = (!system.is_empty()).then(|| Message::new(Role::System, system.join("\n\n")));
-    let turns = fields.list("messages", turn)?;
+    let turns = fields.list_to_last("messages", |value, is_last| turn(&value, is_last, reader))?;
     if turns.is_empty() {
         return Err(fault("messages", "give at least one message"));
     }
@@ -28,10 +29,9 @@ pub fn draft(fields: &Fields) -> Result<ConversationDraft, ApiError> {
     let effort =
         |config: Value| config["effort"].as_str().filter(|_| thinks).map(str::parse).transpose();
     Ok(ConversationDraft {
-        continue_last: (messages.last())
-            .is_some_and(|last| last.role == Role::Assistant && last.tool_calls.is_empty()),
+        continue_last: options::ends_with_a_begun_reply(&messages),
         messages,
-        tools: fields.list("tools", tool)?,
+        tools: fields.list("tools", tool)?.into_iter().flatten().collect(),
         tool_choice: tool_choice(&choice).map_err(|error| fault("tool_choice", error))?,
         single_call: choice["disable_parallel_tool_use"] == true,
         thinking: Some(false),
@@ -41,16 +41,11 @@ pub fn draft(fields: &Fields) -> Result<ConversationDraft, ApiError> {
 }
 
 /// One turn as messages: each tool result in it is a message of its own.
-fn turn(turn: Value) -> Result<Vec<Message>> {
-    let role = string(&turn, "role")?.parse()?;
+fn turn(turn: &Value, is_last: bool, reader: &ContentReader) -> Result<Vec<Message>> {
+    let role = string(turn, "role")?.parse()?;
     let mut own = Message { parts: Vec::new(), ..Message::new(role, "") };
     let mut messages = Vec::new();
-    let blocks = match &turn["content"] {
-        Value::Null => &[],
-        Value::Array(blocks) => blocks.as_slice(),
-        text => std::slice::from_ref(text),
-    };
-    for block in blocks {
+    for block in blocks(&turn["content"]) {
         match block["type"].as_str() {
             Some("thinking") => {
                 *own.reasoning.get_or_insert_default() += &string(block, "thinking")?
@@ -64,8 +59,8 @@ fn turn(turn: Value) -> Result<Vec<Message>> {
                     input => input.to_string(),
                 },
             }),
-            Some("tool_result") => messages.push(tool_result(block)?),
-            _ => own.parts.push(text_part(block)?.into()),
+            Some("tool_result") => messages.push(tool_result(block, reader)?),
+            _ => own.parts.push(reader.part(block, Place { role, is_last })?),
         }
     }
     if messages.is_empty() || !own.parts.is_empty() {
@@ -74,27 +69,19 @@ fn turn(turn: Value) -> Result<Vec<Message>> {
     Ok(messages)
 }
 
-fn tool_result(block: &Value) -> Result<Message> {
+fn tool_result(block: &Value, reader: &ContentReader) -> Result<Message> {
     let mark = if block["is_error"] == true { "Error: " } else { "" };
-    let text = mark.to_owned() + &text_parts(&block["content"])?.join("\n");
     Ok(Message {
+        parts: reader.result(mark, &block["content"])?,
         tool_call_id: optional_string(block, "tool_use_id"),
-        ..Message::new(Role::Tool, text)
+        ..Message::new(Role::Tool, "")
     })
 }
 
-fn tool(tool: Value) -> Result<Tool> {
-    let kind = tool["type"].as_str().unwrap_or("custom");
-    ensure!(kind == "custom", "tools of type {kind:?} are not supported; give an input_schema");
-    let mut function = json!({ "name": tool["name"] });
-    for (theirs, ours) in
-        [("description", "description"), ("input_schema", "parameters"), ("strict", "strict")]
-    {
-        if !tool[theirs].is_null() {
-            function[ours] = tool[theirs].clone();
-        }
-    }
-    Tool::new(function)
+/// A tool of any other type is one that Anthropic's servers run or describe, and is left out.
+fn tool(tool: Value) -> Result<Option<Tool>> {
+    let is_custom = tool["type"].as_str().is_none_or(|kind| kind == "custom");
+    is_custom.then(|| tools::flat(&tool, "input_schema")).transpose()
 }
 
 fn tool_choice(choice: &Value) -> Result<ToolChoice> {
@@ -109,6 +96,8 @@ fn tool_choice(choice: &Value) -> Result<ToolChoice> {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     #[test]
@@ -129,7 +118,8 @@ mod tests {
                 ]},
             ],
         });
-        let draft = draft(&Fields::parse(&mut body.to_string().into_bytes()).unwrap()).unwrap();
+        let mut bytes = body.to_string().into_bytes();
+        let draft = draft(&Fields::parse(&mut bytes).unwrap(), &ContentReader::default()).unwrap();
         let texts: Vec<_> = draft.messages.iter().map(|m| (m.role.as_str(), m.text())).collect();
         let expected =
             [("system", "Be brief."), ("assistant", ""), ("tool", "Error: no"), ("user", "Well?")];

@@ -1,7 +1,5 @@
 //! Writes Anthropic's messages and their events.
 
-use std::mem::{Discriminant, discriminant};
-
 use coli_engine::generate::{FinishReason, Update, Usage};
 use coli_text::ReplyEvent;
 use serde_json::{Value, json};
@@ -9,20 +7,31 @@ use serde_json::{Value, json};
 use crate::error::ApiError;
 use crate::ids::fresh_id;
 use crate::lazy_json::{self, Pieces};
-use crate::respond::{Writer, lossy_fields};
+use crate::respond::{Writer, lossy_fields, named_event as event};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Block {
+    Thinking,
+    Text,
+    Call,
+}
 
 pub struct MessageWriter {
     id: String,
     model: String,
     /// Content blocks that are closed, and so the index of the next or open one.
     closed: usize,
-    open: Option<Discriminant<ReplyEvent>>,
+    /// A block stays open until the next begins, so that keep-alives have a place.
+    open: Option<Block>,
+    /// What the reply is expected to begin with.
+    first: Block,
     finish: Option<FinishReason>,
 }
 
 impl MessageWriter {
-    pub fn new(model: &str) -> Self {
-        Self { id: fresh_id("msg_"), model: model.into(), closed: 0, open: None, finish: None }
+    pub fn new(model: String, thinks: bool) -> Self {
+        let first = if thinks { Block::Thinking } else { Block::Text };
+        Self { id: fresh_id("msg_"), model, closed: 0, open: None, first, finish: None }
     }
 
     fn message(&self, content: Vec<Value>, usage: Usage) -> Value {
@@ -53,35 +62,36 @@ impl MessageWriter {
         event(json!({ "type": "content_block_stop", "index": self.closed - 1 }))
     }
 
-    fn piece(&mut self, piece: ReplyEvent) -> String {
-        let kind = Some(discriminant(&piece));
-        let (empty, delta) = match piece {
-            ReplyEvent::Content(text) => (
-                block(ReplyEvent::Content(String::new())),
-                Some(json!({ "type": "text_delta", "text": text })),
-            ),
-            ReplyEvent::Reasoning(text) => (
-                block(ReplyEvent::Reasoning(String::new())),
-                Some(json!({ "type": "thinking_delta", "thinking": text })),
-            ),
-            ReplyEvent::CallStart { .. } => (block(piece), None),
-            ReplyEvent::CallArguments(text) => {
-                (None, Some(json!({ "type": "input_json_delta", "partial_json": text })))
-            }
-            ReplyEvent::CallEnd { .. } => return self.close_block(),
+    fn open_block(&mut self, kind: Block, name: &str) -> String {
+        let closing = self.close_block();
+        self.open = Some(kind);
+        let (index, block) = (self.closed, block(kind, name));
+        closing
+            + &event(
+                json!({ "type": "content_block_start", "index": index, "content_block": block }),
+            )
+    }
+
+    /// Adds to the open block, or to a new one if that is of another kind.
+    fn delta(&mut self, kind: Block, text: &str) -> String {
+        let opening = (self.open != Some(kind)).then(|| self.open_block(kind, ""));
+        let delta = match kind {
+            Block::Thinking => json!({ "type": "thinking_delta", "thinking": text }),
+            Block::Text => json!({ "type": "text_delta", "text": text }),
+            Block::Call => json!({ "type": "input_json_delta", "partial_json": text }),
         };
-        let mut events = String::new();
-        if let Some(block) = empty.filter(|_| self.open != kind) {
-            events += &self.close_block();
-            self.open = kind;
-            events += &event(
-                json!({ "type": "content_block_start", "index": self.closed, "content_block": block }),
-            );
+        opening.unwrap_or_default()
+            + &event(json!({ "type": "content_block_delta", "index": self.closed, "delta": delta }))
+    }
+
+    fn piece(&mut self, piece: ReplyEvent) -> String {
+        match piece {
+            ReplyEvent::Reasoning(text) => self.delta(Block::Thinking, &text),
+            ReplyEvent::Content(text) => self.delta(Block::Text, &text),
+            ReplyEvent::CallStart { name } => self.open_block(Block::Call, &name),
+            ReplyEvent::CallArguments(text) => self.delta(Block::Call, &text),
+            ReplyEvent::CallEnd { .. } => String::new(),
         }
-        events.extend(delta.map(|delta| {
-            event(json!({ "type": "content_block_delta", "index": self.closed, "delta": delta }))
-        }));
-        events
     }
 }
 
@@ -97,8 +107,9 @@ impl Writer for MessageWriter {
         update.events.into_iter().map(|piece| self.piece(piece)).collect()
     }
 
-    fn keep_alive(&self) -> String {
-        event(json!({ "type": "ping" }))
+    /// Claude Code gives up on a stream that has only pings.
+    fn keep_alive(&mut self) -> String {
+        event(json!({ "type": "ping" })) + &self.delta(self.open.unwrap_or(self.first), "")
     }
 
     fn close(&mut self, usage: Usage) -> String {
@@ -108,7 +119,7 @@ impl Writer for MessageWriter {
             + &event(json!({ "type": "message_stop" }))
     }
 
-    fn error(&self, error: &ApiError) -> String {
+    fn error(&mut self, error: &ApiError) -> String {
         event(error.body())
     }
 
@@ -118,30 +129,26 @@ impl Writer for MessageWriter {
         let mut blocks = Vec::<Value>::new();
         for piece in events {
             match (piece, blocks.last_mut()) {
+                (ReplyEvent::Reasoning(text), _) => blocks.push(block(Block::Thinking, &text)),
+                (ReplyEvent::Content(text), _) => blocks.push(block(Block::Text, &text)),
+                (ReplyEvent::CallStart { name }, _) => blocks.push(block(Block::Call, &name)),
                 (ReplyEvent::CallArguments(text), Some(call)) => call["input"] = input(&text),
-                (piece, _) => blocks.extend(block(piece)),
+                (ReplyEvent::CallArguments(_) | ReplyEvent::CallEnd { .. }, _) => {}
             }
         }
         lazy_json::value(self.message(blocks, usage))
     }
 }
 
-fn event(data: Value) -> String {
-    format!("event: {}\ndata: {data}\n\n", data["type"].as_str().unwrap_or_default())
-}
-
-/// The content block that `piece` begins, if it begins one.
-fn block(piece: ReplyEvent) -> Option<Value> {
-    Some(match piece {
-        ReplyEvent::Content(text) => json!({ "type": "text", "text": text }),
-        ReplyEvent::Reasoning(text) => {
-            json!({ "type": "thinking", "thinking": text, "signature": "" })
+/// A content block with this text, which for a call is its name.
+fn block(kind: Block, text: &str) -> Value {
+    match kind {
+        Block::Thinking => json!({ "type": "thinking", "thinking": text, "signature": "" }),
+        Block::Text => json!({ "type": "text", "text": text }),
+        Block::Call => {
+            json!({ "type": "tool_use", "id": fresh_id("toolu_"), "name": text, "input": {} })
         }
-        ReplyEvent::CallStart { name } => {
-            json!({ "type": "tool_use", "id": fresh_id("toolu_"), "name": name, "input": {} })
-        }
-        ReplyEvent::CallArguments(_) | ReplyEvent::CallEnd { .. } => return None,
-    })
+    }
 }
 
 /// A call's arguments as the object that this protocol requires.

@@ -20,7 +20,7 @@ const COST_PER_BYTE: usize = 160;
 /// The HTML is sent as plain text, so that a browser never shows it as a page of its own.
 pub async fn render(State(server): State<Arc<Server>>, body: Body) -> Result<String, ApiError> {
     let lease = server.memory.lease();
-    let bytes = body::read(body, &lease, COST_PER_BYTE, server.config.limits).await?;
+    let bytes = body::read(body, &lease, |size| COST_PER_BYTE * size, server.config.limits).await?;
     let rendered = tokio::task::spawn_blocking(move || {
         let _held = lease;
         to_html(&String::from_utf8_lossy(&bytes))

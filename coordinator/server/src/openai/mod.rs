@@ -1,5 +1,6 @@
 //! OpenAI's chat and text completions.
 
+mod echo;
 mod logprobs;
 mod request;
 mod writer;
@@ -10,25 +11,31 @@ use axum::body::Body;
 use axum::extract::State;
 use axum::response::Response;
 use coli_engine::generate::Request;
-use coli_text::TextModel;
+use coli_engine::scheduler::Scheduler;
 
 use crate::endpoint::{self, Exchange};
 use crate::error::ApiError;
 use crate::fields::Fields;
 use crate::state::Server;
-use writer::{Completion, Echo, Kind};
+use echo::Echo;
+use writer::{Completion, Kind};
+
+pub use logprobs::logprob_entries;
+pub use request::{chat_logprobs, draft, message, tools};
 
 pub async fn chat(State(server): State<Arc<Server>>, body: Body) -> Result<Response, ApiError> {
-    complete(&server, body, |fields, text| Ok((request::chat(fields, text)?, Kind::Chat))).await
+    complete(&server, body, |fields, scheduler| Ok((request::chat(fields, scheduler)?, Kind::Chat)))
+        .await
 }
 
 pub async fn completions(
     State(server): State<Arc<Server>>,
     body: Body,
 ) -> Result<Response, ApiError> {
-    complete(&server, body, |fields, text| {
-        let request = request::completion(fields, text)?;
-        let echo = fields.flag("echo")?.then(|| Echo::of(&request)).flatten();
+    complete(&server, body, |fields, scheduler| {
+        let mut request = request::completion(fields, scheduler.text())?;
+        let echo = fields.flag("echo")?.then(|| Echo::ask(&mut request, scheduler.text()));
+        let echo = echo.transpose()?;
         Ok((request, Kind::Text(echo)))
     })
     .await
@@ -37,11 +44,11 @@ pub async fn completions(
 async fn complete(
     server: &Server,
     body: Body,
-    read: impl FnOnce(&Fields, &TextModel) -> Result<(Request, Kind), ApiError> + Send + 'static,
+    read: impl FnOnce(&Fields, &Scheduler) -> Result<(Request, Kind), ApiError> + Send + 'static,
 ) -> Result<Response, ApiError> {
     let model = server.model_id().to_owned();
     endpoint::answer(server, body, move |fields, scheduler| {
-        let (request, kind) = read(fields, scheduler.text())?;
+        let (request, kind) = read(fields, scheduler)?;
         let include_usage = fields.value("stream_options")?["include_usage"] == true;
         let writer = Completion::new(kind, model, scheduler.text().clone(), include_usage);
         Ok(Exchange { request, writer, streamed: fields.flag("stream")? })

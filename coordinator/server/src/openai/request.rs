@@ -1,24 +1,30 @@
 //! Reads OpenAI's requests, as clients really send them.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use coli_engine::generate::{Input, Request};
-use coli_text::{ConversationDraft, Message, Role, TextModel, Tool, ToolCall, ToolChoice};
+use coli_engine::scheduler::Scheduler;
+use coli_text::{ConversationDraft, Message, ResponseFormat, Role, TextModel, Tool, ToolCall};
 use serde_json::Value;
 
-use crate::content::{optional_string, string, text_parts};
+use crate::content::{ContentReader, Place, optional_string, string, text_parts};
 use crate::error::ApiError;
-use crate::fields::{Fields, fault, replace_lone_surrogates};
-use crate::{options, unsupported};
+use crate::fields::{Fields, fault};
+use crate::{options, tools, unsupported};
 
 const MAX_TOP_LOGPROBS: usize = 20;
 /// OpenAI's default for `/v1/completions`, where a model may never stop by itself.
 const DEFAULT_COMPLETION_TOKENS: usize = 16;
 
-pub fn chat(fields: &Fields, text: &TextModel) -> Result<Request, ApiError> {
-    let input = Input::Chat(options::conversation(draft(fields)?, fields)?);
-    let mut request = options::request(input, fields, text.sampling_defaults(), usize::MAX)?;
-    request.params.logprobs = alternatives(fields)?.or(fields.flag("logprobs")?.then_some(0));
+pub fn chat(fields: &Fields, scheduler: &Scheduler) -> Result<Request, ApiError> {
+    let input = Input::Chat(options::conversation(fields, scheduler.engine(), draft)?);
+    let defaults = scheduler.text().sampling_defaults();
+    let mut request = options::request(input, fields, defaults, usize::MAX)?;
+    request.params.logprobs = chat_logprobs(fields)?;
     Ok(request)
+}
+
+pub fn chat_logprobs(fields: &Fields) -> Result<Option<usize>, ApiError> {
+    Ok(alternatives(fields)?.or(fields.flag("logprobs")?.then_some(0)))
 }
 
 pub fn completion(fields: &Fields, text: &TextModel) -> Result<Request, ApiError> {
@@ -26,11 +32,8 @@ pub fn completion(fields: &Fields, text: &TextModel) -> Result<Request, ApiError
     let defaults = text.sampling_defaults();
     let mut request =
         options::request(prompts(fields)?, fields, defaults, DEFAULT_COMPLETION_TOKENS)?;
-    request.raw_format = options::response_format(fields)?;
+    request.raw_format = options::response_format(fields, ResponseFormat::Text)?;
     request.params.logprobs = top_logprobs(fields, "logprobs")?.or(alternatives(fields)?);
-    if request.params.logprobs.is_some() && fields.flag("echo")? {
-        return Err(fault("echo", "a prompt has no logprobs here; `coli score` computes them"));
-    }
     Ok(request)
 }
 
@@ -58,8 +61,9 @@ fn prompts(fields: &Fields) -> Result<Input, ApiError> {
         .ok_or_else(|| fault(NAME, "give a string, an array of token ids, or an array of either"))
 }
 
-fn draft(fields: &Fields) -> Result<ConversationDraft, ApiError> {
-    let mut messages = fields.list("messages", message)?;
+pub fn draft(fields: &Fields, reader: &ContentReader) -> Result<ConversationDraft, ApiError> {
+    let mut messages =
+        fields.list_to_last("messages", |value, is_last| message(&value, is_last, reader))?;
     // This is Anthropic's field. A client of both protocols may repeat it as a message.
     let system = fields.convert("system", |system| text_parts(&system))?.join("\n\n");
     let is_repeated = |first: &Message| first.role == Role::System && first.text() == system;
@@ -68,13 +72,13 @@ fn draft(fields: &Fields) -> Result<ConversationDraft, ApiError> {
     }
     Ok(ConversationDraft {
         messages,
-        tools: fields.list("tools", tool)?,
-        tool_choice: fields.convert("tool_choice", tool_choice)?,
+        tools: tools(fields)?,
+        tool_choice: fields.convert("tool_choice", tools::choice)?,
         ..ConversationDraft::default()
     })
 }
 
-fn message(message: Value) -> Result<Message> {
+pub fn message(message: &Value, is_last: bool, reader: &ContentReader) -> Result<Message> {
     let calls = match &message["tool_calls"] {
         Value::Null => &[][..],
         calls => calls.as_array().context("`tool_calls` must be an array")?,
@@ -83,14 +87,15 @@ fn message(message: Value) -> Result<Message> {
         message["function_call"].is_null(),
         "`function_call` is not supported; use `tool_calls`"
     );
+    let role = string(message, "role")?.parse()?;
     Ok(Message {
-        role: string(&message, "role")?.parse()?,
-        parts: text_parts(&message["content"])?.into_iter().map(Into::into).collect(),
-        name: optional_string(&message, "name"),
-        reasoning: optional_string(&message, "reasoning_content")
-            .or_else(|| optional_string(&message, "reasoning")),
+        role,
+        parts: reader.parts(&message["content"], Place { role, is_last })?,
+        name: optional_string(message, "name"),
+        reasoning: optional_string(message, "reasoning_content")
+            .or_else(|| optional_string(message, "reasoning")),
         tool_calls: calls.iter().map(tool_call).collect::<Result<_>>()?,
-        tool_call_id: optional_string(&message, "tool_call_id"),
+        tool_call_id: optional_string(message, "tool_call_id"),
     })
 }
 
@@ -98,34 +103,17 @@ fn tool_call(call: &Value) -> Result<ToolCall> {
     Ok(ToolCall {
         id: optional_string(call, "id").unwrap_or_default(),
         name: string(&call["function"], "name").context("in a tool call's function")?,
-        arguments: match &call["function"]["arguments"] {
-            Value::Null => String::new(),
-            Value::String(text) => {
-                let mut json = text.clone().into_bytes();
-                replace_lone_surrogates(&mut json);
-                String::from_utf8(json)?
-            }
-            object => object.to_string(),
-        },
+        arguments: tools::arguments(&call["function"]["arguments"])?,
     })
 }
 
-fn tool(tool: Value) -> Result<Tool> {
-    let kind = tool["type"].as_str().unwrap_or("function");
-    ensure!(kind == "function", "tools of type {kind:?} are not supported; declare a function");
-    Tool::new(tool["function"].clone())
-}
-
-fn tool_choice(choice: Value) -> Result<ToolChoice> {
-    Ok(match (choice.as_str(), optional_string(&choice["function"], "name")) {
-        (_, Some(name)) => ToolChoice::Named(name),
-        (Some("none"), _) => ToolChoice::None,
-        (Some("required" | "any"), _) => ToolChoice::Required,
-        (name, _) if name == Some("auto") || choice.is_null() => ToolChoice::Auto,
-        _ => bail!(
-            r#"use "auto", "none", "required" or {{"type": "function", "function": {{"name": …}}}}"#
-        ),
-    })
+/// The functions among the tools. Any other kind is one that a vendor's servers run.
+pub fn tools(fields: &Fields) -> Result<Vec<Tool>, ApiError> {
+    let functions = fields.list("tools", |tool| {
+        let is_function = tool["type"].as_str().is_none_or(|kind| kind == "function");
+        is_function.then(|| Tool::new(tool["function"].clone())).transpose()
+    });
+    Ok(functions?.into_iter().flatten().collect())
 }
 
 #[cfg(test)]
@@ -135,7 +123,7 @@ mod tests {
     use super::*;
 
     fn read(body: Value) -> Result<ConversationDraft, ApiError> {
-        draft(&Fields::parse(&mut body.to_string().into_bytes())?)
+        draft(&Fields::parse(&mut body.to_string().into_bytes())?, &ContentReader::default())
     }
 
     #[test]

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use coli_engine::generate::{FinishReason, Input, Request, Update, Usage};
+use coli_engine::generate::{FinishReason, PromptToken, Update, Usage};
 use coli_text::{ReplyEvent, TextModel};
 use serde_json::{Value, json};
 
+use super::echo::Echo;
 use super::logprobs;
 use crate::error::ApiError;
 use crate::ids::{fresh_id, unix_time};
@@ -15,36 +16,6 @@ use crate::respond::{Writer, lossy_fields};
 pub enum Kind {
     Chat,
     Text(Option<Echo>),
-}
-
-/// The prompts to put in front of their choices. Each is kept once, however many choices it has.
-pub struct Echo {
-    prompts: Vec<EchoedPrompt>,
-    choices_each: usize,
-}
-
-/// Token ids stay ids until they are sent, since their text may be far larger.
-enum EchoedPrompt {
-    Text(String),
-    Tokens(Vec<u32>),
-}
-
-impl Echo {
-    pub fn of(request: &Request) -> Option<Self> {
-        let prompts = match &request.input {
-            Input::Texts(texts) => texts.iter().cloned().map(EchoedPrompt::Text).collect(),
-            Input::Tokens(prompts) => prompts.iter().cloned().map(EchoedPrompt::Tokens).collect(),
-            Input::Chat(_) | Input::Illustrated(..) | Input::Resume(_) => return None,
-        };
-        Some(Self { prompts, choices_each: request.n })
-    }
-
-    fn text(&self, choice: usize, text: &TextModel) -> String {
-        match &self.prompts[choice / self.choices_each] {
-            EchoedPrompt::Text(prompt) => prompt.clone(),
-            EchoedPrompt::Tokens(prompt) => text.decode(prompt),
-        }
-    }
 }
 
 pub struct Completion {
@@ -118,11 +89,23 @@ impl Completion {
             choice["message"] = message;
         }
         let text = self.text.clone();
-        let logprobs = match self.kind {
-            _ if update.logprobs.is_empty() => lazy_json::value(Value::Null),
-            Kind::Chat => logprobs::for_chat(update.logprobs, text),
-            Kind::Text(_) => logprobs::for_text(update.logprobs, text, &mut sent.characters),
+        let logprobs = match &self.kind {
+            Kind::Chat if update.logprobs.is_empty() => None,
+            Kind::Chat => Some(logprobs::for_chat(update.logprobs, text)),
+            Kind::Text(echo) => {
+                let echo = echo.as_ref().filter(|echo| echo.has_logprobs);
+                let generated = update.logprobs.into_iter().map(|logprobs| PromptToken {
+                    token: logprobs.chosen.token,
+                    logprobs: Some(logprobs),
+                });
+                let echoed = update.prompt.into_iter().filter(|_| echo.is_some());
+                let tokens: Vec<_> = echoed.chain(generated).collect();
+                let unsaid = echo.map_or(0, |echo| echo.added_characters);
+                let has_any = !tokens.is_empty();
+                has_any.then(|| logprobs::for_text(tokens, text, &mut sent.characters, unsaid))
+            }
         };
+        let logprobs = logprobs.unwrap_or_else(|| lazy_json::value(Value::Null));
         lazy_json::object(choice, vec![("logprobs", logprobs)])
     }
 
@@ -147,7 +130,7 @@ impl Writer for Completion {
     }
 
     fn update(&mut self, index: usize, update: Update) -> String {
-        if update.events.is_empty() && update.logprobs.is_empty() && update.end.is_none() {
+        if !has_news(&update) {
             return String::new();
         }
         let mut sent = std::mem::take(&mut self.sent[index]);
@@ -157,7 +140,7 @@ impl Writer for Completion {
     }
 
     /// This is a chunk and not an SSE comment, which many clients' idle timers never see.
-    fn keep_alive(&self) -> String {
+    fn keep_alive(&mut self) -> String {
         self.chunk(self.empty_choice(0, json!({})), None)
     }
 
@@ -171,7 +154,7 @@ impl Writer for Completion {
         usage + &event("[DONE]")
     }
 
-    fn error(&self, error: &ApiError) -> String {
+    fn error(&mut self, error: &ApiError) -> String {
         event(error.body())
     }
 
@@ -183,13 +166,13 @@ impl Writer for Completion {
     }
 
     fn held_bytes(&self) -> usize {
-        let Kind::Text(Some(echo)) = &self.kind else { return 0 };
-        let bytes = echo.prompts.iter().map(|prompt| match prompt {
-            EchoedPrompt::Text(prompt) => prompt.len(),
-            EchoedPrompt::Tokens(prompt) => size_of_val(&**prompt),
-        });
-        bytes.sum()
+        if let Kind::Text(Some(echo)) = &self.kind { echo.bytes() } else { 0 }
     }
+}
+
+fn has_news(Update { events, logprobs, prompt, end, .. }: &Update) -> bool {
+    let says = |event: &ReplyEvent| !matches!(event, ReplyEvent::CallEnd { .. });
+    events.iter().any(says) || !logprobs.is_empty() || !prompt.is_empty() || end.is_some()
 }
 
 fn event(data: impl std::fmt::Display) -> String {

@@ -1,10 +1,12 @@
 //! The options of a conversation: reasoning, the template's variables and the reply's format.
 
 use anyhow::{Result, bail};
-use coli_text::{Conversation, ConversationDraft, Effort};
+use coli_engine::Engine;
+use coli_text::{Conversation, ConversationDraft, Effort, Message, Role};
 use serde_json::{Map, Value};
 
 use super::format::response_format;
+use crate::content::ContentReader;
 use crate::error::ApiError;
 use crate::fields::{Fields, count, fault};
 use crate::unsupported;
@@ -18,19 +20,23 @@ const BUDGET_NAMES: [&str; 5] = [
 ];
 const TEMPLATE_SWITCHES: [&str; 3] = ["enable_thinking", "thinking", "reasoning_effort"];
 
-/// Completes and checks a `draft` that holds a protocol's messages and tools. Its `thinking` is the
-/// protocol's default, for a body that says nothing of reasoning.
+/// Completes and checks the draft that `read` makes of a protocol's messages and tools. Its
+/// `thinking` is the protocol's default, for a body that says nothing of reasoning.
 pub fn conversation(
-    mut draft: ConversationDraft,
     fields: &Fields,
+    engine: &Engine,
+    read: impl FnOnce(&Fields, &ContentReader) -> Result<ConversationDraft, ApiError>,
 ) -> Result<Box<Conversation>, ApiError> {
+    let reader = ContentReader::new(engine, fields.has_items("tools")?);
+    let mut draft = read(fields, &reader)?;
     unsupported::refuse(fields, unsupported::WITH_MESSAGES)?;
+    reader.screen_images(&mut draft.messages, engine);
     draft.continue_last |= fields.flag("continue_final_message")?;
     if fields.get("add_generation_prompt")? == Some(false) && !draft.continue_last {
         return Err(fault("add_generation_prompt", "false needs continue_final_message"));
     }
     draft.single_call |= fields.get("parallel_tool_calls")? == Some(false);
-    draft.response_format = response_format(fields)?;
+    draft.response_format = response_format(fields, draft.response_format)?;
 
     let mut variables: Map<_, _> = fields.get("chat_template_kwargs")?.unwrap_or_default();
     if let Some(documents) = fields.get::<Vec<Value>>("documents")? {
@@ -45,6 +51,10 @@ pub fn conversation(
     draft.reasoning_budget = reasoning.budget;
     draft.template_variables = variables;
     draft.check().map(Box::new).map_err(ApiError::invalid)
+}
+
+pub fn ends_with_a_begun_reply(messages: &[Message]) -> bool {
+    messages.last().is_some_and(|last| last.role == Role::Assistant && last.tool_calls.is_empty())
 }
 
 #[derive(Default)]

@@ -13,7 +13,7 @@ type Reader = fn(Value) -> Result<ResponseFormat>;
 const FIELDS: [(&str, Reader); 10] = [
     ("response_format", typed),
     ("output_format", typed),
-    ("output_config", output_config),
+    ("output_config", format_within),
     ("structured_outputs", structured_outputs),
     ("json_schema", schema),
     ("grammar", grammar),
@@ -23,8 +23,11 @@ const FIELDS: [(&str, Reader); 10] = [
     ("guided_grammar", grammar),
 ];
 
-pub fn response_format(fields: &Fields) -> Result<ResponseFormat, ApiError> {
-    let mut format = Text;
+/// The format in the fields that every route takes, or the one that a protocol has read itself.
+pub fn response_format(
+    fields: &Fields,
+    mut format: ResponseFormat,
+) -> Result<ResponseFormat, ApiError> {
     for (name, read) in FIELDS {
         let Some(value) = fields.get(name)? else { continue };
         format = read(value).and_then(|next| merge(format, next)).map_err(|e| fault(name, e))?;
@@ -56,7 +59,8 @@ fn typed(mut format: Value) -> Result<ResponseFormat> {
     }
 }
 
-fn output_config(config: Value) -> Result<ResponseFormat> {
+/// Reads the `format` of Anthropic's `output_config` or of the Responses API's `text`.
+pub fn format_within(config: Value) -> Result<ResponseFormat> {
     match &config["format"] {
         Value::Null => Ok(Text),
         format => typed(format.clone()),

@@ -1,5 +1,6 @@
-//! The options that every route takes, in each spelling that OpenAI, Anthropic, llama.cpp or vLLM
-//! has for them. Clients mix these freely, so no route keeps to its own protocol's.
+//! The options that every route takes, in each spelling that OpenAI, Anthropic, Ollama,
+//! llama.cpp or vLLM has for them. Clients mix these freely, so no route keeps to its own
+//! protocol's.
 
 mod chat;
 mod format;
@@ -14,8 +15,8 @@ use crate::error::ApiError;
 use crate::fields::{Fields, fault};
 use crate::unsupported;
 
-pub use chat::conversation;
-pub use format::response_format;
+pub use chat::{conversation, ends_with_a_begun_reply};
+pub use format::{format_within, response_format};
 
 const MAX_CHOICES: usize = 64;
 const MAX_STOPS: usize = 64;
@@ -39,7 +40,8 @@ pub fn request(
     if fields.count("best_of")?.is_some_and(|best_of| best_of > n) {
         return Err(fault("best_of", "it is not supported; ask for n choices with logprobs"));
     }
-    let length = ["max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict"];
+    let length =
+        ["max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict", "num_predict"];
     let max_tokens = fields.count(fields.spelling(&length))?.unwrap_or(max_tokens);
     Ok(Request {
         stops: [fields.convert("stop", stops)?, fields.convert("stop_sequences", stops)?].concat(),
