@@ -24,11 +24,17 @@ pub fn signal() -> Result<impl Future<Output = Stop>> {
     })
 }
 
+/// Completes on Ctrl-C or Ctrl-Break, or when the console is closed, which leaves five seconds.
 #[cfg(windows)]
 pub fn signal() -> Result<impl Future<Output = Stop>> {
-    let mut interrupt = tokio::signal::windows::ctrl_c()?;
+    use tokio::signal::windows::{ctrl_break, ctrl_c, ctrl_close};
+    let (mut interrupt, mut halt, mut close) = (ctrl_c()?, ctrl_break()?, ctrl_close()?);
     Ok(async move {
-        interrupt.recv().await;
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = halt.recv() => {}
+            _ = close.recv() => {}
+        }
         Stop::Now
     })
 }

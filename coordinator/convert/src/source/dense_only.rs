@@ -65,7 +65,7 @@ pub(super) fn fetch(remote: &Remote, folder: &Path, approve: Approve) -> Result<
     let digests: Vec<Digest> = digests.collect::<Result<_>>()?;
     for ((name, shard), digest) in pending.iter_mut().zip(digests) {
         let path = ranges_path(folder, name);
-        fs::rename(incomplete(name), &path).with_context(|| cannot_write(&path))?;
+        coli_host::rename(&incomplete(name), &path).with_context(|| cannot_write(&path))?;
         record_digest(&path, digest);
         shard.ranges_sha256 = Some(digest);
     }
@@ -107,7 +107,7 @@ fn fetch_ranges(
             buffer.resize(REQUEST_BYTES.min(len - offset) as usize, 0);
             remote.read_at(name, start + offset, &mut buffer)?;
             coli_host::write_all_at(&file, &buffer, position + offset)
-                .and_then(|()| file.sync_data())
+                .and_then(|()| coli_host::sync(&file))
                 .with_context(|| cannot_write(path))?;
             progress.add(buffer.len() as u64);
         }
