@@ -17,6 +17,14 @@ RUN set -e; \
     install -D -m 644 -t /out/etc/ssl/certs /etc/ssl/certs/ca-certificates.crt
 
 FROM ${RUNTIME_IMAGE}
+# Debian packages to add, such as the Vulkan loader and drivers that a GPU needs.
+ARG PACKAGES=
+RUN set -e; \
+    if [ -n "$PACKAGES" ] && ! dpkg --status $PACKAGES >/dev/null 2>&1; then \
+        apt-get update; \
+        apt-get install --yes --no-install-recommends $PACKAGES; \
+        rm -r /var/lib/apt/lists/*; \
+    fi
 # A new volume takes its owner from the folder that it covers.
 RUN useradd --uid 10001 --user-group --home-dir /state coli \
     && install -d -o coli -g coli /models /shares /state

@@ -4,12 +4,11 @@
 
 services:
   lone-worker:
+    extends:
+      file: compose.cards.yaml
+      service: ${COLI_CARD:-none}
     image: ${COLI_IMAGE:-coli:local}
     pull_policy: never
-    build:
-      context: ..
-      dockerfile: deploy/Dockerfile
-      args: [BUILDER_IMAGE, RUNTIME_IMAGE, PREBUILT]
     command: worker ${COLI_WORKER_FLAGS:-}
     # The machine's own name and addresses, and no translation on the path of every layer.
     network_mode: host
@@ -18,6 +17,7 @@ services:
       COLI_CLUSTER_TOKEN: ${COLI_CLUSTER_TOKEN:?set it in deploy/.env to the token of the coordinator}
       COLI_STATE_DIR: /shares
       HF_HOME: /shares/huggingface
+      COLI_GPU:
       HF_TOKEN:
       HF_ENDPOINT:
       COLI_LOG:

@@ -1,16 +1,14 @@
 # A coordinator and its workers on one Docker host. docs/deployment.md lists the variables.
 #
 #   docker compose up -d
-#   docker compose up -d --scale worker=5
 
 services:
   coordinator:
+    extends:
+      file: compose.cards.yaml
+      service: ${COLI_CARD:-none}
     image: ${COLI_IMAGE:-coli:local}
     pull_policy: never
-    build:
-      context: ..
-      dockerfile: deploy/Dockerfile
-      args: [BUILDER_IMAGE, RUNTIME_IMAGE, PREBUILT]
     command: >-
       serve --host 0.0.0.0 --cluster-listen 0.0.0.0:9100 --no-announce
       --min-workers ${COLI_MIN_WORKERS:-1} --replicas ${COLI_REPLICAS:-1}
@@ -19,7 +17,9 @@ services:
       COLI_API_KEY: ${COLI_API_KEY:?set it in deploy/.env to the key that clients will send}
       COLI_CLUSTER_TOKEN: ${COLI_CLUSTER_TOKEN:?set it in deploy/.env to 32 or more random characters}
       COLI_MODEL:
+      COLI_GPU:
       COLI_ALLOWED_HOSTS:
+      COLI_DRAIN_TIMEOUT:
       HF_TOKEN:
       HF_ENDPOINT:
       COLI_LOG:
@@ -45,8 +45,8 @@ services:
       timeout: 5s
       # A large model takes hours to download. The first success ends this period.
       start_period: 24h
-    # Time to save cached prefixes.
-    stop_grace_period: 1m
+    # Open replies get 30 s to finish, and the rest is for saving cached prefixes.
+    stop_grace_period: ${COLI_STOP_PERIOD:-90s}
     restart: unless-stopped
     read_only: true
     tmpfs: [/tmp]
@@ -75,6 +75,7 @@ services:
     volumes:
       # Each worker locks a folder of its own here, and a new container takes over a free one.
       - shares:/shares
+    # Every `up` returns to this number, so it is changed in .env and not with --scale.
     scale: ${COLI_WORKERS:-2}
     mem_limit: ${COLI_WORKER_MEMORY:-2g}
     healthcheck:

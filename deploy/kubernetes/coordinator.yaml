@@ -44,7 +44,8 @@ spec:
         fsGroup: 10001
         fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
-      terminationGracePeriodSeconds: 60
+      # Open replies get 30 s to finish, and the rest is for saving cached prefixes.
+      terminationGracePeriodSeconds: 90
       containers:
         - name: coordinator
           image: coli
