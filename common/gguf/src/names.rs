@@ -152,6 +152,11 @@ pub fn choose<'a>(models: &'a [String], tag: Option<&str>) -> Result<&'a str> {
     }
 }
 
+pub fn is_mmproj(name: &str) -> bool {
+    let file = file_name(name);
+    file.to_ascii_lowercase().contains(MMPROJ) && has_extension(file) && !file.starts_with('.')
+}
+
 /// The vision tower of `model` among `files`, which lies in its folder or in one above that.
 pub fn mmproj<'a>(files: &[&'a str], model: &str) -> Option<&'a str> {
     // This is a name's words without its quant, and without those that every tower may have.
@@ -165,12 +170,8 @@ pub fn mmproj<'a>(files: &[&'a str], model: &str) -> Option<&'a str> {
     // Where several models share a folder, a tower that is named after another is not this one's.
     let is_alone = models(files).iter().all(|other| subject(other) == own);
     let towers = files.iter().copied().filter(|name| {
-        let (file, folder) = (file_name(name), &name[..name.len() - file_name(name).len()]);
-        file.to_ascii_lowercase().contains(MMPROJ)
-            && has_extension(file)
-            && !file.starts_with('.')
-            && model.starts_with(folder)
-            && (is_alone || own.contains(&subject(name)))
+        let folder = &name[..name.len() - file_name(name).len()];
+        is_mmproj(name) && model.starts_with(folder) && (is_alone || own.contains(&subject(name)))
     });
     towers.min_by_key(|name| {
         let is_of = |kind: &&str| quant(stem(name)).is_some_and(|it| it.eq_ignore_ascii_case(kind));

@@ -17,7 +17,7 @@ use crate::layout::{Checksums, Job, Layout};
 use crate::output::{self, Contents, Identity, Occupied, Output, SupportFile};
 use crate::recipe::{Recipe, holds_experts};
 use crate::source::{
-    self, Approve, Pending, Remote, STAGING_FOLDER, SUPPORT_FILES, Source, with_connections,
+    self, Approve, Mmproj, Pending, Remote, STAGING_FOLDER, SUPPORT_FILES, Source, with_connections,
 };
 use crate::staging::{Staged, Staging};
 use crate::work;
@@ -53,7 +53,7 @@ pub fn convert(model: &str, folder: &Path, quant: Quant, approve: Approve) -> Re
         holds_experts(&source, &blueprint)?,
         "{model} is a dense-only download; give --repo the hub id, which is converted shard by shard"
     );
-    let recipe = Recipe::new(&blueprint, quant, true)?;
+    let recipe = Recipe::new(&source, &blueprint, quant, true)?;
     let conversion = Conversion::new(&source, staged.as_ref(), &recipe)?;
     output::ensure_ours(folder, &conversion.layout.files)?;
     if let Some(Staged { remote, .. }) = &staged {
@@ -68,6 +68,7 @@ pub(crate) struct Conversion<'a> {
     staged: Option<&'a Staged>,
     quant: Quant,
     layout: Layout<'a>,
+    mmproj: Option<Mmproj<'a>>,
 }
 
 impl<'a> Conversion<'a> {
@@ -76,7 +77,16 @@ impl<'a> Conversion<'a> {
         staged: Option<&'a Staged>,
         recipe: &'a Recipe,
     ) -> Result<Self> {
-        Ok(Self { source, staged, quant: recipe.quant, layout: Layout::new(source, recipe)? })
+        let remote = staged.map(|staged| &staged.remote);
+        // A copy of the dense weights alone is always used together with its source.
+        let mmproj = Mmproj::of(source, remote).filter(|_| !recipe.experts.is_empty());
+        Ok(Self {
+            source,
+            staged,
+            quant: recipe.quant,
+            layout: Layout::new(source, recipe)?,
+            mmproj,
+        })
     }
 
     /// Fails with [`Occupied`], and writes nothing, if the folder holds some other conversion.
@@ -84,6 +94,7 @@ impl<'a> Conversion<'a> {
         let Self { source, layout, .. } = self;
         // A damaged norm in a source container must not be given a fresh checksum.
         source.verify_tensors()?;
+        source.verify_tower()?;
         let support = self.support_files()?;
         let found = Contents::read(folder)?;
         let (identity, vetted) = self.vet(&found, folder)?;
@@ -95,7 +106,8 @@ impl<'a> Conversion<'a> {
         let to_write: u64 = pending.iter().map(|job| job.writes.len).sum();
         let small: u64 = support.iter().map(|file| file.bytes.len() as u64).sum();
         let staging = self.staged.map(|staged| Staging::new(staged, source, &pending));
-        let needed = to_write + small + staging.as_ref().map_or(0, Staging::bytes_needed);
+        let tower = self.mmproj.as_ref().map_or(Ok(0), Mmproj::len)?;
+        let needed = to_write + small + tower + staging.as_ref().map_or(0, Staging::bytes_needed);
         if let Err(error) = ensure_space(folder, needed, space_remedy) {
             output.abandon_if_unused();
             return Err(error);
@@ -112,6 +124,7 @@ impl<'a> Conversion<'a> {
             let checksum = work::run(job, source, write, advance)?;
             output.record(&job.key, checksum).map(|()| checksum)
         })?);
+        self.mmproj.iter().try_for_each(|mmproj| mmproj.copy_into(folder))?;
         output.finish(&identity.manifest(layout, &checksums), support)?;
         // Another process may have claimed the folder already, and will note this itself.
         let _ = Checkpoint::open(folder).map(|container| container.note_sound());
@@ -143,7 +156,10 @@ impl<'a> Conversion<'a> {
     /// A sampled fingerprint cannot tell a fine-tune from its base model. So work that is filed
     /// under one is done again in memory, and compared.
     fn check_against_source(&self, found: &Contents, folder: &Path) -> Result<Checksums> {
-        let done = |job: &&Job| found.is_finished || found.checksums.contains_key(&job.key);
+        let done = |job: &&Job| {
+            found.checksums.contains_key(&job.key)
+                || (found.is_finished && !self.layout.is_of_tower(job))
+        };
         let jobs: Vec<_> = self.layout.jobs.iter().filter(done).collect();
         tracing::info!("checking once that {} was made from these weights", folder.display());
         // Staged shards go by name, and one model's must not be left for the other.
@@ -190,8 +206,8 @@ impl<'a> Conversion<'a> {
         Ok(checksums)
     }
 
-    /// The config, the tokenizer and the chat template. They are read first, so that hours of work
-    /// cannot fail at the end for want of one.
+    /// The config, the tokenizer, the chat template and the settings for images. They are read
+    /// first, so that hours of work cannot fail at the end for want of one.
     fn support_files(&self) -> Result<Vec<SupportFile>> {
         if self.source.is_gguf() {
             return Ok(vec![

@@ -1,12 +1,13 @@
 //! Which files a container has, and which job fills each part of them.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use anyhow::Result;
 use coli_checkpoint::expert::ExpertLayer;
 use coli_checkpoint::{
     CONTAINER_VERSION, Checkpoint, Extent, Manifest, PackedExperts, PackedMatrix, Stored,
+    TOWER_FILE,
 };
 use coli_kernels::format::{Dtype, Format};
 
@@ -67,13 +68,16 @@ pub(crate) fn listed_checksums(manifest: &Manifest) -> Checksums {
         let checksums = experts.checksums.iter().enumerate();
         checksums.map(move |(expert, &checksum)| (record_key(layer, expert), checksum))
     });
-    matrices.chain(records).chain(manifest.tensors.clone()).collect()
+    matrices.chain(records).chain(manifest.tensors.clone()).chain(manifest.tower.clone()).collect()
 }
 
 impl<'a> Layout<'a> {
     pub fn new(source: &Checkpoint, recipe: &'a Recipe) -> Result<Self> {
         let mut layout = Self { files: Vec::new(), jobs: Vec::new(), recipe };
-        layout.add_dense(source)?;
+        layout.add_tensors(source, DENSE_FILE, &recipe.matrices, &recipe.plain)?;
+        if !recipe.tower.is_empty() {
+            layout.add_tensors(source, TOWER_FILE, [], &recipe.tower)?;
+        }
         for ConvertedLayer { from, to } in &recipe.experts {
             layout.add_experts(source, from, to)?;
         }
@@ -81,16 +85,27 @@ impl<'a> Layout<'a> {
         Ok(layout)
     }
 
-    fn add_dense(&mut self, source: &Checkpoint) -> Result<()> {
+    /// Whether a job copies a tensor of the vision tower.
+    pub fn is_of_tower(&self, job: &Job) -> bool {
+        self.recipe.tower.contains(&job.key)
+    }
+
+    fn add_tensors(
+        &mut self,
+        source: &Checkpoint,
+        file: &str,
+        matrices: impl IntoIterator<Item = (&'a String, &'a ConvertedMatrix)>,
+        plain: &BTreeSet<String>,
+    ) -> Result<()> {
         let (mut table, mut jobs) = (Table::default(), Vec::new());
         let extent = |offset, len| Extent { file: 0, offset, len };
-        for (key, ConvertedMatrix { stored, format }) in &self.recipe.matrices {
+        for (key, ConvertedMatrix { stored, format }) in matrices {
             let len = format.matrix_bytes(stored.rows, stored.cols);
             let writes = extent(table.add(key, Dtype::U8, &[len]), len as u64);
             let work = Work::Matrix { stored, format: *format };
             jobs.push(Job { key: key.clone(), work, reads: stored.extents().collect(), writes });
         }
-        let plain = self.recipe.plain.iter().map(|name| Ok((name, source.require(name)?)));
+        let plain = plain.iter().map(|name| Ok((name, source.require(name)?)));
         let mut plain = plain.collect::<Result<Vec<_>>>()?;
         // Panels are multiples of 16 bytes, so with the widest type first every tensor is aligned.
         plain.sort_by_key(|(_, tensor)| Reverse(tensor.dtype.bytes()));
@@ -107,7 +122,7 @@ impl<'a> Layout<'a> {
                 writes,
             });
         }
-        self.add_file(DENSE_FILE.to_owned(), table, jobs);
+        self.add_file(file.to_owned(), table, jobs);
         Ok(())
     }
 
@@ -156,14 +171,17 @@ impl<'a> Layout<'a> {
             let (tensor, formats) = (records_tensor(layer.layer), layer.formats());
             (layer.layer, PackedExperts { tensor, formats, checksums })
         });
+        let listed = |names: &BTreeSet<String>| {
+            names.iter().map(|name| (name.clone(), checksums[name])).collect()
+        };
         Manifest {
             coli_container: CONTAINER_VERSION,
             quant: quant.to_owned(),
             source: source.to_owned(),
             matrices: matrices.collect(),
             experts: experts.collect::<BTreeMap<_, _>>(),
-            tensors: self.recipe.plain.iter().map(|name| (name.clone(), checksums[name])).collect(),
-            tower: BTreeMap::new(),
+            tensors: listed(&self.recipe.plain),
+            tower: listed(&self.recipe.tower),
             checked_source: None,
         }
     }

@@ -12,6 +12,7 @@ use anyhow::{Context, Result, ensure};
 use coli_checkpoint::{
     CONFIG_FILE, CONTAINER_VERSION, Extent, JOURNAL_FILE, MANIFEST_FILE, Manifest,
 };
+use coli_gguf::MMPROJ_FILE;
 use coli_models::Quant;
 use parking_lot::Mutex;
 use rayon::prelude::*;
@@ -246,12 +247,13 @@ pub(crate) fn ensure_ours(folder: &Path, files: &[OutputFile]) -> Result<()> {
     let names: Vec<_> = entries.map(|entry| entry.file_name()).collect();
     // The journal is looked for last and the manifest after it, as another process may be writing.
     let begun = [JOURNAL_FILE, MANIFEST_FILE].iter().any(|name| folder.join(name).exists());
-    let fixed = SUPPORT_FILES.into_iter().chain([JOURNAL_FILE, MANIFEST_FILE, STAGING_FOLDER]);
+    let fixed =
+        SUPPORT_FILES.into_iter().chain([JOURNAL_FILE, MANIFEST_FILE, MMPROJ_FILE, STAGING_FOLDER]);
     let tops = fixed.filter_map(|name| name.split('/').next());
     let ours: Vec<_> = tops.chain(files.iter().map(|file| &*file.name)).collect();
+    let is_partial = |name: &str| name.ends_with(".tmp") || name.ends_with(".incomplete");
     for name in names.iter().map(|name| name.to_string_lossy()) {
-        let is_ours =
-            |own: &&str| name == *own || (name.starts_with(own) && name.ends_with(".tmp"));
+        let is_ours = |own: &&str| name == *own || (name.starts_with(own) && is_partial(&name));
         // Another model may have other layers; its conversion is refused later, by its identity.
         let expected = begun && (ours.iter().any(is_ours) || name.starts_with("experts-"));
         ensure!(

@@ -10,8 +10,9 @@ use coli_models::{Blueprint, Quant};
 
 use crate::conversion::Conversion;
 use crate::output::Occupied;
-use crate::recipe::{Recipe, holds_experts, rewrites_experts};
+use crate::recipe::{Recipe, holds_experts, rewrites_experts, tower_tensors};
 use crate::source::conversions::COPIES_FOLDER;
+use crate::source::{IMAGE_SETTINGS, Mmproj};
 
 const SPACE_REMEDY: &str = "make room, or point --state-dir at a larger disk";
 
@@ -27,7 +28,7 @@ pub fn quantised(
     state_dir: &Path,
 ) -> Result<PathBuf> {
     let copy = QuantCopy::new(source, blueprint, quant, state_dir)?;
-    let recipe = Recipe::new(blueprint, quant, copy.has_experts)?;
+    let recipe = Recipe::new(source, blueprint, quant, copy.has_experts)?;
     if recipe.changes_nothing() {
         tracing::info!("--quant {quant} would shrink nothing, so the model runs as it is stored");
         return Ok(source.location().to_owned());
@@ -118,11 +119,26 @@ impl<'a> QuantCopy<'a> {
         (*source == self.source.fingerprint().ok()?).then_some(container)
     }
 
+    /// Whether the source has a tower or its settings, and a copy that runs without it has not.
+    fn lacks_for_images(&self, container: &Checkpoint) -> bool {
+        let lacks = |name: &str| !container.folder().join(name).exists();
+        let mut tower = tower_tensors(self.source).peekable();
+        let is_given = |name: &&str| self.source.folder().join(name).exists();
+        self.has_experts
+            && match tower.peek() {
+                Some(_) => {
+                    tower.any(|name| container.tensor(name).is_none())
+                        || IMAGE_SETTINGS.into_iter().filter(is_given).any(lacks)
+                }
+                None => Mmproj::of(self.source, None).is_some() && lacks(coli_gguf::MMPROJ_FILE),
+            }
+    }
+
     /// This reads the weights only if a file has been touched, or a read has met damage.
     fn is_sound(&self, container: Checkpoint) -> bool {
         let container = Arc::new(container);
         let experts = if self.has_experts { &container } else { self.source };
-        if container.config() != self.source.config() {
+        if container.config() != self.source.config() || self.lacks_for_images(&container) {
             return false;
         }
         if container.is_known_sound() {

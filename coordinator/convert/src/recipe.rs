@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use coli_checkpoint::expert::{ExpertLayer, ExpertNames};
 use coli_checkpoint::{Checkpoint, Stored};
 use coli_kernels::format::{Encoding, Format};
-use coli_models::{Blueprint, Quant, Role, TensorKind};
+use coli_models::{Blueprint, Quant, Role, TOWER_PREFIX, TensorKind, has_tower};
 
 pub(crate) struct Recipe {
     pub quant: Quant,
@@ -14,6 +14,8 @@ pub(crate) struct Recipe {
     pub matrices: BTreeMap<String, ConvertedMatrix>,
     /// Tensors that are copied as they are.
     pub plain: BTreeSet<String>,
+    /// The vision tower's tensors, which are copied as they are too.
+    pub tower: BTreeSet<String>,
     pub experts: Vec<ConvertedLayer>,
 }
 
@@ -30,8 +32,14 @@ pub(crate) struct ConvertedLayer {
 }
 
 impl Recipe {
-    /// Without `whole`, the experts and any table that is read from disk stay in the source.
-    pub fn new(blueprint: &Blueprint, quant: Quant, whole: bool) -> Result<Self> {
+    /// Without `whole`, the experts, the tower and any table that is read from disk stay in the
+    /// source.
+    pub fn new(
+        source: &Checkpoint,
+        blueprint: &Blueprint,
+        quant: Quant,
+        whole: bool,
+    ) -> Result<Self> {
         let matrices = blueprint.matrices.iter().map(|plan| {
             let stored = plan.stored.clone().context("a config alone cannot be converted")?;
             Ok((
@@ -46,6 +54,7 @@ impl Recipe {
             quant,
             matrices: matrices.collect::<Result<_>>()?,
             plain: plain.map(|plan| plan.name.clone()).collect(),
+            tower: tower_tensors(source).filter(|_| whole).map(String::from).collect(),
             experts: layers
                 .map(|layer| ConvertedLayer {
                     from: layer.clone(),
@@ -59,6 +68,15 @@ impl Recipe {
         self.matrices.values().all(|matrix| matrix.stored.encoding.format() == matrix.format)
             && self.experts.iter().all(|layer| layer.from.formats() == layer.to.formats())
     }
+}
+
+/// The names of the tensors of a vision tower that can be run.
+pub(crate) fn tower_tensors(source: &Checkpoint) -> impl Iterator<Item = &str> {
+    let can_run = has_tower(source.config());
+    source
+        .tensors()
+        .map(|(name, _)| name)
+        .filter(move |name| can_run && name.starts_with(TOWER_PREFIX))
 }
 
 /// The name of the tensor that holds a layer's experts in a container.

@@ -7,7 +7,7 @@ use coli_gguf::{files_under, names};
 use coli_hub::{Hub, ModelCache, ModelId, Repo};
 
 use super::files::{
-    TOOL_TEMPLATE, has_safetensors, is_full_set, shard_names, shards_in, small_files,
+    OPTIONAL_FILES, has_safetensors, is_full_set, shard_names, shards_in, small_files,
 };
 
 /// How many levels of folders a repository may put around a GGUF.
@@ -121,7 +121,7 @@ pub(super) fn dense_folder(cache: &ModelCache, commit: &str, gguf: Option<&str>)
 fn has_every_file(repo: &Repo) -> bool {
     let has = |name: &str| repo.cached_file(name).is_some();
     // The index comes first, since naming the shards would otherwise fetch it.
-    small_files().filter(|&name| repo.has(name) && name != TOOL_TEMPLATE).all(has)
+    small_files().filter(|&name| repo.has(name) && !OPTIONAL_FILES.contains(&name)).all(has)
         && shard_names(repo).is_ok_and(|names| names.iter().all(|name| has(name)))
 }
 

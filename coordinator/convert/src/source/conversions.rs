@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use coli_checkpoint::{JOURNAL_FILE, MANIFEST_FILE, Manifest, checksum};
+use coli_checkpoint::{JOURNAL_FILE, MANIFEST_FILE, Manifest, TOWER_FILE, checksum};
+use coli_gguf::MMPROJ_FILE;
 use coli_host::json;
 use coli_hub::{Hub, ModelId};
 use coli_models::Quant;
@@ -105,7 +106,8 @@ pub fn own_files(folder: &Path) -> Vec<PathBuf> {
         name == STAGING_FOLDER || stem.is_some_and(|it| it == "dense" || it.starts_with("experts-"))
     };
     // The manifest goes last, so that a removal which is interrupted can be repeated.
-    let small = SUPPORT_FILES.into_iter().chain([JOURNAL_FILE, MANIFEST_FILE]);
+    let small =
+        SUPPORT_FILES.into_iter().chain([TOWER_FILE, MMPROJ_FILE, JOURNAL_FILE, MANIFEST_FILE]);
     let small = small.map(|name| folder.join(name)).filter(|path| path.exists());
     entries(folder).into_iter().filter(is_weights).chain(small).collect()
 }

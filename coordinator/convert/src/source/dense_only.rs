@@ -19,6 +19,7 @@ use coli_models::Blueprint;
 use rayon::prelude::*;
 
 use super::files::SUPPORT_FILES;
+use super::mmproj::Mmproj;
 use super::remote::{Approve, Pending, Remote, with_connections};
 
 const REQUEST_BYTES: u64 = 16 << 20;
@@ -43,12 +44,15 @@ pub(super) fn fetch(remote: &Remote, folder: &Path, approve: Approve) -> Result<
     let incomplete = |name: &str| incomplete_path(&ranges_path(folder, name));
     let present = pending.iter().filter_map(|(name, _)| incomplete(name).metadata().ok());
     let needed = range_bytes.saturating_sub(present.map(|file| file.len()).sum()) + small_bytes;
+    let mmproj = Mmproj::of(&checkpoint, Some(remote));
+    let needed = needed + mmproj.as_ref().map_or(Ok(0), Mmproj::len)?;
     ensure_space(folder, needed, "make room or point HF_HOME at a larger disk")?;
     approve(&Pending::new(remote, needed))?;
 
     if checkpoint.is_gguf() {
         coli_host::write_atomic(&folder.join(KEYS_FILE), &checkpoint.gguf_keys()?)?;
     }
+    mmproj.iter().try_for_each(|mmproj| mmproj.copy_into(folder))?;
     let progress = Progress::bytes("downloading dense weights", small_bytes + range_bytes);
     for name in small {
         repo.download_to(name, &folder.join(name), &progress)?;

@@ -7,14 +7,16 @@ use coli_checkpoint::{CONFIG_FILE, INDEX_FILE, MANIFEST_FILE, choose_shards};
 use coli_gguf::{KEYS_FILE, names};
 use coli_hub::Repo;
 
-/// A download runs without this file, so one that lacks it still counts as whole.
-pub(super) const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
+const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
+pub(crate) const IMAGE_SETTINGS: [&str; 2] = ["preprocessor_config.json", "processor_config.json"];
+/// A download runs without these files, so one that lacks them still counts as whole.
+pub(super) const OPTIONAL_FILES: [&str; 3] = [TOOL_TEMPLATE, IMAGE_SETTINGS[0], IMAGE_SETTINGS[1]];
 
 /// Where the shards of a hub model wait for their turn, in a conversion's folder.
 pub(crate) const STAGING_FOLDER: &str = "coli-shards";
 
 /// What the engine and the text layer read beside the weights, where a model has them.
-pub(crate) const SUPPORT_FILES: [&str; 13] = [
+pub(crate) const SUPPORT_FILES: [&str; 15] = [
     CONFIG_FILE,
     "generation_config.json",
     "tokenizer.json",
@@ -28,6 +30,8 @@ pub(crate) const SUPPORT_FILES: [&str; 13] = [
     "encoding/encoding_dsv4.py",
     "encoding/encoding.py",
     KEYS_FILE,
+    IMAGE_SETTINGS[0],
+    IMAGE_SETTINGS[1],
 ];
 
 /// Every file but the shards that a download may hold.

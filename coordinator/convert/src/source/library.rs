@@ -154,7 +154,11 @@ impl Holding {
         }
         let (going, staying): (Vec<_>, Vec<_>) =
             files(&cache).into_iter().partition(|file| paths.iter().any(|it| file.starts_with(it)));
-        if models.len() == count && staying.is_empty() && !is_fetching(&cache, &paths) {
+        // A vision tower goes with the last of the quants that share it.
+        let is_tower = |file: &PathBuf| {
+            names::is_mmproj(&file.file_name().unwrap_or_default().to_string_lossy())
+        };
+        if models.len() == count && staying.iter().all(is_tower) && !is_fetching(&cache, &paths) {
             return Some(Self { models, paths: whole });
         }
         let needed = blobs(&cache, &staying);

@@ -8,6 +8,7 @@ mod dense_only;
 mod files;
 mod indexer;
 pub mod library;
+mod mmproj;
 mod pull;
 mod remote;
 mod short_names;
@@ -21,8 +22,9 @@ use coli_hub::{AccessDenied, Hub, ModelId, Repo};
 
 use self::cached::Download;
 pub use self::cached::cached_folder;
-pub(crate) use self::files::{STAGING_FOLDER, SUPPORT_FILES};
+pub(crate) use self::files::{IMAGE_SETTINGS, STAGING_FOLDER, SUPPORT_FILES};
 pub use self::indexer::with_indexer;
+pub(crate) use self::mmproj::Mmproj;
 pub use self::pull::{pull, pull_dense_only};
 pub use self::remote::{Approve, Pending};
 pub(crate) use self::remote::{Remote, with_connections};

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use coli_checkpoint::{CONFIG_FILE, record_digest};
 use coli_hub::{Hub, ModelId, Repo, cannot_write};
+use coli_models::has_tower;
 
 use super::cached::{Download, Snapshot, dense_folder};
 use super::files::{gguf_parts, small_files};
@@ -94,6 +95,11 @@ fn bring(
         }
         approve(&pending)?;
         fetch_shards(&missing)?;
+    }
+    if let Some(tower) = remote.mmproj()
+        && has_tower(remote.open()?.config())
+    {
+        fetch_shards(&[tower])?;
     }
     repo.remember()?;
     Ok(gguf.map_or(repo.folder(), |first| repo.folder().join(first)))

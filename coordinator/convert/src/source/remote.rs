@@ -99,6 +99,11 @@ impl Remote {
         }
     }
 
+    /// The vision tower that the repository has for its GGUF.
+    pub(crate) fn mmproj(&self) -> Option<&str> {
+        coli_gguf::names::mmproj(&self.repo.files().collect::<Vec<_>>(), self.gguf()?)
+    }
+
     pub(crate) fn shard_names(&self) -> Result<Vec<String>> {
         match &self.weights {
             Weights::Safetensors { .. } => shard_names(&self.repo),
