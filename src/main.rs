@@ -6,6 +6,7 @@ mod colibri;
 mod commands;
 mod download;
 mod gpu_options;
+mod image_options;
 mod logging;
 mod options;
 mod output;

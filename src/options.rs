@@ -90,6 +90,13 @@ pub struct EngineArgs {
     /// 0 for benchmarks]
     #[arg(long, value_name = "N|auto")]
     pub draft: Option<Draft>,
+    /// The most tokens that an image may take; a larger one is shrunk
+    #[arg(long, value_name = "N", default_value_t = coli_image::DEFAULT_TOKENS)]
+    #[arg(value_parser = clap::builder::RangedU64ValueParser::<usize>::new().range(1..))]
+    image_tokens: usize,
+    /// A command that has images sets this, so that a model which cannot see is not loaded.
+    #[arg(skip)]
+    pub must_see: bool,
     #[command(flatten)]
     shortcuts: ShortcutArgs,
     #[command(flatten)]
@@ -253,6 +260,9 @@ impl EngineArgs {
         adjust(&mut options);
         self.cluster.prepare(&mut options.store)?;
         let mut local = Local::open(self.model.weights(folder)?, options)?;
+        if self.must_see {
+            local.sees()?;
+        }
         log_settings(&self.model.model, &local);
         let link = self.cluster.listen(&mut local, self.model.state_dir())?;
         watch(&link);
@@ -263,7 +273,7 @@ impl EngineArgs {
 
     pub fn options(&self) -> Options {
         Options {
-            image_tokens: None,
+            image_tokens: Some(self.image_tokens),
             exact: self.exact,
             threads: self.resources.threads(),
             compute_limit: self.resources.compute_limit(),

@@ -4,6 +4,7 @@ mod attached;
 mod folder;
 mod input;
 mod partner;
+mod paths;
 mod session;
 mod transcript;
 

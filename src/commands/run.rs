@@ -13,6 +13,7 @@ use crate::answer::interrupt;
 use crate::answer::local::LocalModel;
 use crate::answer::printer::Printer;
 use crate::answer::settings::Settings;
+use crate::image_options::ImageArgs;
 use crate::options::EngineArgs;
 use crate::output::{self, note};
 use first_word::FirstWord;
@@ -40,6 +41,8 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
+    images: ImageArgs,
+    #[command(flatten)]
     settings: Settings,
     #[command(flatten)]
     engine: EngineArgs,
@@ -57,6 +60,8 @@ pub fn run(args: Args, has_model_flag: bool) -> Result<()> {
         )),
         None => error,
     };
+    let images = args.images.read()?;
+    engine.must_see = !images.is_empty();
     let prompt = Prompt::read(&words)?;
     if prompt.text.is_empty() {
         let empty = anyhow!("the prompt is empty; give one as an argument or on standard input");
@@ -66,10 +71,13 @@ pub fn run(args: Args, has_model_flag: bool) -> Result<()> {
 
     let trial = (!args.raw).then(|| settings.trial_conversation()).transpose()?;
     let local = LocalModel::open(&engine, &folder, trial, false)?;
-    let input = if args.raw {
+    let input = if args.raw && images.is_empty() {
         Input::Texts(vec![prompt.text.clone()])
+    } else if args.raw {
+        Input::Illustrated(prompt.text.clone(), images)
     } else {
-        let question = Message::new(Role::User, &*prompt.text);
+        let mut question = Message::new(Role::User, &*prompt.text);
+        question.parts.splice(..0, images.into_iter().map(Into::into));
         Input::Chat(Box::new(settings.conversation(vec![question]).check()?))
     };
     let request =

@@ -16,6 +16,7 @@ use coli_text::TextModel;
 use serde_json::json;
 
 use crate::download;
+use crate::image_options::ImageArgs;
 use crate::options::EngineArgs;
 use crate::output::{self, Pace, Report};
 
@@ -28,6 +29,8 @@ pub struct Args {
     /// A text file
     #[arg(long, value_name = "FILE")]
     text: Option<PathBuf>,
+    #[command(flatten)]
+    images: ImageArgs,
     /// Write every position's logits, as little-endian f32
     #[arg(long, value_name = "OUT.f32")]
     logits: Option<PathBuf>,
@@ -96,14 +99,19 @@ fn logits_writer(path: Option<&Path>) -> impl FnMut(&Rows) -> Result<()> {
     }
 }
 
-pub fn run(args: Args) -> Result<()> {
+pub fn run(mut args: Args) -> Result<()> {
+    let images = args.images.read()?;
+    args.engine.must_see = !images.is_empty();
     let folder = args.engine.folder()?;
-    let tokens = args.input(&folder)?;
+    let tokens = args.input(&folder)?.with_images(images);
     let available = budget::default_ceiling(coli_host::available_memory());
     let adjust = |options: &mut Options| {
         options.all_logits = true;
         options.draft = Draft::OFF;
-        options.chunk = options.chunk.map(|chunk| chunk.min(tokens.count()));
+        // The tokens of images cannot be counted until the model is open.
+        if !args.engine.must_see {
+            options.chunk = options.chunk.map(|chunk| chunk.min(tokens.count()));
+        }
         if args.against.is_some() {
             options.ram = Some(options.ram.unwrap_or(available) / 2);
         }

@@ -1,6 +1,7 @@
 //! Converting models to containers.
 
 mod identity;
+mod tower;
 
 use std::collections::BTreeMap;
 use std::fs;

@@ -2,6 +2,7 @@
 
 mod chat;
 mod granite;
+mod images;
 mod run;
 mod saved;
 

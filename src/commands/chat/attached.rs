@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 use coli_engine::scheduler::Finish;
-use coli_text::{Conversation, Effort, ReplyEvent};
+use coli_text::{Conversation, Effort, Message, Part, ReplyEvent};
 use eventsource_stream::Eventsource;
 use futures_util::{StreamExt, stream};
 use reqwest::{Client, RequestBuilder, Response, StatusCode};
@@ -14,7 +14,6 @@ use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 use tokio::sync::Notify;
 
-use super::transcript::OpenAiMessage;
 use crate::answer::interrupt::Armed;
 use crate::answer::printer::Printer;
 use crate::answer::settings::Settings;
@@ -78,6 +77,18 @@ impl Attached {
 
     pub fn url(&self) -> &str {
         &self.base
+    }
+
+    /// Fails if the server says that its model cannot see. It would put a note in an image's place.
+    pub fn sees(&self) -> Result<()> {
+        let state: Option<Value> = self.runtime.block_on(async {
+            let request = self.client.get(format!("{}/dashboard/state", self.base));
+            self.send(request).await.ok()?.json().await.ok()
+        });
+        match state.unwrap_or_default()["engine"]["cannot_see"].as_str() {
+            Some(reason) => bail!("{reason}"),
+            None => Ok(()),
+        }
     }
 
     /// Has the server delete the prefixes that answers with this `label` left. Only a wrong key is
@@ -148,11 +159,10 @@ impl Attached {
     }
 
     fn request(&self, conversation: &Conversation, label: &str, settings: &Settings) -> Value {
-        let mut messages: Vec<_> = conversation.messages.iter().map(OpenAiMessage::from).collect();
-        messages.extend(conversation.continued().map(OpenAiMessage::from));
+        let messages = conversation.messages.iter().chain(conversation.continued());
         let mut body = json!(settings.sampling);
         body["model"] = json!(self.model);
-        body["messages"] = json!(messages);
+        body["messages"] = messages.map(to_openai).collect();
         body["max_tokens"] = json!(settings.ngen.map_or(super::DEFAULT_NGEN, usize::from));
         body["enable_thinking"] = json!(conversation.thinking);
         body["reasoning_effort"] = json!(conversation.effort.map(Effort::as_str));
@@ -185,6 +195,23 @@ impl Attached {
         }
         tally.finish.with_context(lost)
     }
+}
+
+fn to_openai(message: &Message) -> Value {
+    let mut fields = json!({ "role": message.role.as_str(), "content": message.text() });
+    if message.images().next().is_some() {
+        let part = |part: &Part| match part {
+            Part::Text(text) => json!({ "type": "text", "text": text }),
+            Part::Image(image) => {
+                json!({ "type": "image_url", "image_url": { "url": image.to_data_url() } })
+            }
+        };
+        fields["content"] = message.parts.iter().map(part).collect();
+    }
+    if let Some(reasoning) = &message.reasoning {
+        fields["reasoning_content"] = json!(reasoning);
+    }
+    fields
 }
 
 impl Tally {

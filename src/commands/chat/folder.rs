@@ -1,4 +1,4 @@
-//! The saved conversations: one file each in the state folder's `chats/`.
+//! The saved conversations: one file each in the state folder's `chats/`, and a folder of images.
 //!
 //! A process writes or deletes a conversation only while it holds the lock on `NAME.lock`, so two
 //! chats never overwrite each other.
@@ -10,9 +10,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use chrono::{DateTime, Utc};
 use coli_engine::scheduler;
+use coli_image::Image;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::transcript::{self, PartnerName, Transcript, VERSION};
+use super::transcript::{self, Album, PartnerName, Transcript, VERSION};
 
 pub struct ChatFolder {
     state_dir: PathBuf,
@@ -53,8 +54,28 @@ impl ChatFolder {
         self.read(name)
     }
 
-    pub fn save(&mut self, transcript: &mut Transcript) -> Result<()> {
+    /// The images of a conversation. It can go on without one that is lost, so that is a warning.
+    pub fn album(&self, transcript: &Transcript) -> Album {
+        let folder = self.file(&transcript.name, "images");
+        let read = |name: &str| {
+            let warn =
+                |error: &anyhow::Error| tracing::warn!("{error:#}; the chat goes on without it");
+            // A name in an edited file must not reach outside the folder.
+            let image = Image::read(&folder.join(Path::new(name).file_name()?));
+            Some((name.to_owned(), image.inspect_err(warn).ok()?))
+        };
+        transcript.images().into_iter().filter_map(read).collect()
+    }
+
+    pub fn save(&mut self, transcript: &mut Transcript, album: &Album) -> Result<()> {
         self.hold(&transcript.name)?;
+        let folder = self.file(&transcript.name, "images");
+        for image in transcript.images().into_iter().filter_map(|name| album.get(name)) {
+            let path = folder.join(transcript::image_name(image));
+            if !path.metadata().is_ok_and(|file| file.len() == image.bytes().len() as u64) {
+                coli_host::write_private(&path, image.bytes())?;
+            }
+        }
         transcript.saved_at_ms = Utc::now().timestamp_millis();
         self.write(transcript)
     }
@@ -93,6 +114,11 @@ impl ChatFolder {
                 self.write(&transcript)?;
             }
             self.remove_from_release_history(&transcript)?;
+        }
+        let images = self.file(name, "images");
+        if images.exists() {
+            fs::remove_dir_all(&images)
+                .with_context(|| format!("cannot delete {}", images.display()))?;
         }
         remove(&self.file(name, "json"))?;
         remove(&self.file(name, "lock"))

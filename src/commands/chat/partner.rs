@@ -83,6 +83,14 @@ impl Partner {
         }
     }
 
+    /// Says why it cannot be shown images, if so.
+    pub fn sees(&self) -> Result<()> {
+        match &self.backend {
+            Backend::Local(loaded) => loaded.model.engine().sees(),
+            Backend::Attached(server) => server.sees(),
+        }
+    }
+
     pub fn has_held(&self, transcript: &Transcript) -> bool {
         transcript.partner.as_ref() == Some(&self.name)
             || self.state_key().is_some_and(|key| transcript.state_key.as_deref() == Some(key))

@@ -1,20 +1,24 @@
 //! A running chat: it reads messages and commands, answers them and saves each turn.
 
-use anyhow::Result;
+use std::path::PathBuf;
+
+use anyhow::{Result, anyhow, ensure};
 use coli_engine::scheduler::Finish;
-use coli_text::{Message, Role};
+use coli_image::Image;
+use coli_text::Role;
 
 use super::folder::ChatFolder;
 use super::input::Input;
 use super::partner::Partner;
-use super::transcript::{Transcript, excerpt};
+use super::paths;
+use super::transcript::{Album, SavedMessage, Transcript, excerpt, image_name};
 use crate::answer::interrupt;
 use crate::answer::printer::Printer;
 use crate::answer::settings::Settings;
 use crate::output::note;
 
-const HELP: &str = ":reset starts over · :more continues a cut answer · :q quits · \
-    Ctrl-C stops an answer · Alt-Enter adds a line";
+const HELP: &str = ":reset starts over · :more continues a cut answer · \
+    :image FILE adds an image to the next message · :q quits · Ctrl-C stops an answer · Alt-Enter adds a line";
 
 pub struct Session {
     /// It is dropped first, so that its last prefixes are written while the folder's locks hold.
@@ -23,6 +27,9 @@ pub struct Session {
     /// Without one, nothing is saved.
     folder: Option<ChatFolder>,
     transcript: Transcript,
+    album: Album,
+    /// The images that go with the next message.
+    attached: Vec<Image>,
 }
 
 impl Session {
@@ -33,7 +40,9 @@ impl Session {
         reopened: Option<Transcript>,
     ) -> Self {
         let transcript = reopened.unwrap_or_else(|| Transcript::new(&settings));
-        Self { partner, settings, folder, transcript: Transcript { closed: false, ..transcript } }
+        let album = folder.as_ref().map(|folder| folder.album(&transcript)).unwrap_or_default();
+        let transcript = Transcript { closed: false, ..transcript };
+        Self { partner, settings, folder, transcript, album, attached: Vec::new() }
     }
 
     pub fn run(mut self) -> Result<()> {
@@ -57,6 +66,9 @@ impl Session {
                 ":reset" => self.reset(),
                 ":more" if self.transcript.cut => outcome = self.turn(None),
                 ":more" => note("there is no cut answer to continue"),
+                command if command.split_whitespace().next() == Some(":image") => {
+                    outcome = self.attach(command[":image".len()..].trim());
+                }
                 word if is_command(word) => note(HELP),
                 _ => outcome = self.turn(Some(&line)),
             }
@@ -67,6 +79,23 @@ impl Session {
                 ),
                 outcome => outcome?,
             }
+        }
+        if !self.attached.is_empty() {
+            note("no message followed the last :image, so it was not sent");
+        }
+        Ok(())
+    }
+
+    /// Reads the images that `typed` names. If one is refused, none is taken.
+    fn attach(&mut self, typed: &str) -> Result<()> {
+        ensure!(!typed.is_empty(), "name the file, as in `:image photo.jpg`, or drag it here");
+        self.partner.sees()?;
+        // A missing file is a slip, which must not be taken for the terminal's own failure.
+        let read = |path: &PathBuf| Image::read(path).map_err(|error| anyhow!("{error:#}"));
+        for image in paths::named(typed).iter().map(read).collect::<Result<Vec<_>>>()? {
+            let (width, height) = (image.width(), image.height());
+            note(format_args!("an image of {width} x {height} pixels goes with the next message"));
+            self.attached.push(image);
         }
         Ok(())
     }
@@ -79,6 +108,7 @@ impl Session {
         }
         self.forget_if_unsaved();
         self.transcript = Transcript::new(&self.settings);
+        (self.album, self.attached) = Default::default();
         note("a new conversation begins");
     }
 
@@ -87,12 +117,18 @@ impl Session {
     fn turn(&mut self, question: Option<&str>) -> Result<()> {
         let mut messages = self.transcript.messages.clone();
         if let Some(question) = question {
-            messages.push(Message::new(Role::User, question));
+            let mut asked = SavedMessage::new(Role::User, question);
+            for image in self.attached.drain(..) {
+                asked.images.push(image_name(&image));
+                self.album.insert(image_name(&image), image);
+            }
+            messages.push(asked);
             // A prefill can take hours and leaves prefixes, so the question is saved before it.
             self.transcript.unanswered.push(question.to_owned());
             self.save();
         }
-        let mut draft = self.settings.conversation(messages.clone());
+        let restored = messages.iter().map(|message| message.restore(&self.album));
+        let mut draft = self.settings.conversation(restored.collect());
         draft.continue_last = question.is_none();
 
         let mut printer = Printer::new(true);
@@ -102,12 +138,13 @@ impl Session {
         if is_heard || matches!(finish, Ok(Finish::Stop | Finish::Length)) {
             if question.is_some() {
                 self.transcript.unanswered.pop();
-                messages.push(Message::new(Role::Assistant, ""));
+                messages.push(SavedMessage::new(Role::Assistant, ""));
             }
             if let Some(answer) = messages.last_mut() {
-                answer.parts = vec![(answer.text() + &printer.content).into()];
-                let reasoning = answer.reasoning.take().unwrap_or_default() + &printer.reasoning;
-                answer.reasoning = Some(reasoning).filter(|text| !text.is_empty());
+                answer.content += &printer.content;
+                let reasoning =
+                    answer.reasoning_content.take().unwrap_or_default() + &printer.reasoning;
+                answer.reasoning_content = Some(reasoning).filter(|text| !text.is_empty());
             }
             self.transcript.messages = messages;
             self.transcript.cut = !matches!(finish, Ok(Finish::Stop));
@@ -118,6 +155,8 @@ impl Session {
             if self.transcript.cut {
                 note("the answer was cut short; :more continues it");
             }
+        } else if messages.last().is_some_and(|asked| !asked.images.is_empty()) {
+            note("the images were withdrawn with their message");
         }
         finish.map(drop)
     }
@@ -130,7 +169,7 @@ impl Session {
         self.transcript.partner = Some(self.partner.name().clone());
         self.transcript.state_key = self.partner.state_key().map(str::to_owned);
         self.transcript.servers.extend(self.partner.server().map(|server| server.url().into()));
-        if let Err(error) = folder.save(&mut self.transcript) {
+        if let Err(error) = folder.save(&mut self.transcript, &self.album) {
             tracing::warn!("the conversation is not saved: {error:#}");
         }
     }

@@ -1,8 +1,9 @@
 //! One conversation, in the form in which it is saved. `docs/formats.md` describes the file.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 
+use coli_image::Image;
 use coli_text::{Message, Role};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
@@ -31,8 +32,7 @@ pub struct Transcript {
     pub closed: bool,
     /// Whether the last answer did not reach its end.
     pub cut: bool,
-    #[serde(serialize_with = "write_messages", deserialize_with = "read_messages")]
-    pub messages: Vec<Message>,
+    pub messages: Vec<SavedMessage>,
     /// Messages that got no answer. The model does not see them, but the input history has them.
     pub unanswered: Vec<String>,
 }
@@ -63,19 +63,25 @@ impl Transcript {
         Self {
             name: name_from(rand::random()),
             version: VERSION,
-            messages: settings.conversation(Vec::new()).messages,
+            messages: opening(settings),
             ..Self::default()
         }
     }
 
     /// Whether it can go on under these flags. Another system prompt makes another conversation.
     pub fn fits(&self, settings: &Settings) -> bool {
-        self.messages.starts_with(&settings.conversation(Vec::new()).messages)
+        self.messages.starts_with(&opening(settings))
     }
 
     /// The user's messages that were answered.
     pub fn questions(&self) -> impl Iterator<Item = String> {
-        self.messages.iter().filter(|message| message.role == Role::User).map(Message::text)
+        let asked = self.messages.iter().filter(|message| message.role == Role::User);
+        asked.map(|message| message.content.clone())
+    }
+
+    /// The names of the images in its messages.
+    pub fn images(&self) -> BTreeSet<&str> {
+        self.messages.iter().flat_map(|message| &message.images).map(String::as_str).collect()
     }
 
     /// Everything that the user has said.
@@ -94,33 +100,50 @@ pub fn excerpt(text: &str) -> String {
     text.chars().take(60).map(|c| if c.is_control() { ' ' } else { c }).collect()
 }
 
-/// A message in the shape of OpenAI's API.
-#[derive(Serialize, Deserialize)]
-pub struct OpenAiMessage {
-    role: String,
-    content: String,
+/// A message in the shape of OpenAI's API, with the names of its images' files beside its text.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct SavedMessage {
+    #[serde(serialize_with = "write_role", deserialize_with = "read_role")]
+    role: Role,
+    pub content: String,
     #[serde(skip_serializing_if = "Option::is_none")]
-    reasoning_content: Option<String>,
+    pub reasoning_content: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub images: Vec<String>,
 }
 
-impl From<&Message> for OpenAiMessage {
-    fn from(message: &Message) -> Self {
-        Self {
-            role: message.role.as_str().into(),
-            content: message.text(),
-            reasoning_content: message.reasoning.clone(),
-        }
+impl SavedMessage {
+    pub fn new(role: Role, content: &str) -> Self {
+        Self { role, content: content.into(), reasoning_content: None, images: Vec::new() }
+    }
+
+    /// The message as the model is given it, with those of its images that are in `album`.
+    pub fn restore(&self, album: &Album) -> Message {
+        let mut message = Message::new(self.role, &*self.content);
+        let images = self.images.iter().filter_map(|name| album.get(name));
+        message.parts.splice(..0, images.cloned().map(Into::into));
+        Message { reasoning: self.reasoning_content.clone(), ..message }
     }
 }
 
-fn write_messages<S: Serializer>(messages: &[Message], to: S) -> Result<S::Ok, S::Error> {
-    to.collect_seq(messages.iter().map(OpenAiMessage::from))
+/// A conversation's images, by the names of their files.
+pub type Album = HashMap<String, Image>;
+
+/// The name follows from the bytes, so an image that is shown twice is kept once.
+pub fn image_name(image: &Image) -> String {
+    format!("{:032x}.{}", image.digest(), image.extension())
 }
 
-fn read_messages<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Message>, D::Error> {
-    let message = |saved: OpenAiMessage| {
-        let role = saved.role.parse().map_err(serde::de::Error::custom)?;
-        Ok(Message { reasoning: saved.reasoning_content, ..Message::new(role, saved.content) })
-    };
-    Vec::deserialize(from)?.into_iter().map(message).collect()
+/// The system prompt of `settings`, if there is one.
+fn opening(settings: &Settings) -> Vec<SavedMessage> {
+    let messages = settings.conversation(Vec::new()).messages;
+    messages.iter().map(|message| SavedMessage::new(message.role, &message.text())).collect()
+}
+
+fn write_role<S: Serializer>(role: &Role, to: S) -> Result<S::Ok, S::Error> {
+    to.serialize_str(role.as_str())
+}
+
+fn read_role<'de, D: Deserializer<'de>>(from: D) -> Result<Role, D::Error> {
+    String::deserialize(from)?.parse().map_err(serde::de::Error::custom)
 }

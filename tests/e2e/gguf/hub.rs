@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use coli_checkpoint::Checkpoint;
+use coli_gguf::mmproj_beside;
 use coli_plan::Shape;
 use coli_testkit::hub::{MODEL, MockHub};
 
-use super::{GRANITE, chatty_granite, load};
+use super::{GRANITE, chatty_granite, experts_of, load};
 use crate::cluster::harness::Lan;
 use crate::families::pull::{damage, online};
 use crate::support::{Outcome, Sandbox, fixture};
@@ -109,4 +110,35 @@ fn the_name_of_each_shape_stands_for_its_download() {
         let id = if shape.download().contains('/') { shape.download() } else { "GLM-5.2-colibri" };
         sandbox.coli(["run", shape.name(), "hi"]).fails_with(&[id, "HF_HUB_OFFLINE"]);
     }
+}
+
+#[test]
+fn a_download_a_conversion_and_a_quant_copy_each_have_the_tower() {
+    const TOWER: &[u8] = b"Nothing reads a tower until there is an image.";
+    let mut model = load("gguf/qwen3.6-fused.dense.gguf");
+    model.tensors.extend(experts_of("qwen3.6", true));
+    let files = BTreeMap::from([
+        ("Q4_K_M/tiny-Q4_K_M.gguf".into(), model.bytes()),
+        ("mmproj-BF16.gguf".into(), TOWER.into()),
+        ("mmproj-F32.gguf".into(), vec![0; 8]),
+    ]);
+    let (sandbox, hub) = (Sandbox::new(), MockHub::start(files).unwrap());
+    let run = |args: &[&str]| online(sandbox.coli(args), &hub).succeeds().stdout.trim().to_owned();
+    let assert_has_tower = |model: &Path| {
+        let tower = mmproj_beside(model).unwrap_or_else(|| panic!("{model:?} has no tower"));
+        assert_eq!(std::fs::read(tower).unwrap(), TOWER);
+    };
+
+    run(&["convert", "--repo", SPLIT, "--model", "out"]);
+    assert_has_tower(&sandbox.path("out"));
+    assert_has_tower(run(&["pull", "--dense-only", SPLIT]).as_ref());
+    let whole = PathBuf::from(run(&["pull", SPLIT]));
+    assert_has_tower(&whole);
+    sandbox.logits_on(SPLIT, "qwen3.6", &["--quant", "int8"]);
+    let copy = sandbox.path("state/converted").read_dir().unwrap().next().unwrap().unwrap();
+    assert_has_tower(&copy.path());
+
+    let tower = mmproj_beside(&whole).unwrap();
+    run(&["rm", "--yes", SPLIT, "out"]);
+    assert!(!tower.exists() && !sandbox.path("out").exists());
 }
