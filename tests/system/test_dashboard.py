@@ -1,14 +1,16 @@
 """The dashboard in headless Chromium, against real servers. Screenshots go to target/dashboard."""
 
+import base64
 import json
 import re
+import shutil
 import signal
 import time
 from typing import Any
 
 from dashboard import CLUSTER, SLOW, PageTest, widen
 from playwright.sync_api import Route, expect
-from support import PATIENCE_SECONDS
+from support import FIXTURES, PATIENCE_SECONDS
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 MARKDOWN = """# Title
@@ -42,9 +44,25 @@ HTML = (
 )
 COUNT_LIT = """canvas => canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height)
     .data.filter((value, at) => at % 4 == 3 && value > 0).length"""
+HAND_OVER = """(node, [how, name, type, data]) => {
+    const files = new DataTransfer();
+    files.items.add(new File([Uint8Array.from(atob(data), c => c.charCodeAt())], name, {type}));
+    const options = {bubbles: true, cancelable: true, clipboardData: files, dataTransfer: files};
+    node.dispatchEvent(new (how == "paste" ? ClipboardEvent : DragEvent)(how, options));
+}"""
 
 
 class Chat(PageTest):
+    def hand_over(self, how: str, name: str, kind: str = "image/png") -> str:
+        """Pastes or drops one of the fixtures' images. Returns its data URL."""
+        data = base64.b64encode((FIXTURES / "qwen3.6-vision" / name).read_bytes()).decode()
+        self.page.get_by_label("Message").evaluate(HAND_OVER, [how, name, kind, data])
+        return f"data:{kind};base64,{data}"
+
+    def wait_for_answers(self, count: int) -> None:
+        expect(self.page.locator(".answer")).to_have_count(count)
+        expect(self.page.locator("#send")).to_be_visible()
+
     def script(self, **deltas: str) -> list[Any]:
         """Stands in for the model, which cannot be told what to say. Returns what it is sent."""
         chunks = [{"choices": [{"delta": {key: c}}]} for key, text in deltas.items() for c in text]
@@ -69,6 +87,97 @@ class Chat(PageTest):
         expect(figures).to_contain_text("stopped")
         expect(self.page.locator("#turns")).to_contain_text("cancelled")
         expect(self.page.locator("#turns")).to_contain_text("Waiting for the disk took")
+
+        self.page.get_by_role("button", name="Retry").click()
+        expect(figures).to_contain_text(
+            re.compile(r"^\d\d+ tok · [\d.]+ tok/s · first token [^·]+$")
+        )
+        self.page.wait_for_timeout(1500)
+        self.page.reload()
+        expect(figures).to_have_text("stopped when the page was left")
+        expect(self.page.locator(".answer > .markdown")).not_to_be_empty()
+
+    def test_settings_and_turns_survive_a_reload_until_a_new_chat(self) -> None:
+        self.open()
+        sent = self.script(content="**so**")
+        self.page.get_by_role("button", name="Settings").click()
+        expect(self.page.get_by_label("Temperature")).to_have_attribute("placeholder", "0")
+        self.page.get_by_label("System prompt").fill("Be brief")
+        self.page.get_by_label("Top-p").fill("7")
+        self.ask("one")
+        expect(self.page.get_by_label("Top-p")).to_be_focused()
+        self.page.get_by_label("Top-p").fill("0.5")
+        self.ask("one")
+        self.wait_for_answers(1)
+
+        self.page.reload()
+        expect(self.page.locator(".answer strong")).to_have_text("so")
+        other = self.page.context.new_page()
+        other.goto(self.url)
+        self.page.bring_to_front()
+        self.ask("two")
+        self.wait_for_answers(2)
+        said = [turn["content"] for turn in sent[1]["messages"]]
+        self.assertEqual(said, ["Be brief", "one", "**so**", "two"])
+        self.assertEqual((sent[1]["top_p"], "temperature" in sent[1]), (0.5, False))
+        expect(other.locator(".question")).to_have_text(["one", "two"])
+
+        self.page.get_by_role("button", name="New chat").click()
+        expect(other.locator(".question")).to_have_count(0)
+        self.page.reload()
+        self.ask("three")
+        self.wait_for_answers(1)
+        self.assertEqual([turn["content"] for turn in sent[2]["messages"]], ["Be brief", "three"])
+
+    def test_a_reply_is_copied_as_written_and_a_retry_replaces_it(self) -> None:
+        self.open()
+        self.page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+        first = self.script(content="*first*")
+        self.ask("one")
+        self.page.get_by_role("button", name="Copy").click()
+        expect(self.page.get_by_role("button", name="Copied", exact=True)).to_be_visible()
+        self.assertEqual(self.page.evaluate("navigator.clipboard.readText()"), "*first*")
+
+        second = self.script(content="second")
+        self.page.get_by_role("button", name="Retry").click()
+        expect(self.page.locator(".answer > .markdown")).to_have_text(["second"])
+        self.assertEqual(second, first)
+        self.page.route("**/v1/chat/completions", lambda route: route.fulfill(status=503))
+        self.page.get_by_role("button", name="Retry").click()
+        expect(self.page.locator(".answer .error")).to_contain_text("503")
+        self.wait_for_answers(1)
+        self.page.reload()
+        expect(self.page.locator(".answer > .markdown")).to_have_text(["second"])
+
+    def test_pasted_and_dropped_images_reach_the_model_and_survive_a_reload(self) -> None:
+        (self.model / "model.safetensors").unlink()
+        for fixture in ["qwen3.6-vision", "tiny-chat-images"]:
+            shutil.copytree(FIXTURES / fixture, self.model, dirs_exist_ok=True)
+        self.open("--ngen", "12")
+        expect(self.page.get_by_role("button", name="Image")).to_be_visible()
+        self.hand_over("drop", "a.png", "image/heic")
+        expect(self.page.locator("#chat-error")).to_contain_text("it is image/heic")
+        urls = [self.hand_over("paste", "a.png"), self.hand_over("drop", "b.png")]
+        self.ask("Hi")
+        # The images take 24 and 12 tokens between their markers, and the text takes 21.
+        expect(self.page.locator("#turns")).to_contain_text("61 tok in")
+        self.wait_for_answers(1)
+
+        self.page.reload()
+        shown = self.page.locator(".question img")
+        expect(shown).to_have_count(2)
+        self.assertEqual(shown.evaluate_all("all => all.map(image => image.src)"), urls)
+        self.page.locator("#picker").set_input_files(FIXTURES / "qwen3.6-vision/b.png")
+        self.page.get_by_role("button", name="Settings").click()
+        expect(self.page.locator("#attachments img")).to_be_visible()
+        self.screenshot("images")
+        self.page.get_by_label("Remove b.png").click()
+        sent = self.script(content="so")
+        self.ask("And?")
+        self.wait_for_answers(2)
+        first, *_, last = sent[0]["messages"]
+        self.assertEqual([part["image_url"]["url"] for part in first["content"][:2]], urls)
+        self.assertEqual(last["content"], "And?")
 
     def test_markdown_reasoning_and_history(self) -> None:
         self.open()
@@ -103,6 +212,8 @@ class Chat(PageTest):
         self.ask("REFUSE")
         expect(self.page.locator(".answer .error")).to_contain_text("refuses that message")
         expect(self.page.get_by_label("Message")).to_have_value("REFUSE")
+        self.hand_over("paste", "a.png")
+        expect(self.page.locator("#chat-error")).to_contain_text("cannot see")
 
 
 class Frame(PageTest):
@@ -135,13 +246,15 @@ class Frame(PageTest):
         self.page.keyboard.type("two\n")
         expect(self.page.locator("#turns li")).to_have_count(1)
         self.assertEqual(self.page.locator(".question").text_content(), "one\ntwo")
+        expect(self.page.locator("#send")).to_be_visible()
+        between = ["#settings-toggle", "#clear", "#messages", ".buttons :first-child", ".retry"]
         for key, stops in [
-            ("Shift+Tab", ["messages", "clear", "think"]),
-            ("Tab", ["clear", "messages", "prompt", "send", "colour", "zoom", "grid"]),
+            ("Shift+Tab", [*reversed(between), "#think"]),
+            ("Tab", [*between, "#prompt", "#send", "#colour", "#zoom", "#grid"]),
         ]:
             for stop in stops:
                 self.page.keyboard.press(key)
-                expect(self.page.locator(f"#{stop}")).to_be_focused()
+                expect(self.page.locator(stop)).to_be_focused()
         for key in ["Right", "Right", "Down", "Down"]:
             self.page.keyboard.press(f"Arrow{key}")
         expect(self.page.locator("#reading")).to_contain_text("layer 1, expert 1:")
@@ -182,6 +295,14 @@ class Frame(PageTest):
 
 
 class Instruments(PageTest):
+    def test_the_cluster_and_the_profile_name_one_bottleneck(self) -> None:
+        self.open(*CLUSTER, "--ngen", "8")
+        self.join("attic", *SLOW)
+        self.ask("hello")
+        named = self.page.locator("#turns li > p:last-child")
+        expect(named).to_contain_text(re.compile(r"^Waiting for workers' disks .* for attic;"))
+        expect(self.page.locator("#cluster-note")).to_have_text(f"Bottleneck: {named.inner_text()}")
+
     def test_joins_and_failures_appear_live_and_names_stay_text(self) -> None:
         self.open(*CLUSTER)
         expect(self.page.locator("#notice")).to_contain_text("Waiting for workers")

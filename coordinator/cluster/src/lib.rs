@@ -43,7 +43,7 @@ use roster::Roster;
 use slices::Slicing;
 use state::State;
 
-pub use status::{Counters, Place, Status, WorkerState, WorkerStatus};
+pub use status::{Counters, Place, Status, Wait, Waits, WorkerState, WorkerStatus};
 
 /// Assumed of the coordinator's disk until it has been seen at work.
 const LOCAL_DISK_RATE: f64 = 1e9;
@@ -167,6 +167,12 @@ impl Cluster {
 
     pub fn status(&self) -> Status {
         self.coordinator.status()
+    }
+
+    /// What recent waits for workers were spent on.
+    pub fn waits(&self) -> Waits {
+        let state = self.coordinator.state.lock();
+        state.profile.waits(|worker| &state.peers[worker].name)
     }
 
     /// Where each expert is at hand, in catalog order.

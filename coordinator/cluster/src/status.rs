@@ -100,6 +100,21 @@ pub(super) enum Cause {
     Network(usize),
 }
 
+/// One reason for which the engine has lately waited for workers.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Wait {
+    pub seconds: f64,
+    /// The worker with the most of it.
+    pub worker: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Waits {
+    pub disk: Wait,
+    pub compute: Wait,
+    pub network: Wait,
+}
+
 /// Where recent time went.
 #[derive(Default)]
 pub(super) struct Profile(Vec<(Cause, f64)>);
@@ -117,6 +132,21 @@ impl Profile {
 
     fn total(&self, counts: impl Fn(Cause) -> bool) -> f64 {
         self.0.iter().filter(|entry| counts(entry.0)).map(|entry| entry.1).sum()
+    }
+
+    pub fn waits<'a>(&self, name: impl Fn(usize) -> &'a str) -> Waits {
+        let (mut waits, mut entries) = (Waits::default(), self.0.clone());
+        entries.sort_by(|a, b| a.1.total_cmp(&b.1));
+        for (cause, seconds) in entries {
+            let (wait, worker) = match cause {
+                Cause::Disk(worker) => (&mut waits.disk, worker),
+                Cause::Compute(worker) => (&mut waits.compute, worker),
+                Cause::Network(worker) => (&mut waits.network, worker),
+                Cause::Dense | Cause::LocalExperts => continue,
+            };
+            *wait = Wait { seconds: wait.seconds + seconds, worker: Some(name(worker).into()) };
+        }
+        waits
     }
 
     /// Names the largest kind of cause, and the worker with the most of it.
@@ -164,6 +194,7 @@ mod tests {
             profile.bottleneck(name),
             "workers' disks (60% of recent time, 35% for box2); add RAM or workers"
         );
+        assert_eq!(profile.waits(name).disk, Wait { seconds: 6.0, worker: Some("box2".into()) });
         (0..1000).for_each(|_| profile.add(Cause::Disk(1), 1.0));
         (0..60).for_each(|_| profile.add(Cause::Dense, 1.0));
         assert!(profile.bottleneck(name).starts_with("the coordinator's dense layers"));

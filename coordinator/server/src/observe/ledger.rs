@@ -7,9 +7,15 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 
 const TURNS_KEPT: usize = 20;
 
+pub struct Ended {
+    pub turn: Turn,
+    /// It is named as the turn ends, while the cluster's recent waits are the turn's own.
+    pub bottleneck: Option<String>,
+}
+
 pub struct Ledger {
     /// The latest turns, newest first.
-    pub recent: VecDeque<Turn>,
+    pub recent: VecDeque<Ended>,
     pub queue_wait: Histogram,
     pub first_token: Histogram,
     /// Each turn's mean time between tokens.
@@ -34,7 +40,7 @@ impl Default for Ledger {
 }
 
 impl Ledger {
-    pub fn record(&mut self, turn: &Turn) {
+    pub fn record(&mut self, turn: &Turn, bottleneck: Option<String>) {
         self.ended_tokens += turn.generated_tokens as u64;
         self.queue_wait.observe(turn.queue.as_secs_f64());
         if turn.generated_tokens > 0 {
@@ -44,13 +50,13 @@ impl Ledger {
             self.token_interval.observe(speed.recip());
         }
         self.recent.truncate(TURNS_KEPT - 1);
-        self.recent.push_front(turn.clone());
+        self.recent.push_front(Ended { turn: turn.clone(), bottleneck });
     }
 
     /// Counts running replies too, since one may take an hour. `running` may be out of date, and
     /// omits a reply that went back to the queue; the count never falls.
     pub fn generated_tokens(&mut self, running: &[Running]) -> u64 {
-        let is_open = |job: &&Running| self.recent.iter().all(|turn| turn.id != job.id);
+        let is_open = |job: &&Running| self.recent.iter().all(|ended| ended.turn.id != job.id);
         let open: usize = running.iter().filter(is_open).map(|job| job.generated_tokens).sum();
         self.reported_tokens = self.reported_tokens.max(self.ended_tokens + open as u64);
         self.reported_tokens
@@ -75,7 +81,7 @@ mod tests {
         let mut ledger = Ledger::default();
         assert_eq!(ledger.generated_tokens(&[job(1, 5), job(2, 3)]), 8);
         assert_eq!(ledger.generated_tokens(&[job(1, 6)]), 8);
-        ledger.record(&Turn {
+        let turn = Turn {
             id: 1,
             finish: Finish::Stop,
             prompt_tokens: 1,
@@ -87,7 +93,8 @@ mod tests {
             prefill: Duration::from_secs(2),
             decode: Duration::from_secs(18),
             work: Default::default(),
-        });
+        };
+        ledger.record(&turn, None);
         assert_eq!(ledger.generated_tokens(&[job(1, 9), job(2, 4)]), 14);
         let (mut registry, mut text) =
             (prometheus_client::registry::Registry::default(), String::new());

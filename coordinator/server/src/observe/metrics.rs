@@ -96,7 +96,9 @@ impl Readings {
         ] {
             self.add(kind, name, help, value as f64);
         }
-        let latest = |speed: fn(&Turn) -> Option<f64>| ledger.recent.iter().find_map(speed);
+        let latest = |speed: fn(&Turn) -> Option<f64>| {
+            ledger.recent.iter().find_map(|ended| speed(&ended.turn))
+        };
         let speeds =
             [("prefill", latest(Turn::prefill_tok_s)), ("decode", latest(Turn::decode_tok_s))];
         let family = (Gauge, "tokens_per_second", "Speed of the latest reply");

@@ -19,8 +19,8 @@ use axum::routing::{get, post};
 use axum::{Json, Router};
 use coli_checkpoint::expert::{Catalog, ExpertId};
 use coli_cluster::Cluster;
-use coli_engine::Engine;
 use coli_engine::scheduler::Turn;
+use coli_engine::{Engine, Stats};
 use parking_lot::Mutex;
 
 use crate::state::Server;
@@ -69,7 +69,15 @@ impl Observer {
     }
 
     pub fn record(&self, turn: &Turn) {
-        self.ledger.lock().record(turn);
+        let bottleneck = self.bottleneck(&turn.work);
+        self.ledger.lock().record(turn, bottleneck);
+    }
+
+    fn bottleneck(&self, work: &Stats) -> Option<String> {
+        profile::bottleneck(
+            work,
+            &self.cluster().map(|cluster| cluster.waits()).unwrap_or_default(),
+        )
     }
 
     /// The metrics and the dashboard's data, all of which need the API key.

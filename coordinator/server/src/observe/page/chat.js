@@ -1,13 +1,16 @@
 // The conversation, over the server's own OpenAI route.
 
-import { events, request } from "./api.js";
-import { byId, duration, element, percent, short, sleep, update } from "./dom.js";
+import { Answer, PAINT_MS } from "./answer.js";
+import { request } from "./api.js";
+import { attached, setPictures, thumbnail, warn } from "./attachments.js";
+import { byId, element, percent } from "./dom.js";
+import { forgetTurns, loadTurns, otherTabs, saveTurn } from "./saved.js";
+import { areSettingsValid, requestFields, systemMessages } from "./settings.js";
 
-/** @import { State } from "./types.d.ts" */
+/** @import { Question, State } from "./types.d.ts" */
 
-/** The page often shares its cores with the model, so it does not paint every token. */
-const PAINT_MS = 150;
-const FOLLOW_MARGIN_PX = 48;
+/** A reload in the middle of a reply loses no more than this of it. */
+const SAVE_MS = 1000;
 
 const log = byId("messages", HTMLElement);
 const form = byId("composer", HTMLFormElement);
@@ -15,109 +18,32 @@ const prompt = byId("prompt", HTMLTextAreaElement);
 const send = byId("send", HTMLButtonElement);
 const stop = byId("stop", HTMLButtonElement);
 
-/** @type {{role: string, content: string, reasoning_content?: string}[]} */
-let history = [];
+/** @type {{question: Question, answer: Answer}[]} */
+let turns = [];
 /** @type {Answer | null} */
 let current = null;
 
-/** The page's content policy lets no other string become markup. */
-const policy = window.trustedTypes?.createPolicy("markdown", { createHTML: (html) => html });
-
-/** Text that grows, shown as the server renders it. HTML in the text stays text. */
-class Markdown {
-  view = element("div", "markdown");
-  text = "";
-  #shown = "";
-  #isRendering = false;
-
-  /** Catches up with the text, with one request at a time. */
-  async render() {
-    if (this.#isRendering) return;
-    this.#isRendering = true;
-    while (this.#shown !== this.text) {
-      this.#shown = this.text;
-      const blocks = await blocksOf(this.text).catch(() => [element("p", "", [this.#shown])]);
-      followingTheEnd(() => update(this.view, blocks));
-      await sleep(PAINT_MS);
-    }
-    this.#isRendering = false;
-  }
+/** @param {Error} error */
+function warnUnsaved(error) {
+  warn(`This browser cannot keep the conversation, so a reload will end it: ${error.message}`);
 }
 
-/** @param {string} text */
-async function blocksOf(text) {
-  const html = await (await request("dashboard/markdown", { method: "POST", body: text })).text();
-  const holder = element("div");
-  holder.innerHTML = policy?.createHTML(html) ?? html;
-  for (const link of holder.querySelectorAll("a")) {
-    Object.assign(link, { title: link.href, target: "_blank", rel: "noreferrer" });
-  }
-  for (const block of holder.querySelectorAll("pre")) {
-    const language = block.firstElementChild?.className.replace("language-", "");
-    if (language) block.dataset.language = language;
-  }
-  return [...holder.children];
+/** @param {Question} question */
+function addTurn(question) {
+  const turn = { question, answer: new Answer(retry) };
+  turns.push(turn);
+  const pictures = element("span", "pictures", question.pictures.map(thumbnail));
+  log.append(element("p", "question", [pictures, question.text]), turn.answer.view);
+  return turn;
 }
 
-/**
- * Makes a change to the log, and keeps its end in view unless the reader has scrolled away.
- * @param {() => void} change
- */
-function followingTheEnd(change) {
-  const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < FOLLOW_MARGIN_PX;
-  change();
-  if (isAtEnd) log.scrollTop = log.scrollHeight;
-}
-
-class Answer {
-  aborter = new AbortController();
-  content = new Markdown();
-  reasoning = new Markdown();
-  fold = element("details", "", [element("summary", "", ["Reasoning"]), this.reasoning.view]);
-  footer = element("p", "note");
-  view = element("article", "answer", [this.fold, this.content.view, this.footer]);
-  /** What the server is doing before the first token. */
-  waiting = "waiting";
-  ending = "";
-  /** An estimate from the deltas, until the server's count comes. */
-  tokens = 0;
-  askedAt = performance.now();
-  firstAt = 0;
-  lastAt = 0;
-
-  /** @param {Response} response */
-  async read(response) {
-    for await (const event of events(response)) {
-      if (event.error) throw new Error(event.error.message);
-      const { delta, finish_reason } = event.choices[0] ?? {};
-      if (delta?.content || delta?.reasoning_content) {
-        this.content.text += delta.content ?? "";
-        this.reasoning.text += delta.reasoning_content ?? "";
-        this.tokens++;
-        this.lastAt = performance.now();
-        this.firstAt ||= this.lastAt;
-      }
-      if (finish_reason === "length") this.ending = "cut off at the length limit";
-      this.tokens = event.usage?.completion_tokens ?? this.tokens;
-    }
-  }
-
-  paint() {
-    this.reasoning.render();
-    this.content.render();
-    followingTheEnd(() => {
-      this.fold.hidden = !this.reasoning.text;
-      update(this.footer, [this.figures()]);
-    });
-  }
-
-  figures() {
-    if (!this.firstAt) return this.ending || this.waiting;
-    const seconds = (this.lastAt - this.firstAt) / 1000;
-    const speed = seconds > 0 && `${short((this.tokens - 1) / seconds)} tok/s`;
-    const first = `first token ${duration((this.firstAt - this.askedAt) / 1000)}`;
-    return [`${this.tokens} tok`, speed, first, this.ending].filter(Boolean).join(" · ");
-  }
+async function restore() {
+  const saved = await loadTurns();
+  if (current) return;
+  turns = [];
+  log.replaceChildren();
+  for (const [question, answer] of saved) addTurn(question).answer.restore(answer);
+  log.scrollTop = log.scrollHeight;
 }
 
 /** @param {Answer | null} answer */
@@ -130,23 +56,45 @@ function setCurrent(answer) {
   log.ariaBusy = String(answer !== null);
 }
 
-/** @param {string} text */
-async function ask(text) {
-  const [answer, conversation, question] = [new Answer(), history, { role: "user", content: text }];
-  log.append(element("p", "question", [text]), answer.view);
-  answer.paint();
-  log.scrollTop = log.scrollHeight;
-  setCurrent(answer);
-  const painting = setInterval(() => answer.paint(), PAINT_MS);
-  const body = JSON.stringify({
-    messages: [...conversation, question],
-    enable_thinking: byId("think", HTMLInputElement).checked,
+/** @param {Question} question */
+function userMessage({ text, pictures }) {
+  const images = pictures.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+  return { role: "user", content: images.length ? [...images, { type: "text", text }] : text };
+}
+
+/** The request for the last turn's answer. A question that got none is not in the conversation. */
+function requestBody() {
+  const messages = turns.flatMap(({ question, answer }, at) => {
+    if (at === turns.length - 1) return [userMessage(question)];
+    const { content, reasoning } = answer.saved;
+    const reply = { role: "assistant", content, reasoning_content: reasoning || undefined };
+    return answer.hasText ? [userMessage(question), reply] : [];
+  });
+  return JSON.stringify({
+    messages: [...systemMessages(), ...messages],
+    ...requestFields(),
     stream: true,
     stream_options: { include_usage: true },
   });
+}
+
+/** @param {Answer} [replaced] It comes back if the new answer has no text. */
+async function answerLast(replaced) {
+  const [conversation, at] = [turns, turns.length - 1];
+  const { question, answer } = turns[at];
+  answer.paint();
+  log.scrollTop = log.scrollHeight;
+  setCurrent(answer);
+  const interrupted = () => ({ ...answer.saved, figures: "stopped when the page was left" });
+  const saveSoFar = () => {
+    if (answer.hasText && conversation === turns) saveTurn(at, interrupted()).catch(warnUnsaved);
+  };
+  if (!replaced) saveTurn(at, interrupted(), question).catch(warnUnsaved);
+  const timers = [setInterval(() => answer.paint(), PAINT_MS), setInterval(saveSoFar, SAVE_MS)];
   const { signal } = answer.aborter;
   try {
-    await answer.read(await request("v1/chat/completions", { method: "POST", body, signal }));
+    const options = { method: "POST", body: requestBody(), signal };
+    await answer.read(await request("v1/chat/completions", options));
     answer.waiting = "the model wrote nothing";
   } catch (error) {
     answer.ending = signal.aborted ? "stopped" : "failed";
@@ -154,25 +102,51 @@ async function ask(text) {
       answer.footer.before(element("p", "error", [error.message]));
     }
   }
-  clearInterval(painting);
-  answer.paint();
-  const [content, reasoning] = [answer.content.text, answer.reasoning.text];
-  if (content || reasoning) {
-    const reply = { role: "assistant", content, reasoning_content: reasoning || undefined };
-    conversation.push(question, reply);
-  } else if (conversation === history) {
-    // A question that got no answer is not part of the conversation, and can be sent again.
-    prompt.value ||= text;
+  timers.forEach(clearInterval);
+  if (!answer.hasText && replaced?.hasText) answer.restore(replaced.saved);
+  if (conversation === turns) {
+    // A question that got no answer is given back, so that it can be changed and sent again.
+    if (!answer.hasText && !prompt.value) {
+      prompt.value = question.text;
+      setPictures([...new Set([...question.pictures, ...(await attached())])]);
+    }
+    await saveTurn(at, answer.saved, question).catch(warnUnsaved);
   }
+  answer.paint();
   setCurrent(null);
 }
 
-form.addEventListener("submit", (event) => {
+function canAsk() {
+  return !current && !send.disabled && areSettingsValid();
+}
+
+function retry() {
+  const turn = turns.at(-1);
+  if (!turn || !canAsk()) return;
+  const replaced = turn.answer;
+  if (!replaced.hasText && prompt.value === turn.question.text) {
+    prompt.value = "";
+    setPictures([]);
+  }
+  turn.answer = new Answer(retry);
+  replaced.view.replaceWith(turn.answer.view);
+  prompt.focus();
+  answerLast(replaced);
+}
+
+const restored = restore().catch(warnUnsaved);
+otherTabs.onmessage = () => restore().catch(warnUnsaved);
+
+form.addEventListener("submit", async (event) => {
   event.preventDefault();
-  const text = prompt.value;
-  if (current || send.disabled || !text.trim()) return;
+  await restored;
+  const question = { pictures: await attached(), text: prompt.value };
+  if (!(question.text.trim() || question.pictures.length) || !canAsk()) return;
   prompt.value = "";
-  ask(text);
+  setPictures([]);
+  warn("");
+  addTurn(question);
+  answerLast();
 });
 
 prompt.addEventListener("keydown", (event) => {
@@ -190,7 +164,8 @@ document.addEventListener("keydown", (event) => {
 
 byId("clear", HTMLButtonElement).onclick = () => {
   current?.aborter.abort();
-  history = [];
+  turns = [];
+  forgetTurns().catch(warnUnsaved);
   log.replaceChildren();
   prompt.focus();
 };

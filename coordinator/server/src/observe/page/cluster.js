@@ -127,8 +127,10 @@ export function showCluster(state) {
   const workers = cluster?.workers.map((worker) => member(worker, cluster.experts, engine)) ?? [];
   update(byId("machines", HTMLElement), [coordinator(state), ...workers].map(draw));
   let note = engine ? "Start with --cluster-listen to let other machines lend RAM and disks." : "";
-  if (cluster)
-    note = workers.length ? `Bottleneck: ${cluster.bottleneck}.` : "No worker has joined.";
+  if (cluster) {
+    const bottleneck = state.bottleneck ?? "Nothing has been computed yet.";
+    note = workers.length ? `Bottleneck: ${bottleneck}` : "No worker has joined.";
+  }
   update(byId("cluster-note", HTMLElement), [note]);
   announce(cluster?.workers ?? []);
 }

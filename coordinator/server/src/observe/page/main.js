@@ -1,11 +1,13 @@
 // Polls the server while the page is visible, and hands its state to the panels.
 
 import { request } from "./api.js";
+import { showAttachments } from "./attachments.js";
 import { refreshExperts, refreshFlashes, showBrain } from "./brain.js";
 import { isAnswering, showChat } from "./chat.js";
 import { showCluster } from "./cluster.js";
 import { byId, percent, sleep, update } from "./dom.js";
 import { showProfile } from "./profile.js";
+import { showSettings } from "./settings.js";
 
 /** @import { State } from "./types.d.ts" */
 
@@ -53,7 +55,8 @@ function showStatus({ model, scheduler, progress, cluster }) {
 async function refreshState() {
   /** @type {State} */
   const state = await (await request("dashboard/state")).json();
-  for (const show of [showStatus, showChat, showBrain, showCluster, showProfile]) show(state);
+  for (const show of [showStatus, showChat, showSettings, showAttachments]) show(state);
+  for (const show of [showBrain, showCluster, showProfile]) show(state);
   if (state.engine) await refreshExperts();
 }
 

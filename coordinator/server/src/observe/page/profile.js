@@ -43,7 +43,9 @@ function draw(turn) {
 let shown = "";
 
 /** @param {State} state */
-export function showProfile({ turns }) {
+export function showProfile({ turns, bottleneck }) {
+  const isOfNoTurn = bottleneck && !turns.some((turn) => turn.bottleneck);
+  update(byId("profile-note", HTMLElement), isOfNoTurn ? [`So far: ${bottleneck}`] : []);
   const newest = JSON.stringify(turns.slice(0, 1));
   if (newest !== shown) update(byId("turns", HTMLElement), turns.map(draw));
   shown = newest;

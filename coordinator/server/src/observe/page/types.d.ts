@@ -1,4 +1,4 @@
-// What `/dashboard/state` holds, and the one browser API that TypeScript does not know.
+// What `/dashboard/state` holds, what the chat keeps, and the one browser API that TypeScript does not know.
 
 declare global {
   interface Window {
@@ -17,6 +17,8 @@ export interface State {
   engine: Engine | null;
   scheduler: Scheduler | null;
   cluster: Cluster | null;
+  /** That of the latest turn, or of the first while it runs. */
+  bottleneck: string | null;
   /** Newest first. */
   turns: Turn[];
 }
@@ -37,6 +39,10 @@ export interface Engine {
   uses: number;
   remote_uses: number;
   hit_rate: number | null;
+  /** Why the model cannot be shown images, if so. */
+  cannot_see: string | null;
+  /** The model's own settings, by their fields of a request. */
+  sampling: Record<string, number | undefined>;
 }
 
 export interface Scheduler {
@@ -49,7 +55,6 @@ export interface Cluster {
   missing_experts: number;
   dense_remote_share: number;
   workers: Worker[];
-  bottleneck: string;
 }
 
 export interface Worker {
@@ -81,4 +86,21 @@ export interface Turn {
   decode_tok_s: number | null;
   phases: [string, number][];
   bottleneck: string | null;
+}
+
+export interface Picture {
+  name: string;
+  /** A `data:` URL. */
+  url: string;
+}
+
+export interface Question {
+  text: string;
+  pictures: Picture[];
+}
+
+export interface SavedAnswer {
+  content: string;
+  reasoning: string;
+  figures: string;
 }
