@@ -192,6 +192,11 @@ impl Tool {
         serde_json::json!({ "type": "function", "function": self.function() })
     }
 
+    /// Whether the client asked that the arguments fit the schema for certain.
+    pub(super) fn is_strict(&self) -> bool {
+        self.function["strict"] == true
+    }
+
     /// The schema of the arguments, or null.
     pub(super) fn parameters(&self) -> &Value {
         &self.function["parameters"]
@@ -455,7 +460,7 @@ impl Conversation {
 
     /// Whether a tool on offer is marked `strict`, so that even an optional call must fit its schema.
     pub fn has_strict_tool(&self) -> bool {
-        self.offered_tools().iter().any(|tool| tool.function()["strict"] == true)
+        self.offered_tools().iter().any(Tool::is_strict)
     }
 
     /// Whether the template variable `key` is set to false.

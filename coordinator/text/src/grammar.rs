@@ -1,12 +1,14 @@
 //! Builds a grammar in llguidance's Lark. Its expressions are plain strings.
 
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use llguidance::regex_to_lark;
 use serde_json::{Value, json};
 
-use crate::schema::{Allowance, Purpose, Schema};
+use crate::conversation::Tool;
+use crate::schema::{Allowance, DISTINCT, Purpose, Schema};
 use crate::vocabulary::{Piece, Vocabulary};
 
 pub(crate) const ANY_TEXT: &str = r"/(.|\n)*/";
@@ -18,6 +20,32 @@ pub(crate) struct Member {
     pub required: bool,
 }
 
+/// A grammar, and where in its replies the values stand that need more than a grammar.
+pub(crate) struct Source {
+    pub grammar: TopLevelGrammar,
+    pub landmarks: Landmarks,
+}
+
+/// A *heading* is text that tells what follows it, such as the call of a certain tool.
+#[derive(Default)]
+pub(crate) struct Landmarks {
+    /// Each text with the number of its heading, which several may share.
+    pub headings: Vec<(String, usize)>,
+    /// The heading that holds before the reply has any.
+    pub first_heading: Option<usize>,
+    pub values: Vec<DistinctValue>,
+    /// The marker around strings, where those are not JSON's.
+    pub quote: Option<u32>,
+}
+
+/// A value in which some members must differ.
+pub(crate) struct DistinctValue {
+    pub heading: usize,
+    /// The text right before it. Without one, it is the first JSON after its heading.
+    pub lead: String,
+    pub schema: Arc<Value>,
+}
+
 /// Collects named rules while expressions that use them are put together.
 pub(crate) struct Grammar<'a> {
     vocabulary: &'a Vocabulary,
@@ -25,18 +53,60 @@ pub(crate) struct Grammar<'a> {
     /// A client's own grammar, which keeps its own names and whitespace rules.
     embedded: Option<GrammarWithLexer>,
     allowance: Allowance,
+    landmarks: Landmarks,
+    /// The heading under which the expressions that are being written will stand.
+    heading: usize,
 }
 
 impl<'a> Grammar<'a> {
     pub fn new(vocabulary: &'a Vocabulary) -> Self {
-        Self { vocabulary, rules: Vec::new(), embedded: None, allowance: Allowance::default() }
+        Self {
+            vocabulary,
+            rules: Vec::new(),
+            embedded: None,
+            allowance: Allowance::default(),
+            landmarks: Landmarks::default(),
+            heading: 0,
+        }
     }
 
-    pub fn finish(self, start: &str) -> TopLevelGrammar {
+    pub fn finish(self, start: &str) -> Source {
         let lark = format!("start: {start}\n{}", self.rules.join("\n"));
         let mut whole = TopLevelGrammar::from_lark(lark);
         whole.grammars.extend(self.embedded);
-        whole
+        Source { grammar: whole, landmarks: self.landmarks }
+    }
+
+    /// What is written from here on follows one of `texts`, or the reply's start if it `is_first`.
+    pub fn head(&mut self, texts: &[&str], is_first: bool) {
+        self.heading += 1;
+        self.landmarks.headings.extend(texts.iter().map(|&text| (text.to_owned(), self.heading)));
+        if is_first {
+            self.landmarks.first_heading = Some(self.heading);
+        }
+    }
+
+    /// Notes that a value which follows `lead` has the simplified `schema`.
+    pub fn watch(&mut self, lead: &str, schema: &Value) {
+        if schema.to_string().contains(DISTINCT) {
+            let (heading, lead) = (self.heading, lead.to_owned());
+            self.landmarks.values.push(DistinctValue {
+                heading,
+                lead,
+                schema: schema.clone().into(),
+            });
+        }
+    }
+
+    /// Notes that strings stand between two of `marker`.
+    pub fn quote_with(&mut self, marker: &str) {
+        self.landmarks.quote = self.vocabulary.marker(marker);
+    }
+
+    /// Opens the schema of a tool's arguments.
+    pub fn parameters<'s>(&self, tool: &'s Tool) -> Schema<'s> {
+        let purpose = if tool.is_strict() { Purpose::StrictTool } else { Purpose::Tool };
+        self.schema(tool.parameters(), purpose)
     }
 
     /// Opens a schema. All those of one grammar share one limit on their size.
@@ -169,9 +239,8 @@ impl<'a> Grammar<'a> {
         schema["x-guidance"] = match purpose {
             // This is enough to indent with. A model allowed any amount may write spaces forever.
             Purpose::Response => json!({ "whitespace_pattern": r"\n?[ \t]{1,32}|\n" }),
-            Purpose::Tool => json!({
+            Purpose::Tool | Purpose::StrictTool => json!({
                 "whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?",
-                "lenient": true,
             }),
         };
         self.rule(&format!("%json {schema}"))

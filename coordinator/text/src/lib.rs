@@ -26,11 +26,11 @@ use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, anyhow};
 use llguidance::ParserFactory;
-use llguidance::api::TopLevelGrammar;
 
 use constraint::{CompiledGrammar, ReasoningBudget};
 use folder::Folder;
 use formats::Format;
+use grammar::Source;
 use sampling::{Params, TokenMask};
 use syntax::Channel;
 use vocabulary::{Piece, Vocabulary};
@@ -165,8 +165,17 @@ impl TextModel {
         let bound = conversation.must_call()
             || conversation.response_format != ResponseFormat::Text
             || (conversation.has_strict_tool() && syntax.calls.is_some());
-        let write = || constraint::for_chat(conversation, prompt, syntax, vocabulary);
-        let grammar = bound.then(|| self.compile(write)).transpose()?;
+        let is_optional =
+            conversation.response_format == ResponseFormat::Text && !conversation.has_strict_tool();
+        let compile = |loosely| {
+            let write = || constraint::for_chat(conversation, prompt, syntax, vocabulary, loosely);
+            self.compile(write)
+        };
+        // An agent's run must not end over a schema that it did not call strict.
+        let can_loosen = conversation.offered_tools().iter().any(|tool| !tool.is_strict());
+        let loosen = |error| if can_loosen { compile(true) } else { Err(error) };
+        let mut grammar = bound.then(|| compile(false).or_else(loosen)).transpose()?;
+        grammar.iter_mut().for_each(|grammar| grammar.is_optional = is_optional);
         // A model that was told not to reason may still open its reasoning by itself.
         let tokens =
             if syntax.thinks(conversation) { conversation.reasoning_budget } else { Some(0) };
@@ -182,10 +191,7 @@ impl TextModel {
         Ok(self.constraint_of(grammar, None))
     }
 
-    fn compile(
-        &self,
-        write: impl FnOnce() -> Result<TopLevelGrammar> + Send,
-    ) -> Result<CompiledGrammar> {
+    fn compile(&self, write: impl FnOnce() -> Result<Source> + Send) -> Result<CompiledGrammar> {
         let index = || constraint::index(&self.vocabulary, &self.stop_ids);
         let factory = self.grammars.get_or_init(index).as_ref().map_err(|e| anyhow!("{e:#}"))?;
         constraint::compile(factory, write)

@@ -25,6 +25,18 @@ pub(super) fn bare(value: &Value) -> String {
     value.as_str().map_or_else(|| dumps(value), str::to_owned)
 }
 
+/// Python turns to an exponent where Rust does, but gives it a sign and two digits.
+fn float(number: f64) -> String {
+    let text = format!("{number:?}");
+    match text
+        .split_once('e')
+        .and_then(|(digits, power)| Some((digits, power.parse::<i32>().ok()?)))
+    {
+        Some((digits, power)) => format!("{digits}e{power:+03}"),
+        None => text,
+    }
+}
+
 impl Style {
     pub fn dumps(&self, value: &Value) -> String {
         let mut out = String::new();
@@ -37,6 +49,9 @@ impl Style {
             Value::Array(items) => (['[', ']'], items.iter().map(|item| (None, item)).collect()),
             Value::Object(map) => (['{', '}'], map.iter().map(|(k, v)| (Some(k), v)).collect()),
             Value::String(text) => return self.write_string(text, out),
+            Value::Number(number) if number.is_f64() => {
+                return out.extend(number.as_f64().map(float));
+            }
             scalar => return out.push_str(&scalar.to_string()),
         };
         if self.sort_keys {

@@ -191,7 +191,7 @@ fn bad_requests_name_their_cause() {
     let sandbox = Sandbox::new();
     let server = Server::start(&sandbox, &["--ctx", "100"]);
     let image = json!([{ "role": "user", "content": [{ "type": "image_url", "image_url": {} }] }]);
-    let schema = json!({ "type": "array", "uniqueItems": true });
+    let schema = json!({ "type": "array", "unevaluatedItems": false });
     let cases = [
         (json!({ "messages": image }), "an image has no data"),
         (json!({ "messages": [] }), "at least one message"),
@@ -199,7 +199,7 @@ fn bad_requests_name_their_cause() {
         (saying("REFUSE"), "This template refuses that message."),
         (
             json!({ "response_format": { "type": "json_schema", "json_schema": { "schema": schema } } }),
-            "uniqueItems",
+            "unevaluatedItems",
         ),
         (json!({ "tool_choice": "required" }), "no tools"),
         (json!({ "temperature": -1 }), "temperature is -1"),

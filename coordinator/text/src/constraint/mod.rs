@@ -1,20 +1,23 @@
 //! Token masks that hold a reply to a grammar and to a reasoning budget.
 
 mod budget;
+mod distinct;
 mod gbnf;
 mod reply_grammar;
+mod scan;
 mod size;
 
 use std::fmt;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 
+use crate::grammar::Source;
 use crate::sampling::TokenMask;
 use crate::vocabulary::Vocabulary;
+use distinct::Distinct;
 
 pub(crate) use budget::ReasoningBudget;
 pub(crate) use reply_grammar::{for_chat, for_completion};
@@ -51,23 +54,44 @@ pub(crate) struct CompiledGrammar {
     matcher: Matcher,
     /// An estimate of its memory, which its clones share.
     bytes: usize,
+    distinct: Option<Distinct>,
+    /// Whether the client asked for no guarantee, so that it may be dropped if it fails midway.
+    pub is_optional: bool,
+}
+
+impl CompiledGrammar {
+    fn mask(&mut self) -> Result<TokenMask> {
+        let mut allowed = self.matcher.compute_mask_or_eos()?;
+        if let Some(distinct) = &self.distinct {
+            distinct.narrow(&mut allowed, &mut self.matcher)?;
+            ensure!(!allowed.is_zero(), "uniqueItems leaves no value for an item");
+        }
+        Ok(TokenMask::from_words(allowed.as_slice().to_vec()))
+    }
+
+    fn accept(&mut self, token: u32) -> Result<()> {
+        self.distinct.iter_mut().for_each(|distinct| distinct.accept(token));
+        self.matcher.consume_token(token)
+    }
 }
 
 /// Writes a grammar and compiles it. What fails even at the first token fails here, where the
 /// request can still be refused.
 pub(crate) fn compile(
     factory: &ParserFactory,
-    write: impl FnOnce() -> Result<TopLevelGrammar> + Send,
+    write: impl FnOnce() -> Result<Source> + Send,
 ) -> Result<CompiledGrammar> {
     let compile = || {
-        let parser = factory.create_parser(write()?);
+        let Source { grammar, landmarks } = write()?;
+        let parser = factory.create_parser(grammar);
         let bytes = parser.as_ref().map_or(0, |tokens| size::estimate(&tokens.parser));
         let mut matcher = Matcher::new(parser);
         matcher.compute_mask_or_eos().map_err(|error| {
             let cause = cause(&error);
             anyhow!("the format cannot be enforced: {cause}; mend or simplify that part of it")
         })?;
-        Ok(CompiledGrammar { matcher, bytes })
+        let distinct = Distinct::new(landmarks, factory.tok_env());
+        Ok(CompiledGrammar { matcher, bytes, distinct, is_optional: false })
     };
     std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().stack_size(COMPILER_STACK);
@@ -93,13 +117,8 @@ impl Constraint {
 
     /// The tokens that may come next.
     pub fn mask(&mut self) -> Result<TokenMask> {
-        let allowed = match &mut self.grammar {
-            Some(grammar) => {
-                let allowed = grammar.matcher.compute_mask_or_eos().map_err(gave_up)?;
-                TokenMask::from_words(allowed.as_slice().to_vec())
-            }
-            None => TokenMask::clone(&self.valid_tokens),
-        };
+        let allowed = self.with_grammar(CompiledGrammar::mask)?;
+        let allowed = allowed.unwrap_or_else(|| TokenMask::clone(&self.valid_tokens));
         Ok(self.budget.as_ref().and_then(|budget| budget.narrow(&allowed)).unwrap_or(allowed))
     }
 
@@ -111,9 +130,18 @@ impl Constraint {
         if let Some(budget) = &mut self.budget {
             budget.accept(token);
         }
-        self.grammar
-            .as_mut()
-            .map_or(Ok(()), |grammar| grammar.matcher.consume_token(token).map_err(gave_up))
+        self.with_grammar(|grammar| grammar.accept(token)).map(drop)
+    }
+
+    /// `None` if there is no grammar, or if an optional one has just failed and is gone.
+    fn with_grammar<T>(
+        &mut self,
+        act: impl FnOnce(&mut CompiledGrammar) -> Result<T>,
+    ) -> Result<Option<T>> {
+        match self.grammar.as_mut().map(act).transpose() {
+            Err(_) if self.grammar.take_if(|grammar| grammar.is_optional).is_some() => Ok(None),
+            outcome => outcome.map_err(|error| Unenforceable(cause(&error)).into()),
+        }
     }
 }
 
@@ -133,10 +161,6 @@ impl fmt::Display for Unenforceable {
 }
 
 impl std::error::Error for Unenforceable {}
-
-fn gave_up(error: anyhow::Error) -> anyhow::Error {
-    Unenforceable(cause(&error)).into()
-}
 
 /// One line of llguidance's error. The others quote a grammar that the client may never have seen.
 fn cause(error: &anyhow::Error) -> String {

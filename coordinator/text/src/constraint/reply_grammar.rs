@@ -1,13 +1,12 @@
 //! The grammar of a whole reply: its reasoning, then content in the format asked for, or calls.
 
 use anyhow::{Result, bail, ensure};
-use llguidance::api::TopLevelGrammar;
 use serde_json::json;
 
 use super::gbnf;
-use crate::conversation::{Conversation, ResponseFormat, ToolChoice};
+use crate::conversation::{Conversation, ResponseFormat, Tool, ToolChoice};
 use crate::formats::Prompt;
-use crate::grammar::{self, Grammar};
+use crate::grammar::{self, Grammar, Source};
 use crate::schema::{self, Purpose};
 use crate::syntax::{Calls, Channel, Delimiters, Syntax};
 use crate::vocabulary::{Piece, Vocabulary};
@@ -19,24 +18,26 @@ const MAX_OPENINGS: usize = 8000;
 /// The most bytes of all the choices together.
 const MAX_CHOICES: usize = 1 << 20;
 
-pub(crate) fn for_completion(
-    format: &ResponseFormat,
-    vocabulary: &Vocabulary,
-) -> Result<TopLevelGrammar> {
+pub(crate) fn for_completion(format: &ResponseFormat, vocabulary: &Vocabulary) -> Result<Source> {
     let mut grammar = Grammar::new(vocabulary);
+    grammar.head(&[], true);
     let content = content(&mut grammar, format)?;
     Ok(grammar.finish(&content))
 }
 
+/// With `loosely`, only the names are enforced of the tools that are not strict.
 pub(crate) fn for_chat(
     conversation: &Conversation,
     prompt: &Prompt,
     syntax: &Syntax,
     vocabulary: &Vocabulary,
-) -> Result<TopLevelGrammar> {
+    loosely: bool,
+) -> Result<Source> {
     let mut grammar = Grammar::new(vocabulary);
-    let answer = answer(&mut grammar, conversation, syntax)?;
     let (open, close) = (syntax.reasoning.open, syntax.reasoning.close);
+    grammar.head(&[open, syntax.call_opener()], false);
+    grammar.head(&[close, syntax.content.open], prompt.channel != Channel::Reasoning);
+    let answer = answer(&mut grammar, conversation, syntax, loosely)?;
     let gap = if close == "</think>" { r"/\n{1,3}/?" } else { "" };
     let reasoning = if prompt.channel == Channel::Reasoning {
         format!("{} {gap}", grammar.until(close))
@@ -55,7 +56,12 @@ pub(crate) fn for_chat(
 }
 
 /// What follows the reasoning.
-fn answer(grammar: &mut Grammar, conversation: &Conversation, syntax: &Syntax) -> Result<String> {
+fn answer(
+    grammar: &mut Grammar,
+    conversation: &Conversation,
+    syntax: &Syntax,
+    loosely: bool,
+) -> Result<String> {
     let (format, Delimiters { open, close }) = (&conversation.response_format, syntax.content);
     let offered = syntax.calls.as_ref().filter(|_| !conversation.offered_tools().is_empty());
     let Some(calls) = offered else {
@@ -66,14 +72,17 @@ fn answer(grammar: &mut Grammar, conversation: &Conversation, syntax: &Syntax) -
         let content = content(grammar, format)?;
         return Ok(grammar.between(open, &content, close));
     };
-    let list =
-        call_list(grammar, conversation, calls, conversation.single_call || syntax.single_call)?;
+    let is_formatted = *format != ResponseFormat::Text && !conversation.must_call();
+    let content = is_formatted.then(|| content(grammar, format)).transpose()?;
+    let mut list = one_call(grammar, conversation, calls, loosely)?;
+    if !conversation.single_call && !syntax.single_call {
+        list = format!("{list} ({} {list})*", grammar.literal(calls.separator));
+    }
     let only_calls = grammar.between(calls.list.open, &list, calls.list.close);
     if conversation.must_call() {
         return Ok(only_calls);
     }
-    if *format != ResponseFormat::Text {
-        let content = content(grammar, format)?;
+    if let Some(content) = content {
         return Ok(format!("{} | {only_calls}", grammar.between(open, &content, close)));
     }
     // The model may talk before it calls, but its talk must not open a call by itself.
@@ -112,9 +121,12 @@ fn content(grammar: &mut Grammar, format: &ResponseFormat) -> Result<String> {
                 "the response's schema must be a JSON object"
             );
             let schema = grammar.schema(root, Purpose::Response);
-            let simple = schema.variants(&[root]).and_then(|all| schema.simplify(&all));
+            let simple = schema.variants(&schema.root()).and_then(|all| schema.simplify(&all));
             match simple {
-                Ok(simple) => grammar.json(simple, Purpose::Response),
+                Ok(simple) => {
+                    grammar.watch("", &simple);
+                    grammar.json(simple, Purpose::Response)
+                }
                 Err(error) => bail!("the response's schema cannot be enforced: {error:#}"),
             }
         }
@@ -135,11 +147,11 @@ fn content(grammar: &mut Grammar, format: &ResponseFormat) -> Result<String> {
     })
 }
 
-fn call_list(
+fn one_call(
     grammar: &mut Grammar,
     conversation: &Conversation,
     calls: &Calls,
-    single: bool,
+    loosely: bool,
 ) -> Result<String> {
     let allowed = conversation.tools.iter().filter(|tool| match &conversation.tool_choice {
         ToolChoice::Named(name) => tool.name() == name,
@@ -147,14 +159,16 @@ fn call_list(
     });
     let mut each = Vec::new();
     for tool in allowed {
-        match (calls.grammar)(grammar, tool) {
-            Ok(call) => each.push(call),
-            Err(error) => bail!("the schema of tool {} cannot be enforced: {error:#}", tool.name()),
-        }
+        let name = tool.name();
+        grammar.head(&[&[calls.name.open, name, calls.name.close].concat()], false);
+        let exact = (tool.is_strict() || !loosely).then(|| (calls.grammar)(grammar, tool));
+        each.push(match exact {
+            Some(Ok(call)) => call,
+            Some(Err(error)) if tool.is_strict() => {
+                bail!("the schema of the strict tool {name} cannot be enforced: {error:#}")
+            }
+            _ => (calls.grammar)(grammar, &Tool::new(json!({ "name": name, "parameters": {} }))?)?,
+        });
     }
-    let mut list = grammar.rule(&each.join(" | "));
-    if !single {
-        list = format!("{list} ({} {list})*", grammar.literal(calls.separator));
-    }
-    Ok(list)
+    Ok(grammar.rule(&each.join(" | ")))
 }

@@ -4,106 +4,137 @@
 //! would refuse without saying where it is.
 
 use std::collections::HashMap;
+use std::ops::RangeInclusive;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use serde_json::{Map, Value, json};
 
-use super::{Purpose, Schema, TYPES, Variant, items, type_names};
+use super::keys::KeyClass;
+use super::objects::Property;
+use super::variant::{Bound, TYPES, TermsKey, counted, entries, items, strings};
+use super::{Schema, Term, Variant};
+
+/// Marks an array whose items must differ, or an object whose keys must.
+pub(crate) const DISTINCT: &str = "x-distinct";
 
 const MAX_NESTING: usize = 200;
 /// llguidance counts in `i64`. Schemas give larger bounds only to say that there is none.
 const MAX_BOUND: f64 = 9e18;
 
-const BOUNDS: [&str; 5] =
-    ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"];
-const UNSUPPORTED: [&str; 12] = [
-    "not",
-    "if",
-    "uniqueItems",
-    "contains",
-    "propertyNames",
-    "dependencies",
-    "dependentRequired",
-    "dependentSchemas",
-    "unevaluatedItems",
-    "unevaluatedProperties",
-    "$dynamicRef",
-    "$recursiveRef",
+/// Each keyword with the type that it applies to, or none for all.
+const UNSUPPORTED: [(&str, Option<&str>); 4] = [
+    ("maxContains", Some("array")),
+    ("unevaluatedItems", Some("array")),
+    ("$dynamicRef", None),
+    ("$recursiveRef", None),
 ];
+/// The keywords that most often leave a value nothing to be.
+const SUSPECTS: [&str; 8] =
+    ["oneOf", "not", "if", "dependencies", "enum", "const", "pattern", "required"];
 
 impl<'a> Schema<'a> {
-    /// A schema for the values that fit one of `variants`.
+    /// A schema for the values that fit one of `variants`, which are those of the root.
     pub fn simplify(&self, variants: &[Variant<'a>]) -> Result<Value> {
-        self.try_simplify(variants)?.context("no value fits it")
+        let (simple, void) = self.write(variants)?;
+        simple.ok_or_else(|| anyhow!("{}", void.unwrap_or_else(|| self.why_void(&self.root()))))
     }
 
     /// `None` if plainly no value fits.
     pub fn try_simplify(&self, variants: &[Variant<'a>]) -> Result<Option<Value>> {
+        Ok(self.write(variants)?.0)
+    }
+
+    /// Also tells of a required property that no value fits.
+    fn write(&self, variants: &[Variant<'a>]) -> Result<(Option<Value>, Option<String>)> {
         let mut writer = Writer {
             schema: self,
-            numbers: HashMap::new(),
+            written: HashMap::new(),
             definitions: Map::new(),
             path: Vec::new(),
+            void: None,
         };
         // After an error the path still leads to where it arose.
-        let mut simple = match writer.union(variants) {
-            Ok(Value::Bool(false)) => return Ok(None),
-            Ok(simple) => simple,
-            Err(error) if writer.path.is_empty() => return Err(error),
-            Err(error) => {
-                let path = writer.path[writer.path.len().saturating_sub(8)..].join(".");
-                bail!("in property `{path:.200}`, {error}")
+        match writer.union(variants) {
+            Ok(Value::Bool(false)) => Ok((None, writer.void)),
+            Ok(mut simple) => {
+                simple["$defs"] = writer.definitions.into();
+                Ok((Some(simple), None))
             }
+            Err(error) => bail!("{}{error:#}", writer.place()),
+        }
+    }
+
+    /// Names the keyword because of which no value meets `terms`, as far as that can be told.
+    pub fn why_void(&self, terms: &[Term<'a>]) -> String {
+        let outlines = self.outlines(terms).unwrap_or_default();
+        let is_stated = |keyword: &&&str| {
+            outlines.iter().any(|outline| outline.has(keyword))
+                || terms.iter().any(|term| term.schema.get(keyword).is_some())
         };
-        simple["$defs"] = writer.definitions.into();
-        Ok(Some(simple))
+        match terms
+            .iter()
+            .find_map(|term| term.avoided_for)
+            .or(SUSPECTS.iter().find(is_stated).copied())
+        {
+            Some("oneOf") => {
+                "no value fits it, since the choices of oneOf overlap; use anyOf".into()
+            }
+            Some(keyword) => format!("no value fits it; mend its {keyword}"),
+            None => "no value fits it; mend its type or its bounds".into(),
+        }
     }
 }
 
 struct Writer<'s, 'a> {
     schema: &'s Schema<'a>,
-    /// The number of each definition, by the subschemas that make it up.
-    numbers: HashMap<Vec<Vec<*const Value>>, usize>,
+    /// A container is defined once and referred to, which also ends a recursion.
+    written: HashMap<TermsKey, Value>,
     definitions: Map<String, Value>,
     path: Vec<&'a str>,
+    void: Option<String>,
 }
 
 impl<'a> Writer<'_, 'a> {
+    fn place(&self) -> String {
+        let path = self.path[self.path.len().saturating_sub(8)..].join(".");
+        if path.is_empty() { path } else { format!("in property `{path:.200}`, ") }
+    }
+
     /// The schema of the item or property called `step`.
-    fn child(&mut self, step: &'a str, schemas: &[&'a Value]) -> Result<Value> {
-        if schemas.is_empty() {
+    fn child(&mut self, step: &'a str, terms: &[Term<'a>]) -> Result<Value> {
+        if terms.is_empty() {
             return Ok(true.into());
         }
         self.path.push(step);
         ensure!(self.path.len() <= MAX_NESTING, "it is nested more than {MAX_NESTING} deep");
-        let variants = self.schema.variants(schemas)?;
-        let may_recur = |one: &Variant| one.has("$ref") && matches!(one.kind, "array" | "object");
-        let simple = if variants.iter().any(may_recur) {
-            self.reference(&variants)?
-        } else {
-            self.union(&variants)?
-        };
+        let terms = terms.iter().map(|&term| self.past_bare_reference(term));
+        let terms = terms.collect::<Result<Vec<_>>>()?;
+        let key = Term::key(&terms);
+        if !self.written.contains_key(&key) {
+            let variants = self.schema.variants(&terms)?;
+            let name = self.written.len().to_string();
+            let reference = json!({ "$ref": format!("#/$defs/{name}") });
+            self.written.insert(key.clone(), reference);
+            let simple = self.union(&variants)?;
+            if simple == false || !variants.iter().any(|one| matches!(one.kind, "array" | "object"))
+            {
+                self.written.insert(key.clone(), simple.clone());
+            }
+            if simple == false || self.written[&key].get("$ref").is_some() {
+                self.definitions.insert(name, simple);
+            }
+        }
         self.path.pop();
+        let simple = self.written[&key].clone();
+        self.schema.spend(2 + items(&simple["enum"]).len())?;
         Ok(simple)
     }
 
-    /// Defines `variants` once, however many places refer to them.
-    fn reference(&mut self, variants: &[Variant<'a>]) -> Result<Value> {
-        let says_more = |part: &&&Value| {
-            let idle = ["$ref", "description", "title", "default"];
-            part.as_object().is_some_and(|part| part.keys().any(|key| !idle.contains(&&**key)))
-        };
-        let addresses = |variant: &Variant| {
-            variant.parts.iter().filter(says_more).map(|&part| std::ptr::from_ref(part)).collect()
-        };
-        let next = self.numbers.len();
-        let number = *self.numbers.entry(variants.iter().map(addresses).collect()).or_insert(next);
-        if number == next {
-            let simple = self.union(variants)?;
-            self.definitions.insert(number.to_string(), simple);
-        }
-        let impossible = self.definitions.get(&number.to_string()).is_some_and(|one| one == false);
-        Ok(if impossible { false.into() } else { json!({ "$ref": format!("#/$defs/{number}") }) })
+    fn past_bare_reference(&self, term: Term<'a>) -> Result<Term<'a>> {
+        let idle = ["$ref", "description", "title", "default"];
+        let is_bare = entries(term.schema).all(|(keyword, _)| idle.contains(&&**keyword));
+        let referent = self.schema.referent(term.schema)?.filter(|_| is_bare);
+        Ok(Term { schema: referent.unwrap_or(term.schema), ..term })
     }
 
     fn union(&mut self, variants: &[Variant<'a>]) -> Result<Value> {
@@ -111,13 +142,10 @@ impl<'a> Writer<'_, 'a> {
         for variant in variants {
             choices.extend(self.variant(variant)?);
         }
-        // llguidance takes a `oneOf` only if it can prove that no value fits two choices.
-        let exclusive = self.schema.purpose == Purpose::Response
-            && variants.iter().any(|variant| !variant.exclusive_unions.is_empty());
         Ok(match choices.len() {
             0 => false.into(),
             1 => choices.remove(0),
-            _ => object([(if exclusive { "oneOf" } else { "anyOf" }, choices.into())]),
+            _ => Value::from_iter([("anyOf", choices)]),
         })
     }
 
@@ -125,102 +153,136 @@ impl<'a> Writer<'_, 'a> {
         if let Some(values) = &variant.values {
             return Ok(Some(json!({ "enum": values })));
         }
-        if self.schema.purpose == Purpose::Response {
+        if !self.schema.is_lenient() {
             refuse_unsupported(variant)?;
         }
-        let mut simple = json!({ "type": variant.kind });
-        let counted = match variant.kind {
+        let (mut simple, mut counts) = (json!({ "type": variant.kind }), variant.counts());
+        let has_values = match variant.kind {
+            _ if counts.is_empty() => false,
             "string" => {
-                let patterns = self.schema.patterns(variant)?.into_iter();
-                simple["allOf"] =
-                    patterns.map(|one| json!({ "type": "string", "pattern": one })).collect();
-                "Length"
-            }
-            "array" => {
-                let leading = variant.stated("prefixItems").chain(variant.stated("items"));
-                let leading = leading.map(|list| items(list).count()).max().unwrap_or(0);
-                let each = (0..leading).map(|index| self.child("[]", &variant.item(index)));
-                simple["prefixItems"] = each.collect::<Result<_>>()?;
-                simple["items"] = self.child("[]", &variant.item(leading))?;
-                "Items"
-            }
-            "object" if self.write_properties(variant, &mut simple)? => "Properties",
-            "object" => return Ok(None),
-            "number" | "integer" => {
-                let each = variant.parts.iter().map(|part| bounds(variant.kind, part));
+                let Some(patterns) = self.schema.patterns(variant)? else { return Ok(None) };
+                let each =
+                    patterns.into_iter().map(|one| json!({ "type": "string", "pattern": one }));
                 simple["allOf"] = each.collect();
-                return Ok(Some(simple));
+                true
             }
-            _ => return Ok(Some(simple)),
+            "array" => self.write_items(variant, &mut simple)?,
+            "object" => self.write_properties(variant, &mut counts, &mut simple)?,
+            "number" | "integer" => write_bounds(variant, &mut simple),
+            _ => true,
         };
-        let counts = variant.count_range(counted);
-        if *counts.start() > 0 {
-            simple[format!("min{counted}")] = (*counts.start()).into();
+        if let Some([least, most]) = counted(variant.kind) {
+            if *counts.start() > 0 {
+                simple[least] = (*counts.start()).into();
+            }
+            if let Ok(count) = i32::try_from(*counts.end()) {
+                simple[most] = count.into();
+            }
         }
-        if let Ok(most) = i32::try_from(*counts.end()) {
-            simple[format!("max{counted}")] = most.into();
-        }
-        Ok((!counts.is_empty()).then_some(simple))
+        Ok(has_values.then_some(simple))
     }
 
-    /// Returns whether each required property has some value that fits.
-    fn write_properties(&mut self, object: &Variant<'a>, simple: &mut Value) -> Result<bool> {
-        let mut required = Vec::new();
-        for property in self.schema.properties(object)? {
-            let value = self.child(property.key, &property.schemas)?;
-            if property.required && value == false {
+    /// Returns whether there are values for all the items that `array` needs.
+    fn write_items(&mut self, array: &Variant<'a>, simple: &mut Value) -> Result<bool> {
+        let (leading, least) = (array.leading_items(), *array.counts().start());
+        let each = (0..=leading).map(|index| self.child("[]", &array.item(index)));
+        let mut each = each.collect::<Result<Vec<_>>>()?;
+        let has_values = each.iter().take(least).all(|item| item != false);
+        simple["items"] = each.pop().into();
+        simple["prefixItems"] = each.into();
+        if array.stated("uniqueItems").any(|stated| stated == true) {
+            let choices = simple["items"]["enum"].as_array().map_or(usize::MAX, Vec::len);
+            ensure!(
+                choices >= least.saturating_sub(leading),
+                "uniqueItems leaves fewer items than minItems; lower that"
+            );
+            simple[DISTINCT] = true.into();
+        }
+        Ok(has_values)
+    }
+
+    /// Returns whether there are values for all the properties that `object` needs.
+    fn write_properties(
+        &mut self,
+        object: &Variant<'a>,
+        counts: &mut RangeInclusive<usize>,
+        simple: &mut Value,
+    ) -> Result<bool> {
+        let (mut required, mut optional, mut named) = (Vec::new(), Vec::new(), Vec::new());
+        for Property { key, required: is_required, terms } in self.schema.properties(object)? {
+            let void = self.void.take();
+            let value = self.child(key, &terms)?;
+            if is_required && value == false {
+                self.path.push(key);
+                let own = || self.place() + &self.schema.why_void(&terms);
+                self.void = void.or(self.void.clone()).or_else(|| Some(own()));
+                self.path.pop();
                 return Ok(false);
             }
-            required.extend(property.required.then_some(property.key));
-            simple["properties"][property.key] = value;
+            self.void = void;
+            named.push(key);
+            if value != false {
+                if is_required { &mut required } else { &mut optional }.push(key);
+            }
+            simple["properties"][key] = value;
         }
-        simple["required"] = required.into();
-        let mut others = self.schema.other_properties(object);
-        for (pattern, schema) in object.entries("patternProperties") {
-            if self.schema.usable(pattern)? {
-                simple["patternProperties"][pattern] = self.child(pattern, &[schema])?;
-            } else {
-                // Any key might match the pattern.
-                others.push(schema);
+        let (least, most) = counts.clone().into_inner();
+        // llguidance cannot count optional properties together with unnamed ones.
+        let is_counted = least > required.len() || most < i32::MAX as usize;
+        let mut is_open = false;
+        simple["additionalProperties"] = false.into();
+        if !is_counted || optional.is_empty() || least > required.len() + optional.len() {
+            for KeyClass { pattern, terms } in self.schema.key_classes(object, &named)? {
+                let value = self.child("*", &terms)?;
+                is_open |= value != false;
+                match pattern {
+                    Some(pattern) => simple["patternProperties"][pattern] = value,
+                    None => simple["additionalProperties"] = value,
+                }
             }
         }
-        // A record's keys are often held to a pattern, which says the same as this.
-        if let Some(pattern) = object.stated("propertyNames").find_map(|n| n["pattern"].as_str())
-            && !object.has("patternProperties")
-            && self.schema.usable(pattern)?
-        {
-            simple["patternProperties"][pattern] = self.child("*", &others)?;
-            others = vec![&Value::Bool(false)];
+        // It can ask for one optional property, so the first of any further ones are required.
+        let lacking = least.saturating_sub(required.len() + usize::from(!is_open));
+        required.extend(optional.drain(..lacking.min(optional.len())));
+        let Some(room) = most.checked_sub(required.len()) else { return Ok(false) };
+        if room == 0 {
+            optional.drain(..).for_each(|key| simple["properties"][key] = false.into());
+        } else if !is_open && room >= optional.len() {
+            *counts = least..=usize::MAX;
+        } else if is_counted && room > 1 && !optional.is_empty() {
+            ensure!(
+                self.schema.is_lenient(),
+                "maxProperties is below the number of its properties; remove it"
+            );
+            *counts = least..=usize::MAX;
         }
-        simple["additionalProperties"] = self.child("*", &others)?;
-        Ok(true)
+        if is_open && least > required.len() + 1 {
+            simple[DISTINCT] = true.into();
+        }
+        let has_values = is_open || least <= required.len() + optional.len();
+        simple["required"] = required.into();
+        Ok(has_values)
     }
 }
 
-fn object<'a>(fields: impl IntoIterator<Item = (&'a str, Value)>) -> Value {
-    fields.into_iter().collect()
-}
-
-/// The bounds that `part` puts on a number of type `kind`.
-fn bounds(kind: &str, part: &Value) -> Value {
-    let stated = BOUNDS.into_iter().filter_map(|keyword| match &part[keyword] {
-        // In draft 4, `exclusiveMinimum` is a flag on `minimum`.
-        Value::Bool(flag) => keyword.starts_with("exclusive").then(|| (keyword, json!(flag))),
-        bound => Some((keyword, bound.as_f64()?.clamp(-MAX_BOUND, MAX_BOUND).into())),
-    });
-    object(stated.chain([("type", kind.into())]))
+/// Returns whether some number is within them.
+fn write_bounds(number: &Variant, simple: &mut Value) -> bool {
+    let bounds = number.bounds();
+    let ends = bounds.iter().map(|one| (one.to_string(), one.number.clamp(-MAX_BOUND, MAX_BOUND)));
+    let steps =
+        number.stated("multipleOf").filter_map(|step| Some(("multipleOf".into(), step.as_f64()?)));
+    let each =
+        ends.chain(steps).map(|(keyword, bound)| json!({ "type": number.kind, keyword: bound }));
+    simple["allOf"] = each.collect();
+    !Bound::leave_nothing(&bounds, number.kind)
 }
 
 fn refuse_unsupported(variant: &Variant) -> Result<()> {
-    for keyword in UNSUPPORTED {
-        let says_nothing = |stated: &Value| match keyword {
-            "uniqueItems" => stated == false,
-            "propertyNames" => *stated == json!({ "type": "string" }),
-            _ => false,
-        };
-        ensure!(variant.stated(keyword).all(says_nothing), "{keyword} is not supported; remove it");
+    for (keyword, kind) in UNSUPPORTED {
+        let applies = kind.is_none_or(|kind| kind == variant.kind) && variant.has(keyword);
+        ensure!(!applies, "{keyword} is not supported; remove it");
     }
-    match variant.stated("type").flat_map(type_names).find(|name| !TYPES.contains(name)) {
+    match variant.stated("type").flat_map(strings).find(|name| !TYPES.contains(name)) {
         Some(name) => bail!("{name:.100} is not a type; use one of {}", TYPES.join(", ")),
         None => Ok(()),
     }

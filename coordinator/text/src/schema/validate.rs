@@ -1,93 +1,130 @@
-//! Tells whether a value fits a schema, by the keywords that grammars enforce.
+//! Tells whether a value fits a schema.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde_json::Value;
 
-use super::strings::format_pattern;
-use super::{Schema, Variant, type_name};
+use super::exclusions::any;
+use super::strings::stated_patterns;
+use super::variant::{Bound, allows_type, counts, dependencies, item, items, strings};
+use super::{Schema, Term, Variant, type_name};
 
-/// `not` can lead back to its own schema, so the depth needs a limit of its own.
-const MAX_DEPTH: usize = 64;
+/// A schema may lead back to itself without end. No value fits along that way.
+const MAX_DEPTH: usize = 100;
 
 impl<'a> Schema<'a> {
-    /// Whether `value` fits all of `schemas`.
-    pub fn fits(&self, schemas: &[&'a Value], value: &Value) -> Result<bool> {
-        self.fits_at(schemas, value, 0)
+    pub fn fits(&self, terms: &[Term<'a>], value: &Value) -> Result<bool> {
+        let breaks = |term: &Term<'a>| {
+            Ok(self.fits_at(term.schema, value, 0)? == term.avoided_for.is_some())
+        };
+        Ok(!any(terms, breaks)?)
     }
 
-    fn fits_at(&self, schemas: &[&'a Value], value: &Value, depth: usize) -> Result<bool> {
-        ensure!(depth < MAX_DEPTH, "a value is nested more than {MAX_DEPTH} deep");
-        for branch in self.branches(schemas)? {
-            if self.fits_branch(&branch, value, depth + 1)? {
-                return Ok(true);
-            }
+    fn fits_at(&self, schema: &'a Value, value: &Value, depth: usize) -> Result<bool> {
+        self.glance(1 + value.as_str().map_or(0, str::len) / 16)?;
+        if !schema.is_object() || depth == MAX_DEPTH {
+            return Ok(schema != false && depth < MAX_DEPTH);
         }
-        Ok(false)
+        Ok(self.is_listed_and_typed(schema, value)?
+            && !self.breaks_a_rule_of_its_type(schema, value, depth + 1)?
+            && self.fits_subschemas(schema, value, depth + 1)?)
     }
 
-    pub(super) fn fits_branch(
+    fn is_listed_and_typed(&self, schema: &Value, value: &Value) -> Result<bool> {
+        let whole = value.as_f64().is_some_and(|number| number.fract() == 0.0);
+        let mut fits = schema.get("const").is_none_or(|constant| same(constant, value));
+        // Searching a list for each of its own entries would take quadratic time.
+        if let Some(list) = schema["enum"].as_array()
+            && !list.as_ptr_range().contains(&std::ptr::from_ref(value))
+        {
+            self.glance(list.len() / 4)?;
+            fits &= list.iter().any(|entry| same(entry, value));
+        }
+        Ok(fits && allows_type(schema, if whole { "integer" } else { type_name(value) }))
+    }
+
+    fn breaks_a_rule_of_its_type(
         &self,
-        branch: &Variant<'a>,
+        schema: &'a Value,
         value: &Value,
         depth: usize,
     ) -> Result<bool> {
-        self.spend(branch.parts.len() + value.as_str().map_or(0, str::len) / 16)?;
-        let whole = value.as_f64().is_some_and(|number| number.fract() == 0.0);
-        let mut fits = branch.allows_type(if whole { "integer" } else { type_name(value) })
-            && branch.stated("const").all(|constant| same(constant, value));
-        for list in branch.stated("enum").filter_map(Value::as_array) {
-            // Searching a list for each of its own entries would take quadratic time.
-            if !list.as_ptr_range().contains(&std::ptr::from_ref(value)) {
-                self.spend(list.len() / 16)?;
-                fits &= list.iter().any(|entry| same(entry, value));
-            }
-        }
-        for forbidden in branch.stated("not") {
-            fits = fits && !self.fits_at(&[forbidden], value, depth)?;
-        }
-        match value {
-            Value::Number(number) => fits &= number.as_f64().is_some_and(|x| in_range(branch, x)),
+        let breaks = |schema, value| Ok(!self.fits_at(schema, value, depth)?);
+        let miscounts = |count: usize| !counts(schema, type_name(value)).contains(&count);
+        Ok(match value {
+            Value::Number(number) => number.as_f64().is_none_or(|number| {
+                let steps = schema["multipleOf"].as_f64().map_or(0.0, |step| number / step);
+                !Bound::of(schema).all(|bound| bound.allows(number))
+                    || (steps - steps.round()).abs() > 1e-9
+            }),
             Value::String(text) => {
-                fits &= branch.count_range("Length").contains(&text.chars().count());
-                let stated = |keyword| branch.stated(keyword).filter_map(Value::as_str);
-                let formats = stated("format").filter_map(format_pattern);
-                for pattern in stated("pattern").map(str::to_owned).chain(formats) {
-                    fits = fits && self.finds(&pattern, text)? != Some(false);
-                }
+                miscounts(text.chars().count())
+                    || any(stated_patterns(schema), |pattern| {
+                        Ok(self.finds(&pattern, text)? == Some(false))
+                    })?
             }
             Value::Array(entries) => {
-                fits &= branch.count_range("Items").contains(&entries.len());
-                for (index, entry) in entries.iter().enumerate() {
-                    fits = fits && self.fits_at(&branch.item(index), entry, depth)?;
+                let repeats = |(at, entry): (usize, &Value)| {
+                    self.glance(at / 4)?;
+                    Ok(entries[..at].iter().any(|earlier| same(earlier, entry)))
+                };
+                let mut contained = 0;
+                for entry in entries.iter().filter(|_| schema.get("contains").is_some()) {
+                    contained += u64::from(!breaks(&schema["contains"], entry)?);
                 }
+                let count = |keyword, default| schema[keyword].as_u64().unwrap_or(default);
+                let wanted = count("minContains", 1)..=count("maxContains", u64::MAX);
+                let ruled = entries
+                    .iter()
+                    .enumerate()
+                    .filter_map(|(at, entry)| Some((item(schema, at)?, entry)));
+                miscounts(entries.len())
+                    || (schema.get("contains").is_some() && !wanted.contains(&contained))
+                    || (schema["uniqueItems"] == true && any(entries.iter().enumerate(), repeats)?)
+                    || any(ruled, |(rule, entry)| breaks(rule, entry))?
             }
             Value::Object(map) => {
-                fits &= self.has_keys(branch, map.len(), |key| map.contains_key(key));
-                for (key, entry) in map {
-                    fits = fits && self.fits_at(&self.property(branch, key)?, entry, depth)?;
-                }
+                let lacks_one = |keys| strings(keys).any(|key| !map.contains_key(key));
+                let brought = dependencies(schema).filter(|(key, _)| map.contains_key(*key));
+                miscounts(map.len())
+                    || lacks_one(&schema["required"])
+                    || any(brought, |(_, needs)| Ok(lacks_one(needs) || breaks(needs, value)?))?
+                    || any(map, |(key, entry)| {
+                        Ok(!self.fits_at(&schema["propertyNames"], &key.as_str().into(), depth)?
+                            || any(self.property_of(schema, key)?, |rule| breaks(rule, entry))?)
+                    })?
             }
-            Value::Null | Value::Bool(_) => {}
+            Value::Null | Value::Bool(_) => false,
+        })
+    }
+
+    fn fits_subschemas(&self, schema: &'a Value, value: &Value, depth: usize) -> Result<bool> {
+        let fits = |schema| self.fits_at(schema, value, depth);
+        let case = schema
+            .get("if")
+            .map(fits)
+            .transpose()?
+            .map(|met| &schema[if met { "then" } else { "else" }]);
+        let all = self.referent(schema)?.into_iter().chain(items(&schema["allOf"])).chain(case);
+        if any(all, |one| Ok(!fits(one)?))? || any(schema.get("not"), fits)? {
+            return Ok(false);
         }
-        Ok(fits)
+        let mut fitting = 0;
+        for choice in items(&schema["oneOf"]) {
+            fitting += usize::from(fits(choice)?);
+        }
+        // A tool whose choices cannot be told apart is better called than not.
+        let fits_one = fitting == 1 || (fitting > 1 && self.is_lenient());
+        Ok((fits_one || !schema["oneOf"].is_array())
+            && (!schema["anyOf"].is_array() || any(items(&schema["anyOf"]), fits)?))
     }
 
     /// Whether an object with `count` keys has those that `object` requires.
     pub fn has_keys(&self, object: &Variant, count: usize, has: impl Fn(&str) -> bool) -> bool {
-        object.count_range("Properties").contains(&count) && object.required_keys().all(has)
+        object.counts().contains(&count) && object.required_keys().all(has)
     }
 }
 
 /// JSON Schema takes 1 and 1.0 for one value.
 fn same(a: &Value, b: &Value) -> bool {
     a == b || (a.is_number() && a.as_f64() == b.as_f64())
-}
-
-fn in_range(branch: &Variant, number: f64) -> bool {
-    let bounds = |keyword| branch.stated(keyword).filter_map(Value::as_f64);
-    bounds("minimum").all(|bound| number >= bound)
-        && bounds("maximum").all(|bound| number <= bound)
-        && bounds("exclusiveMinimum").all(|bound| number > bound)
-        && bounds("exclusiveMaximum").all(|bound| number < bound)
-        && bounds("multipleOf").map(|step| number / step).all(|n| (n - n.round()).abs() < 1e-9)
 }

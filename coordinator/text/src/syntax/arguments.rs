@@ -161,7 +161,7 @@ impl Arguments {
         } else {
             let schema = self.schema();
             argument.is_deferred = unquoted_json(&argument.text).is_some()
-                && schema.objects().is_ok_and(|objects| objects.len() > 1)
+                && schema.object_outlines().is_ok_and(|objects| objects.len() > 1)
                 && types_of(&schema, &argument.key).contains(&"string");
             values(&schema, std::slice::from_ref(&argument), false).pop()
         };
@@ -195,9 +195,9 @@ fn passing_of(beginning: &str, types: &[&str]) -> Passing {
 /// The types that the argument `key` may have.
 fn types_of(schema: &Schema, key: &str) -> Vec<&'static str> {
     let mut types = Vec::new();
-    for object in schema.objects().unwrap_or_default() {
-        let variants = schema.property(&object, key).and_then(|all| schema.variants(&all));
-        types.extend(variants.iter().flatten().map(|variant| plain_type(variant.kind)));
+    for object in schema.object_outlines().unwrap_or_default() {
+        let variants = schema.property(&object, key).and_then(|all| schema.outlines(&all));
+        types.extend(variants.unwrap_or_default().iter().map(|variant| plain_type(variant.kind)));
     }
     types
 }
@@ -220,7 +220,7 @@ fn fitting_values(
     are_all: bool,
 ) -> Result<Option<Vec<JsonText>>> {
     let has = |key: &str| written.iter().any(|argument| argument.key == key);
-    'objects: for object in schema.objects()? {
+    'objects: for object in schema.object_outlines()? {
         if are_all && !schema.has_keys(&object, written.len(), has) {
             continue;
         }

@@ -29,6 +29,7 @@ pub(super) const BARE: Syntax = Syntax {
     calls: Some(Calls {
         list: LIST,
         separator: "",
+        name: Delimiters { open: BEGIN, close: AFTER_NAME },
         read: |text| Box::pin(read(text)),
         grammar: |grammar, tool| {
             let values = arguments(grammar, tool)?;
@@ -47,6 +48,7 @@ pub(super) const FENCED: Syntax = Syntax {
     calls: Some(Calls {
         list: LIST,
         separator: "\n",
+        name: Delimiters { open: AFTER_NAME, close: "\n" },
         read: |text| Box::pin(read(text)),
         grammar: |grammar, tool| {
             let values = arguments(grammar, tool)?;

@@ -39,6 +39,7 @@ macro_rules! dsml {
                         close: concat!("</｜DSML｜", $list, ">"),
                     },
                     separator: "",
+                    name: Delimiters { open: concat!($invoke, " name=\""), close: "\">" },
                     read: |text| Box::pin($this.read(text)),
                     grammar: |grammar, tool| $this.grammar(grammar, tool),
                 }),

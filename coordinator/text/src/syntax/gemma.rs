@@ -26,6 +26,7 @@ pub(super) const SYNTAX: Syntax = Syntax {
     calls: Some(Calls {
         list: UNDELIMITED,
         separator: "",
+        name: Delimiters { open: "<|tool_call>call:", close: "" },
         read: |text| Box::pin(read(text)),
         grammar: |grammar, tool| {
             let values = marked::grammar(grammar, tool, QUOTE)?;

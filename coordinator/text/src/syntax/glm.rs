@@ -5,7 +5,9 @@ use anyhow::Result;
 use super::arguments::{Arguments, Typing, ValueEnd};
 use super::cursor::{Cursor, Ending};
 use super::layout::Layout;
-use super::{Calls, PLAIN, Syntax, THINK_TAGS, TOOL_CALL_TAGS, UNDELIMITED, low_high_or_max};
+use super::{
+    Calls, Delimiters, PLAIN, Syntax, THINK_TAGS, TOOL_CALL_TAGS, UNDELIMITED, low_high_or_max,
+};
 use crate::conversation::{Effort, Tool};
 use crate::grammar::Grammar;
 
@@ -15,6 +17,7 @@ pub(crate) const SYNTAX: Syntax = Syntax {
     calls: Some(Calls {
         list: UNDELIMITED,
         separator: "",
+        name: Delimiters { open: "<tool_call>", close: "" },
         read: |text| Box::pin(read(text)),
         grammar,
     }),
@@ -37,6 +40,7 @@ pub(super) const ON_LINES: Syntax = Syntax {
     calls: Some(Calls {
         list: UNDELIMITED,
         separator: "\n",
+        name: Delimiters { open: "<tool_call>", close: "" },
         read: |text| Box::pin(read(text)),
         grammar: |grammar, tool| {
             let values = ARGUMENT_ON_LINES.grammar(grammar, tool)?;

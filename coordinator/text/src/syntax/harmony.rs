@@ -35,6 +35,7 @@ pub(super) const SYNTAX: Syntax = Syntax {
     calls: Some(Calls {
         list: UNDELIMITED,
         separator: "",
+        name: Delimiters { open: " to=functions.", close: "" },
         read: |text| Box::pin(read(text)),
         grammar,
     }),

@@ -14,12 +14,15 @@ use crate::conversation::{Message, Tool};
 use crate::grammar::Grammar;
 use crate::schema::{Allowance, Purpose, Schema};
 
+const NAME: Delimiters = Delimiters { open: "{\"name\": \"", close: "\", \"arguments\":" };
+
 /// A list after `<|tool_call|>`, which the model also writes as the plain text `<tool_call>`.
 pub(super) const GRANITE: Syntax = Syntax {
     rules: &[THINK_TAGS, &[rule(Channel::Content, "<|tool_call|>", Channel::Call)], TOOL_CALL_TAGS],
     calls: Some(Calls {
         list: Delimiters { open: "<|tool_call|>[", close: "]" },
         separator: ", ",
+        name: NAME,
         read: |text| Box::pin(read(text)),
         grammar: plain_object,
     }),
@@ -32,6 +35,7 @@ pub(super) const MISTRAL: Syntax = Syntax {
     calls: Some(Calls {
         list: Delimiters { open: "[TOOL_CALLS] [", close: "]" },
         separator: ", ",
+        name: NAME,
         read: |text| Box::pin(read(text)),
         grammar: plain_object,
     }),
@@ -56,6 +60,7 @@ pub(super) const TAGGED: Syntax = Syntax {
     calls: Some(Calls {
         list: UNDELIMITED,
         separator: "\n",
+        name: NAME,
         read: |text| Box::pin(read(text)),
         grammar: |grammar, tool| {
             let call = plain_object(grammar, tool)?;
@@ -89,6 +94,7 @@ pub(super) const INKLING: Syntax = Syntax {
     calls: Some(Calls {
         list: UNDELIMITED,
         separator: "<|message_model|>",
+        name: Delimiters { open: "{\"name\":\"", close: "\",\"args\":" },
         read: |text| Box::pin(read(text)),
         grammar: |grammar, tool| {
             let name = tool.name();
@@ -108,8 +114,10 @@ fn quoted(tool: &Tool) -> Value {
 }
 
 pub(super) fn arguments(grammar: &mut Grammar, tool: &Tool) -> Result<String> {
-    let schema = grammar.schema(tool.parameters(), Purpose::Tool);
-    Ok(grammar.json(schema.simplify(&schema.objects()?)?, Purpose::Tool))
+    let schema = grammar.parameters(tool);
+    let simple = schema.simplify(&schema.objects()?)?;
+    grammar.watch("", &simple);
+    Ok(grammar.json(simple, Purpose::Tool))
 }
 
 fn plain_object(grammar: &mut Grammar, tool: &Tool) -> Result<String> {
@@ -188,11 +196,10 @@ fn intended_tool<'a>(tools: &'a [Tool], arguments: &Value) -> Option<&'a Tool> {
         let schema = Schema::new(tool.parameters(), Purpose::Tool, allowance.clone());
         let mut keys = arguments.as_object().into_iter().flat_map(|map| map.keys());
         let mut known = HashSet::new();
-        for object in schema.objects()? {
+        for object in schema.object_outlines()? {
             known.extend(schema.properties(&object)?.into_iter().map(|property| property.key));
         }
-        Ok(keys.all(|key| known.contains(&**key))
-            && schema.fits(&[tool.parameters()], arguments)?)
+        Ok(keys.all(|key| known.contains(&**key)) && schema.fits(&schema.root(), arguments)?)
     };
     let mut meant =
         tools.iter().filter(|tool| tools.len() == 1 || takes_them(tool).unwrap_or(true));

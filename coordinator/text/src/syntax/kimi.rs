@@ -33,6 +33,7 @@ pub(crate) const SYNTAX: Syntax = Syntax {
             close: "<|close|>tools<|sep|><|close|>message<|sep|>",
         },
         separator: "",
+        name: Delimiters { open: "<|open|>call tool=\"", close: "\"" },
         read: |text| Box::pin(read(text)),
         grammar,
     }),

@@ -31,7 +31,13 @@ const CALL_TAGS: &[Rule] = &[
 
 pub(super) const SYNTAX: Syntax = Syntax {
     rules: &[THINK_TAGS, CALL_TAGS],
-    calls: Some(Calls { list: LIST, separator: "", read: |text| Box::pin(read(text)), grammar }),
+    calls: Some(Calls {
+        list: LIST,
+        separator: "",
+        name: Delimiters { open: "functions.", close: ":" },
+        read: |text| Box::pin(read(text)),
+        grammar,
+    }),
     adapt_messages: Some(|messages| adapt_messages(messages)),
     write_calls: Some(write_calls),
     ..PLAIN

@@ -7,15 +7,17 @@ use serde_json::{Map, Value, json};
 
 use crate::conversation::Tool;
 use crate::grammar::{self, ANY_TEXT, Grammar, Member};
-use crate::schema::Purpose;
+use crate::schema::{Purpose, entries, items};
 
 /// A key ends at its colon, and is not taken for a string or for the object's end.
 const ANY_KEY: &str = r#"/[^\s:"}]([^:]*[^\s:])?/"#;
 
 /// The arguments of `tool`. Keys come in the order of the alphabet, as the model was taught them.
 pub(super) fn grammar(grammar: &mut Grammar, tool: &Tool, quote: &str) -> Result<String> {
-    let schema = grammar.schema(tool.parameters(), Purpose::Tool);
+    let schema = grammar.parameters(tool);
     let root = schema.simplify(&schema.objects()?)?;
+    grammar.quote_with(quote);
+    grammar.watch("", &root);
     let mut writer = Writer { grammar, quote, root: &root, defined: HashMap::new() };
     writer.value(&root).context("no object fits it")
 }
@@ -82,8 +84,8 @@ impl<'a> Writer<'a, '_> {
             Value::String(text) => {
                 self.grammar.between(self.quote, &grammar::text(text), self.quote)
             }
-            Value::Array(items) => {
-                let items = items.iter().map(|item| self.constant(item));
+            Value::Array(all) => {
+                let items = all.iter().map(|item| self.constant(item));
                 format!(r#""[" {} "]""#, joined(items.collect()))
             }
             Value::Object(map) => {
@@ -105,7 +107,7 @@ impl<'a> Writer<'a, '_> {
     }
 
     fn string(&mut self, schema: &Value) -> Option<String> {
-        let patterns = list(&schema["allOf"]).iter().filter_map(|one| one["pattern"].as_str());
+        let patterns = items(&schema["allOf"]).iter().filter_map(|one| one["pattern"].as_str());
         let text = grammar::matching(patterns, counts(schema, "Length"));
         let text = self.grammar.terminal(text.as_deref().unwrap_or(ANY_TEXT));
         Some(self.grammar.between(self.quote, &text, self.quote))
@@ -113,7 +115,7 @@ impl<'a> Writer<'a, '_> {
 
     fn array(&mut self, schema: &'a Value) -> Option<String> {
         let (least, most) = counts(schema, "Items").into_inner();
-        let given = list(&schema["prefixItems"]);
+        let given = items(&schema["prefixItems"]);
         let leading: Vec<_> = given.iter().take(most).map_while(|one| self.value(one)).collect();
         let later = self.value(&schema["items"]).filter(|_| leading.len() == given.len());
         let count = leading.len();
@@ -146,7 +148,7 @@ impl<'a> Writer<'a, '_> {
         let counts = counts(schema, "Properties");
         let named = schema["properties"].as_object().map(sorted).unwrap_or_default();
         let body = if named.is_empty() {
-            let patterns = schema["patternProperties"].as_object().into_iter().flatten();
+            let patterns = entries(&schema["patternProperties"]);
             let mut kinds: Vec<_> = patterns.map(|(key, value)| (Some(&**key), value)).collect();
             if kinds.is_empty() {
                 kinds.push((None, &schema["additionalProperties"]));
@@ -163,7 +165,7 @@ impl<'a> Writer<'a, '_> {
         } else {
             let members = named.into_iter().map(|(key, value)| Member {
                 text: self.value(value).map(|value| format!("{} {value}", self.key(key))),
-                required: list(&schema["required"]).iter().any(|name| name == key),
+                required: items(&schema["required"]).iter().any(|name| name == key),
             });
             let members: Vec<_> = members.collect();
             self.grammar.in_order(&members, counts, ",")?
@@ -177,10 +179,6 @@ type Counts = std::ops::RangeInclusive<usize>;
 fn counts(schema: &Value, of: &str) -> Counts {
     let count = |end: &str| schema[format!("{end}{of}")].as_u64().map(|count| count as usize);
     count("min").unwrap_or(0)..=count("max").unwrap_or(usize::MAX)
-}
-
-fn list(value: &Value) -> &[Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
 }
 
 /// The order of Jinja's `dictsort`.

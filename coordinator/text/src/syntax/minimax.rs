@@ -21,6 +21,7 @@ pub(super) const SYNTAX: Syntax = Syntax {
     calls: Some(Calls {
         list: Delimiters { open: "<minimax:tool_call>\n", close: "</minimax:tool_call>" },
         separator: "",
+        name: Delimiters { open: INVOKE.open, close: "\">" },
         read: |text| Box::pin(read(text)),
         grammar,
     }),

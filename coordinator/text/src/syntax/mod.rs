@@ -93,6 +93,8 @@ pub(super) struct Calls {
     /// The text around all the calls of a reply.
     pub list: Delimiters,
     pub separator: &'static str,
+    /// The text around a tool's name, as the grammar writes it.
+    pub name: Delimiters,
     pub read: cursor::Read,
     /// The grammar expression for one call of a tool.
     pub grammar: fn(&mut Grammar, &Tool) -> Result<String>,

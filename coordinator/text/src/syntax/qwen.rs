@@ -6,7 +6,7 @@ use anyhow::Result;
 use super::arguments::{Arguments, Typing, ValueEnd};
 use super::cursor::Cursor;
 use super::layout::Layout;
-use super::{Calls, PLAIN, Syntax, THINK_TAGS, TOOL_CALL_TAGS, UNDELIMITED};
+use super::{Calls, Delimiters, PLAIN, Syntax, THINK_TAGS, TOOL_CALL_TAGS, UNDELIMITED};
 use crate::conversation::{Effort, Tool};
 use crate::grammar::Grammar;
 
@@ -17,6 +17,7 @@ pub(super) const SYNTAX: Syntax = Syntax {
     calls: Some(Calls {
         list: UNDELIMITED,
         separator: "\n",
+        name: Delimiters { open: "<function=", close: ">" },
         read: |text| Box::pin(read(text, "\n")),
         grammar: |rules, tool| grammar(rules, tool, &ARGUMENT, "\n"),
     }),
@@ -35,6 +36,7 @@ pub(super) const ON_ONE_LINE: Syntax = Syntax {
     calls: Some(Calls {
         list: UNDELIMITED,
         separator: "",
+        name: Delimiters { open: "<function=", close: ">" },
         read: |text| Box::pin(read(text, "")),
         grammar: |rules, tool| grammar(rules, tool, &BARE_ARGUMENT, ""),
     }),

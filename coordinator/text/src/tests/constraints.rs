@@ -87,9 +87,9 @@ fn whatever_a_constrained_model_writes_parses() {
 
 #[test]
 fn an_unsupported_keyword_is_named() {
-    let schema = json!({ "type": "array", "uniqueItems": true });
+    let schema = json!({ "type": "array", "contains": {}, "maxContains": 2 });
     let error = refusal(&granite(), with_schema(schema));
-    assert!(error.contains("uniqueItems") && !error.contains("rule0"), "{error}");
+    assert!(error.contains("maxContains") && !error.contains("rule0"), "{error}");
 }
 
 fn with_format(response_format: ResponseFormat) -> ConversationDraft {

@@ -230,6 +230,12 @@ fn templates_get_pythons_json_and_methods() {
 }
 
 #[test]
+fn floats_are_written_as_python_writes_them() {
+    let numbers = json!([1e-7, 0.0001, 0.00001, 2.0, 1.5e16, 1e300]);
+    assert_eq!(python_json::dumps(&numbers), "[1e-07, 0.0001, 1e-05, 2.0, 1.5e+16, 1e+300]");
+}
+
+#[test]
 fn system_messages_are_recast_for_a_template_that_refuses_them() {
     let refusing = |condition: &str| {
         let template = "{% for m in messages %}{% if m.role == 'system' and CONDITION %}\

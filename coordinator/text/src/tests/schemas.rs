@@ -11,6 +11,11 @@ fn forced(parameters: &Value) -> ConversationDraft {
     }
 }
 
+fn strict(parameters: &Value) -> ConversationDraft {
+    let tool = Tool::new(json!({ "name": "f", "parameters": parameters, "strict": true }));
+    ConversationDraft { tools: vec![tool.unwrap()], ..forced(parameters) }
+}
+
 fn argument(schema: Value) -> Value {
     json!({ "type": "object", "properties": { "a": schema }, "required": ["a"] })
 }
@@ -79,11 +84,148 @@ fn an_argument_follows_unions_patterns_and_lengths() {
 }
 
 #[test]
-fn a_look_ahead_is_ignored_in_a_tool_and_named_in_a_response_schema() {
-    let address = json!({ "type": "string", "pattern": "^(?![.])x$", "maxLength": 0 });
-    assert_argument_is(address.clone(), json!([""]));
-    let error = refusal(&granite(), with_schema(argument(address)));
-    assert!(error.contains("property `a`") && error.contains("look-ahead"), "{error}");
+fn what_cannot_be_enforced_is_named_unless_a_tool_is_not_strict() {
+    let cases = [
+        (json!({ "type": "string", "pattern": r"^(.)\1$" }), "pattern"),
+        (json!({ "type": "string", "pattern": "(?<!a)b" }), "look-behind"),
+        (json!({ "oneOf": [{ "type": "string" }, { "type": "string" }] }), "oneOf"),
+        (json!({ "type": "null", "not": { "type": "null" } }), "not"),
+        (json!({ "type": "array", "unevaluatedItems": false }), "unevaluatedItems"),
+        (json!({ "$ref": "other.json" }), "$ref"),
+    ];
+    for (schema, keyword) in cases {
+        let schema = argument(schema);
+        for model in [granite(), glm(), turns::gemma()] {
+            for draft in [strict(&schema), with_schema(schema.clone())] {
+                let error = refusal(&model, draft);
+                assert!(error.contains("property `a`") && error.contains(keyword), "{error}");
+            }
+            assert!(constrain(&model, forced(&schema)).is_ok(), "{schema}");
+        }
+    }
+}
+
+/// Checks that a response may be each of `valid`, and none of `invalid`. Python's `jsonschema`
+/// gives the same verdicts.
+fn assert_admits(schema: Value, valid: Value, invalid: Value) {
+    let model = granite();
+    let constraint = constrain(&model, with_schema(schema.clone())).unwrap();
+    for (values, expected) in [(valid, true), (invalid, false)] {
+        for value in values.as_array().unwrap() {
+            let admitted = follows(&model, constraint.clone(), &value.to_string());
+            assert_eq!(admitted, expected, "{value} for {schema}");
+        }
+    }
+}
+
+#[test]
+fn pydantics_and_zods_patterns_and_formats_are_enforced() {
+    let text = |pattern: &str| json!({ "type": "string", "pattern": pattern });
+    assert_admits(
+        text(r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"),
+        json!(["-1.50", ".5"]),
+        json!(["", "-.", "1a"]),
+    );
+    let digits = r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,4}$|(?=[\d.]{1,5}0*$)\d{0,4}\.\d{0,4}0*$)";
+    assert_admits(text(digits), json!(["1234", "0012.3400"]), json!(["12345", "12.345", "."]));
+    let mut email = text(
+        r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$",
+    );
+    email["format"] = "email".into();
+    assert_admits(email, json!(["a.b@c.de"]), json!([".a@c.de", "a..b@c.de", "a@c"]));
+    assert_admits(text(r"^((?!ab)[\w-.é])+$"), json!(["b-aé"]), json!(["", "cabc", " "]));
+    assert_admits(json!({ "type": "string", "format": "path" }), json!(["/a b"]), json!([1]));
+}
+
+#[test]
+fn keys_follow_their_names_and_overlapping_patterns() {
+    let record = |names| json!({ "type": "object", "propertyNames": names, "additionalProperties": { "type": "null" } });
+    assert_admits(record(json!({ "type": "string" })), json!([{ "é": null }]), json!([{ "a": 1 }]));
+    assert_admits(
+        record(json!({ "enum": ["a", "b"] })),
+        json!([{}, { "b": null }]),
+        json!([{ "c": null }]),
+    );
+    let short = record(json!({ "pattern": "^x", "maxLength": 2 }));
+    assert_admits(short, json!([{ "xé": null }]), json!([{ "a": null }, { "xyz": null }]));
+    let overlapping = json!({
+        "type": "object", "properties": { "ab": { "multipleOf": 2 } },
+        "patternProperties": { "^a": { "type": "integer" }, "b$": { "minimum": 5 } },
+    });
+    let invalid = json!([{ "a-b": 1 }, { "a-b": "x" }, { "ab": 7 }, { "ab": 4 }]);
+    assert_admits(overlapping, json!([{ "ab": 6, "a": 1, "b": "x", "a-b": 5, "c": 1 }]), invalid);
+}
+
+#[test]
+fn a_value_fits_only_one_choice_of_one_of() {
+    let pet = |kind: &str| json!({ "type": "object", "properties": { "kind": { "const": kind }, "friend": { "$ref": "#" } }, "required": ["kind"] });
+    let pets = json!({
+        "oneOf": [{ "$ref": "#/$defs/cat" }, { "$ref": "#/$defs/dog" }],
+        "$defs": { "cat": pet("cat"), "dog": pet("dog") },
+    });
+    assert_admits(
+        pets,
+        json!([{ "kind": "cat", "friend": { "kind": "dog" } }]),
+        json!([{ "kind": "cow" }]),
+    );
+    let either = json!({ "oneOf": [{ "required": ["a"] }, { "required": ["b"] }] });
+    assert_admits(either, json!([{ "a": 1 }, { "b": 1 }]), json!([{ "a": 1, "b": 1 }, {}, 1]));
+    let ranges = json!({ "type": "integer", "oneOf": [{ "maximum": 5 }, { "minimum": 3 }] });
+    assert_admits(ranges, json!([2, 6]), json!([3, 5]));
+    let texts = json!({ "oneOf": [{ "type": "string" }, { "enum": ["x", 1] }] });
+    assert_admits(texts, json!(["", "xé", 1]), json!(["x"]));
+    let lists = json!({ "type": "array", "oneOf": [{ "items": { "type": "null" } }, { "items": { "type": "string" } }] });
+    assert_admits(lists, json!([[null], ["a", "b"]]), json!([[], ["a", null]]));
+}
+
+#[test]
+fn conditions_negations_and_counts_are_enforced() {
+    let conditional = json!({
+        "type": "object", "properties": { "k": { "type": "string" }, "n": { "type": "integer" } }, "required": ["k"],
+        "if": { "properties": { "k": { "const": "a" } } },
+        "then": { "required": ["n"] }, "else": { "properties": { "n": { "not": { "const": 0 } } } },
+    });
+    let valid = json!([{ "k": "a", "n": 0 }, { "k": "b" }, { "k": "ab", "n": -1 }]);
+    assert_admits(conditional, valid, json!([{ "k": "a" }, { "k": "b", "n": 0 }]));
+    let named = json!({ "a": {}, "b": {}, "c": {} });
+    let dependent =
+        json!({ "properties": named, "dependentRequired": { "a": ["b"] }, "minProperties": 1 });
+    assert_admits(dependent, json!([{ "a": 1, "b": 1 }, { "c": 1 }]), json!([{ "a": 1 }, {}]));
+    let closed = json!({ "allOf": [{ "properties": named }], "unevaluatedProperties": false });
+    assert_admits(closed, json!([{ "b": 1 }]), json!([{ "d": 1 }]));
+    assert_admits(json!({ "contains": { "const": 1 } }), json!([[1, 2]]), json!([[], [2]]));
+}
+
+#[test]
+fn the_items_of_a_set_differ() {
+    let set = |items| json!({ "type": "array", "items": items, "uniqueItems": true });
+    assert_admits(
+        set(json!({ "type": "string" })),
+        json!([["ab", "a", "abc", "a\",", ""]]),
+        json!([["a", "b", "a"]]),
+    );
+    assert_admits(
+        set(json!({ "type": "number" })),
+        json!([[1, 10, 1.5]]),
+        json!([[1, 1.0], [0, -0.0]]),
+    );
+    let invalid = json!([[{ "a": 1, "b": 2 }, { "b": 2, "a": 1 }], [[true], [true]]]);
+    assert_admits(set(json!({})), json!([[{ "a": [1, 1] }, { "a": [1] }, true, false]]), invalid);
+    let mixed = json!({ "properties": { "set": set(json!({})), "list": {} } });
+    assert_admits(mixed, json!([{ "set": [1], "list": [1, 1] }]), json!([{ "set": [1, 1] }]));
+}
+
+#[test]
+fn a_set_ends_when_its_values_are_used_up() {
+    let set = json!({ "type": "array", "items": { "enum": ["x", "xy"] }, "uniqueItems": true, "minItems": 1 });
+    assert_argument_is(set.clone(), json!([["x"], ["xy"], ["x", "xy"], ["xy", "x"]]));
+    for Family { name, model, reply: [think, open, ..], content_end, .. } in families() {
+        let constraint = constrain(&model, with_schema(set.clone())).unwrap();
+        let reply = |json| {
+            follows(&model, constraint.clone(), &format!("{think}{open}{json}{content_end}"))
+        };
+        assert!(reply(r#"["xy", "x"]"#) && !reply(r#"["x", "x"]"#), "{name}");
+    }
 }
 
 #[test]
@@ -152,10 +294,11 @@ fn schemas_past_the_limits_are_refused() {
     ];
     for (schema, cause) in cases {
         for model in [granite(), glm()] {
-            for draft in [forced(&schema), with_schema(schema.clone())] {
+            for draft in [strict(&schema), with_schema(schema.clone())] {
                 let error = refusal(&model, draft);
                 assert!(error.contains(cause), "{error}");
             }
+            assert!(constrain(&model, forced(&schema)).is_ok());
         }
     }
 }
