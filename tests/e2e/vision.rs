@@ -81,7 +81,7 @@ fn a_model_that_cannot_see_says_why_and_still_runs() {
 }
 
 /// A fixture's tower, with the names and the layout that llama.cpp's converter gives it.
-fn mmproj(name: &str, projector: &str) -> Gguf {
+pub fn mmproj(name: &str, projector: &str) -> Gguf {
     let checkpoint = Checkpoint::open(&fixture(name)).unwrap();
     let mut tensors = Vec::new();
     for (name, tensor) in checkpoint.tensors() {

@@ -45,7 +45,10 @@ impl Encoder {
         {
             coli_host::release_free_memory();
         }
-        let Some(image) = wanted.next().filter(|_| self.current.is_none()).cloned() else { return };
+        if self.current.is_some() {
+            return;
+        }
+        let Some(image) = wanted.next().cloned() else { return engine.rest_tower() };
         let (key, engine, (sender, receiver)) = (image.key, Arc::clone(engine), mpsc::channel());
         let thread = std::thread::Builder::new().name("image".into()).spawn(move || {
             // Sending fails only when the image is wanted no longer.

@@ -41,6 +41,14 @@ impl Engine {
         self.spare_bytes(0, self.running_tokens.load(Relaxed).max(self.chunk()))
     }
 
+    /// Drops an idle tower if experts could use its RAM. Every token would gain by them, and reading
+    /// the tower again takes far less time than encoding an image does.
+    pub(crate) fn rest_tower(&self) {
+        let wanted = || self.blueprint.catalog.resident_bytes() + self.loans.0.load(Relaxed);
+        let has_room = || wanted() <= self.lendable_bytes();
+        self.vision.iter().for_each(|vision| vision.drop_idle_tower_unless(has_room));
+    }
+
     /// Ends idle loans until the rest fit in `spare` bytes, and returns the bytes that are still lent.
     pub(crate) fn recall_loans(&self, spare: u64) -> u64 {
         let lent = || self.loans.0.load(Relaxed);

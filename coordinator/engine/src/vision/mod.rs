@@ -32,8 +32,8 @@ pub(crate) use loans::Loans;
 pub use source::Source;
 pub(crate) use step::StepImages;
 
-/// A decoded pixel takes at most this much, as four channels of sixteen bits do.
-const BYTES_PER_PIXEL: u64 = 8;
+/// No format takes more than this to decode a pixel.
+const BYTES_PER_PIXEL: u64 = 11;
 
 pub(crate) struct Vision {
     source: Source,
@@ -64,11 +64,15 @@ impl Vision {
     /// Frees what nothing uses at present, until `is_enough`. Rows take far longer to get back than
     /// the tower does, so they go last.
     fn give_up(&self, is_enough: impl Fn() -> bool) {
+        self.drop_idle_tower_unless(&is_enough);
+        self.rows.lock().evict_until(|_| is_enough());
+    }
+
+    fn drop_idle_tower_unless(&self, has_room: impl Fn() -> bool) {
         // A tower that is being read is wanted.
         if let Some(mut tower) = self.tower.try_lock() {
-            tower.take_if(|(tower, _)| Arc::strong_count(tower) == 1 && !is_enough());
+            tower.take_if(|(tower, _)| Arc::strong_count(tower) == 1 && !has_room());
         }
-        self.rows.lock().evict_until(|_| is_enough());
     }
 }
 

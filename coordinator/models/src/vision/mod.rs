@@ -49,15 +49,19 @@ impl Design {
         [&qwen::DESIGN, &glm::DESIGN].into_iter().find(|design| design.families.contains(&family))
     }
 
-    /// What the language model of this config does with images. A GGUF does not say which token is
-    /// the placeholder, so `find` looks for that in its vocabulary.
+    /// What the language model of this config does with images. Few GGUFs say which token is
+    /// the placeholder, so `find` looks for that in the vocabulary.
     pub fn image_tokens(
         &self,
         config: &Value,
         find: impl FnOnce() -> Result<u32>,
     ) -> Result<ImageTokens> {
         let (placeholder, stated) = match Description::of(config)? {
-            Some(file) => (find()?, file.keys.get("rope.dimension_sections").cloned()),
+            Some(file) => {
+                let stated =
+                    file.keys.get("ple.image_token_id").and_then(|id| u32::deserialize(id).ok());
+                (stated.map_or_else(find, Ok)?, file.keys.get("rope.dimension_sections").cloned())
+            }
             None => {
                 let placeholder = u32::deserialize(&config["image_token_id"])
                     .with_context(|| format!("config.json lacks an image_token_id; {REMEDY}"))?;
