@@ -7,15 +7,21 @@ from typing import Any
 
 from harness import Figure, Setup, benchmark, output_of
 
-# The share of memory bandwidth to reach, and the layers and experts to build.
-SHAPES: dict[str, tuple[float, int, int]] = {
-    "glm-5.2": (0.8, 4, 16),
-    "kimi-k3": (0.8, 2, 16),
-    "qwen3.6": (0.7, 8, 32),
-    "deepseek-v4-flash": (0.7, 4, 16),
-    "glm-5.3-flash": (0.7, 4, 16),
-    "inkling": (0.7, 2, 8),
-    "qwen3.8-flash-next": (0.7, 4, 32),
+# The layers and experts to build of a shape, which make one to three gigabytes.
+USUAL_SIZE = (4, 16)
+SIZES: dict[str, tuple[int, int]] = {
+    "deepseek-v3": (2, 16),
+    "gemma-4": (6, 16),
+    "glm-4.7": (2, 8),
+    "granite-1b": (24, 16),
+    "inkling": (2, 8),
+    "kimi-k2": (2, 16),
+    "kimi-k3": (2, 16),
+    "mixtral-8x7b": (2, 2),
+    "qwen3-30b": (8, 16),
+    "qwen3-next": (8, 16),
+    "qwen3.6": (8, 16),
+    "qwen4": (8, 16),
 }
 DEPTH = 4096
 
@@ -44,9 +50,12 @@ def granite(setup: Setup) -> Iterator[Figure]:
 
 @benchmark
 def families(setup: Setup) -> Iterator[Figure]:
-    for name, (target, layers, experts) in SHAPES.items():
-        flags = ("--shape", name, "--shape-layers", layers, "--shape-experts", experts)
-        yield bandwidth_share(setup, f"{name}, {layers} layers", target, 12, *flags)
+    """Every shape that the binary knows, with a head that has its true share of a token."""
+    survey = setup.result("plan", "--all")
+    for name in sorted(entry["model"] for entry in survey["runs"] + survey["too_large"]):
+        layers, experts = SIZES.get(name, USUAL_SIZE)
+        size = ("--shape-layers", layers, "--shape-experts", experts, "--shape-cut-vocab")
+        yield bandwidth_share(setup, f"{name}, {layers} layers", 0.85, 12, "--shape", name, *size)
         shutil.rmtree(setup.scratch / "state")
 
 

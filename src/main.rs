@@ -28,7 +28,12 @@ struct Cli {
 }
 
 fn run() -> anyhow::Result<()> {
-    let (arguments, notes) = colibri::adapt(std::env::args_os().collect(), &Cli::command());
+    let mut arguments: Vec<_> = std::env::args_os().collect();
+    // Alone, coli says what this machine can run.
+    if arguments.len() == 1 {
+        arguments.extend(["plan", "--all"].map(Into::into));
+    }
+    let (arguments, notes) = colibri::adapt(arguments, &Cli::command());
     let matches = Cli::command().get_matches_from(arguments);
     let cli = Cli::from_arg_matches(&matches)?;
     let _flushed_on_exit = cli.logging.start()?;

@@ -49,7 +49,7 @@ pub enum Command {
     Convert(convert::Args),
     /// Describe a model
     Info(info::Args),
-    /// Predict what a model needs and how fast it runs, before downloading it
+    /// List what this machine can run, or predict one model's needs and speed
     Plan(plan::Args),
     /// Check this machine and a model's files
     Doctor(doctor::Args),
@@ -82,7 +82,9 @@ impl Command {
             Self::Rm(args) => rm::run(args),
             Self::Convert(args) => convert::run(args),
             Self::Info(args) => info::run(args),
-            Self::Plan(args) => plan::run(args),
+            Self::Plan(args) => {
+                plan::run(args, matches.value_source("model") != Some(ValueSource::DefaultValue))
+            }
             Self::Doctor(args) => doctor::run(args),
             Self::Mirror(args) => mirror::run(args),
             Self::Score(args) => score::run(args),

@@ -1,20 +1,19 @@
 //! `coli plan`
 
+mod report;
+mod survey;
+
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::builder::RangedU64ValueParser;
 use coli_device::gpu::Choice;
 use coli_kernels::simd::Kernel;
-use coli_plan::{
-    Card, Forecast, Machine, OnCard, PROMPT_TOKENS, Placed, Plan, Range, Rates, Setup, Shape,
-    Workers, Workload,
-};
+use coli_plan::{Card, Machine, Setup, Shape, Space, Subject, Workers, Workload};
 use coli_store::budget;
-use indicatif::DecimalBytes;
-use serde::Serialize;
 
-use super::info::short_count;
+use self::report::Report;
+use self::survey::Survey;
 use crate::cluster_options::SliceArgs;
 use crate::options::{ModelArgs, ResourceArgs};
 use crate::output;
@@ -35,20 +34,30 @@ pub struct ShapeArgs {
     /// Experts in each layer of the shape [default: 32 to run it, all to plan for it]
     #[arg(long, value_name = "N", requires = "shape")]
     shape_experts: Option<usize>,
+    /// Cut the shape's vocabulary as far as its layers, so that the head has its true share
+    #[arg(long, requires = "shape")]
+    shape_cut_vocab: bool,
 }
 
 impl ShapeArgs {
     /// The few layers that a benchmark runs.
     pub fn sample(&self) -> Result<Option<Shape>> {
-        self.shape.map(|shape| shape.sample(self.shape_layers, self.shape_experts)).transpose()
+        let sample = self.shape.map(|shape| shape.sample(self.shape_layers, self.shape_experts));
+        Ok(sample
+            .transpose()?
+            .map(|it| if self.shape_cut_vocab { it.with_cut_vocab() } else { it }))
     }
 }
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The same as --model; it may also be a shape's name or a config.json
+    /// The same as --model; it may also be a shape's name or a config.json. Without a model, all
+    /// that this machine can run are listed
     #[arg(value_name = "MODEL", conflicts_with = "shape")]
     name: Option<String>,
+    /// List the models that this machine can run, even if COLI_MODEL names one
+    #[arg(long, conflicts_with_all = ["name", "shape"])]
+    all: bool,
     /// The longest sequence in tokens; 0 is what the model and the RAM allow
     #[arg(long, value_name = "N")]
     ctx: Option<usize>,
@@ -82,26 +91,17 @@ pub struct Args {
     resources: ResourceArgs,
 }
 
-#[derive(Serialize)]
-struct Report {
-    model: String,
-    /// Where the formats come from, if not from the model's own headers.
-    assumed: Option<String>,
-    #[serde(flatten)]
-    plan: Plan,
-}
-
 impl Args {
-    fn workload(&self) -> Result<(String, Workload)> {
-        let (name, quant) = (self.name.as_ref().unwrap_or(&self.model.model), self.model.quant);
+    fn subject(&self) -> Result<(String, Subject)> {
+        let name = self.name.as_ref().unwrap_or(&self.model.model);
         let by_name = || name.parse::<Shape>().ok().filter(|_| !PathBuf::from(name).exists());
         let shape = match self.shape.shape_layers.or(self.shape.shape_experts) {
             Some(_) => self.shape.sample()?,
             None => self.shape.shape.or_else(by_name),
         };
         match shape {
-            Some(shape) => Ok((shape.label(), Workload::of_shape(&shape, quant)?)),
-            None => Ok((name.clone(), Workload::of_model(name, quant)?)),
+            Some(shape) => Ok((shape.label(), Subject::of_shape(&shape)?)),
+            None => Ok((name.clone(), Subject::of_model(name)?)),
         }
     }
 
@@ -166,7 +166,32 @@ impl Args {
     }
 }
 
-pub fn run(args: Args) -> Result<()> {
+/// The machine that plans are made for, and on.
+struct Host {
+    setup: Setup,
+    /// The threads that the engine would start, each of which takes some RAM.
+    threads: usize,
+    state_dir: PathBuf,
+    is_this_machine: bool,
+}
+
+impl Host {
+    /// The threads that are timed.
+    fn cores(&self) -> usize {
+        self.threads.min(coli_host::default_threads())
+    }
+
+    /// The disks of a machine that is only described are taken to be large enough.
+    fn space(&self, subject: &Subject, workload: &Workload) -> Result<Space> {
+        let model = subject.source.as_ref().filter(|_| self.is_this_machine);
+        let space =
+            |model: &String| Space::of(model, workload, &self.state_dir, !self.setup.local_experts);
+        model.map_or_else(|| Ok(Space::default()), space)
+    }
+}
+
+/// `has_model` tells whether `--model` or its variable is set.
+pub fn run(args: Args, has_model: bool) -> Result<()> {
     Kernel::from_env()?;
     let workers: usize = args.worker.iter().map(|workers| workers.count).sum();
     ensure!(
@@ -174,158 +199,20 @@ pub fn run(args: Args) -> Result<()> {
         "{workers} workers are too many; describe {MOST_WORKERS} at most"
     );
     let setup = args.setup()?;
-    let (model, workload) = args.workload()?;
-    coli_host::release_free_memory();
-    let threads = coli_host::default_threads().min(args.resources.threads().unwrap_or(usize::MAX));
-    let rates = Rates::measure(&workload, threads)?;
-    let plan = Plan::new(&workload, &setup, &rates, || {
-        coli_plan::disk_speed(&workload, &args.model.state_dir())
-    })?;
-    let report = Report { model, assumed: workload.assumption, plan };
-    if args.json {
-        output::json(&report)
-    } else {
-        output::line(output::table(report.rows().iter().map(|(name, text)| [*name, text])))
+    let is_this_machine = setup.coordinator.memory_speed.is_none();
+    let threads = args.resources.threads().unwrap_or_else(coli_host::default_threads);
+    let host = Host { setup, threads, state_dir: args.model.state_dir(), is_this_machine };
+    if args.all || !(has_model || args.name.is_some() || args.shape.shape.is_some()) {
+        ensure!(workers == 0, "--worker needs a model, as in `coli plan glm-5.2 --worker count=4`");
+        let survey = Survey::new(args.model.quant, &host)?;
+        return if args.json { output::json(&survey) } else { output::line(survey.text()) };
     }
+    let (model, subject) = args.subject()?;
+    let report = Report::new(model, subject, args.model.quant, &host)?;
+    if args.json { output::json(&report) } else { output::line(report.text()) }
 }
 
-impl Report {
-    fn rows(&self) -> Vec<(&str, String)> {
-        let Plan { family, routed_parameters, bytes_per_token, ram, disk, gpu, refusal, forecast } =
-            &self.plan;
-        let mut rows = vec![(
-            "model",
-            format!(
-                "{}: {family}, {} routed parameters; a token reads {} of weights",
-                self.model,
-                short_count(*routed_parameters),
-                DecimalBytes(*bytes_per_token)
-            ),
-        )];
-        rows.extend(self.assumed.clone().map(|assumed| ("assumed", assumed)));
-        let [model, dense_only, converted] =
-            [disk.model, disk.dense_only, disk.converted].map(DecimalBytes);
-        let more = if disk.converted > 0 {
-            format!(", and {converted} more for --quant")
-        } else {
-            String::new()
-        };
-        rows.push(("disk", format!("{model} ({dense_only} with --dense-only){more}")));
-        let [ceiling, least, resident, dense, experts, context] = [
-            ram.ceiling,
-            ram.least,
-            ram.resident,
-            ram.dense,
-            ram.experts,
-            ram.per_context_token * 1000,
-        ]
-        .map(DecimalBytes);
-        rows.push((
-            "RAM",
-            format!("{least} to start, {resident} to hold every expert; the ceiling is {ceiling}"),
-        ));
-        rows.push((
-            "",
-            format!(
-                "dense weights {dense}, experts {experts}, each 1,000 tokens of context {context}"
-            ),
-        ));
-        rows.extend(gpu.map(|gpu| ("GPU", card_text(gpu))));
-        rows.extend(refusal.clone().map(|refusal| ("cannot run", refusal)));
-        rows.extend(forecast.iter().flat_map(forecast_rows));
-        rows
-    }
-}
-
-fn card_text(OnCard { vram, layers, head, dense, experts, speed, is_timed }: OnCard) -> String {
-    let [vram, dense, experts, speed] = [vram, dense, experts, speed as u64].map(DecimalBytes);
-    let (head, source) =
-        (if head { " and the head" } else { "" }, if is_timed { "as timed" } else { "assumed" });
-    format!(
-        "{vram} hold {layers} layers{head} ({dense}) and {experts} of experts, read at {speed}/s, {source}"
-    )
-}
-
-fn forecast_rows(forecast: &Forecast) -> Vec<(&'static str, String)> {
-    let Forecast {
-        context,
-        placement,
-        hit_rate,
-        decode_tok_s,
-        prefill_tok_s,
-        seconds,
-        bottleneck,
-        ..
-    } = forecast;
-    let mut rows = vec![("context", format!("up to {context} tokens"))];
-    rows.extend(
-        placement.iter().enumerate().map(|(index, placed)| {
-            (if index == 0 { "placement" } else { "" }, placed_text(placed))
-        }),
-    );
-    if forecast.dense_remote_share > 0.0 {
-        let share = forecast.dense_remote_share * 100.0;
-        rows.push(("dense slices", format!("workers multiply {share:.0}% of the dense weights")));
-    }
-    if hit_rate.low < 0.995 {
-        let [low, expected, high] =
-            [hit_rate.low, hit_rate.expected, hit_rate.high].map(|rate| rate * 100.0);
-        rows.push(("hit rate", format!("{low:.0}% to {high:.0}%, likely {expected:.0}%")));
-    }
-    rows.push(("decode", format!("{}, predicted for a short context", speed_text(decode_tok_s))));
-    rows.push((
-        "prefill",
-        format!("{}, predicted for {PROMPT_TOKENS} tokens", speed_text(prefill_tok_s)),
-    ));
-    let (time, what, remedy) = match *bottleneck {
-        "disk" => (
-            seconds.disk,
-            "reading experts from disk",
-            "more RAM, faster drives or workers would help",
-        ),
-        "network" => {
-            (seconds.network, "the network", "a faster link with a shorter round trip would help")
-        }
-        "experts" => (
-            seconds.experts,
-            "reading experts from RAM",
-            "--quant, faster memory or workers would help",
-        ),
-        _ => (
-            seconds.dense,
-            "reading the dense weights",
-            "--quant, a GPU, faster memory or workers on a fast link would help",
-        ),
-    };
-    rows.push((
-        "bottleneck",
-        format!("{what}, {:.0}% of a token's time; {remedy}", time / seconds.total() * 100.0),
-    ));
-    rows
-}
-
-fn placed_text(placed: &Placed) -> String {
-    let Placed { role, count, share, .. } = placed;
-    let who = if *count > 1 { format!("each of {count} {role}s") } else { format!("the {role}") };
-    let [stored, cached, memory] =
-        [placed.stored_bytes, placed.cached_bytes, placed.memory_speed as u64].map(DecimalBytes);
-    let disk = placed.disk_speed.map(|speed| format!(" at {}/s", DecimalBytes(speed as u64)));
-    let slices = (placed.slice_bytes > 0)
-        .then(|| format!(", and {} of dense slices", DecimalBytes(placed.slice_bytes)));
-    let gpu =
-        (placed.gpu_bytes > 0).then(|| format!(", {} on its GPU", DecimalBytes(placed.gpu_bytes)));
-    format!(
-        "{who} runs {:.0}% of the experts: {stored} on disk{}, {cached} in RAM at {memory}/s{}{}",
-        share * 100.0,
-        disk.unwrap_or_default(),
-        gpu.unwrap_or_default(),
-        slices.unwrap_or_default()
-    )
-}
-
-fn speed_text(range: &Range) -> String {
-    // Two significant digits are all that a prediction has.
-    let [low, expected, high] = [range.low, range.expected, range.high]
-        .map(|speed| format!("{speed:.*}", (1.0 - speed.log10().floor()).clamp(0.0, 6.0) as usize));
-    format!("{low} to {high} tok/s, likely {expected}")
+/// Two significant digits are all that a prediction has.
+fn two_digits(value: f64) -> String {
+    format!("{value:.*}", (1.0 - value.log10().floor()).clamp(0.0, 6.0) as usize)
 }

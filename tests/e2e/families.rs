@@ -5,6 +5,8 @@ mod configs;
 mod downloads;
 mod drafter;
 pub mod encodings;
+mod engram;
+mod exports;
 mod forced;
 mod gemma4;
 mod gpt_oss;

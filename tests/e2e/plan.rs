@@ -1,5 +1,6 @@
 //! `coli plan`, against the engine that it predicts.
 
+use coli_plan::Shape;
 use coli_testkit::hub::{MODEL, MockHub};
 
 use crate::cluster::harness::Lan;
@@ -59,6 +60,45 @@ fn a_shape_is_planned_for_described_workers_or_refused_with_a_remedy() {
     for phrase in ["1.56 TB", "each of 4 workers runs 25%", "tok/s", "bottleneck"] {
         assert!(planned.contains(phrase), "{planned}");
     }
+}
+
+#[test]
+fn coli_alone_lists_each_known_model_with_its_command_or_with_what_it_lacks() {
+    let sandbox = Sandbox::new();
+    let text = sandbox.coli([""; 0]).env("COLI_MODEL", "owner/absent").succeeds().stdout;
+    assert!(Shape::all().all(|shape| text.contains(shape.name())), "{text}");
+    assert!(text.contains("coli --help"), "{text}");
+
+    // A machine that is only described has disk enough.
+    let machine = "plan --json --ram 8 --memory-speed 100 --disk-limit 3000";
+    let survey = sandbox.coli(machine.split(' ')).json();
+    let entry = |list: &str, model: &str| {
+        survey[list].as_array().unwrap().iter().find(|it| it["model"] == model).cloned().unwrap()
+    };
+    let (granite, large) = (entry("runs", "granite-1b"), entry("runs", "qwen3.8-flash-next"));
+    assert!(
+        granite["streams"] == false
+            && granite["download_bytes"].as_u64().unwrap() / 10_000_000 == 266
+    );
+    assert_eq!(large["command"], "coli chat qwen3.8-flash-next --quant int4");
+    assert!(large["streams"] == true && large["decode_tok_s"]["expected"].as_f64() > Some(0.0));
+    assert_eq!(entry("too_large", "kimi-k3")["ram_bytes"].as_u64().unwrap() / 1_000_000_000, 33);
+    sandbox.coli(["plan", "--worker", "count=2"]).fails_with(&["needs a model"]);
+}
+
+#[test]
+fn quant_is_advised_before_more_ram_and_a_disk_that_is_too_small_is_named() {
+    let sandbox = Sandbox::new();
+    let text = |flags: &str| {
+        sandbox.coli(["plan", "--disk-limit", "1"]).args(flags.split(' ')).succeeds().stdout
+    };
+    let stored = text("qwen3.6 --ram 28");
+    for phrase in ["--quant, and then more RAM", "--quant int4 rounds", "15000 new tokens"] {
+        assert!(stored.contains(phrase), "{stored}");
+    }
+    let huge = text("kimi-k3 --ram 8 --quant int4");
+    let is_short = coli_host::free_space(&sandbox.path("")).unwrap() < 1_590_000_000_000;
+    assert!(huge.contains("disk too small") == is_short && !huge.contains("advice"), "{huge}");
 }
 
 #[test]

@@ -14,6 +14,8 @@ const USUAL_SPEED: f64 = 450e9;
 const EFFICIENCY: f64 = 0.7;
 /// Cards' int8 arithmetic grows with their bandwidth. This many multiply-adds go with a byte.
 const MULTIPLY_ADDS_PER_BYTE: f64 = 20.0;
+/// Attention is in f32, which a card multiplies at about this share of its int8 speed.
+const FLOAT_SHARE: f64 = 0.25;
 const USUAL_BINDING: u64 = 2047 << 20;
 
 /// A card, as it was timed here or as it is described.
@@ -106,6 +108,13 @@ impl CardPlan {
             passing: 0,
             experts: placement.expert_bytes,
         }
+    }
+
+    /// The multiply-adds a second of a prompt's attention, if that runs on the card.
+    pub fn attention_products(&self) -> Option<f64> {
+        self.placement
+            .streams_from
+            .map(|_| FLOAT_SHARE * self.rates.card.prefill_multiply_adds_per_s)
     }
 
     /// The coordinator's dense times, given the bytes and the weights of its matrices.

@@ -15,6 +15,7 @@ pub(super) const LAYER_SECONDS: f64 = 120e-6;
 const PREFILL_EFFICIENCY: f64 = 0.75;
 
 /// The coordinator's part of a token.
+#[derive(Clone, Copy)]
 pub(super) struct Model {
     pub dense_seconds: f64,
     /// The dense time for each token of a large batch.
@@ -215,6 +216,20 @@ pub(super) fn prefill(model: &Model, members: &[Member], tokens: usize, outlook:
     let port = remote_share * rows * fastest_reply(members);
     let layer = members.iter().map(time).fold(port, f64::max);
     (dense + layers * layer) / tokens * outlook.slowness.powi(2)
+}
+
+/// Seconds for a prompt of `tokens`, to which its attention adds `attention` seconds.
+pub(super) fn long_prompt(
+    model: &Model,
+    members: &[Member],
+    tokens: usize,
+    chunk: usize,
+    attention: f64,
+    outlook: Outlook,
+) -> f64 {
+    let even_chunk = tokens.div_ceil(tokens.div_ceil(chunk));
+    tokens as f64 * prefill(model, members, even_chunk, outlook)
+        + attention / PREFILL_EFFICIENCY * outlook.slowness.powi(2)
 }
 
 #[cfg(test)]

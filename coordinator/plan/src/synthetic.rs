@@ -183,6 +183,11 @@ fn add_matrix(tensors: &mut Tensors, slice: &Slice, encoding: Encoding, size: f3
             add(name.clone(), Dtype::E4m3, &[rows, cols], Fill::Codes);
             add(format!("{name}_scale_inv"), dtype, &grid, Fill::Power(scale(E4M3_SPREAD)));
         }
+        Encoding::Mxfp8 => {
+            let grid = [rows.div_ceil(encoding.rows_per_scale()), scale_bytes];
+            add(name.clone(), Dtype::E4m3, &[rows, cols], Fill::Codes);
+            add(format!("{name}_scale_inv"), Dtype::E8m0, &grid, Fill::Power(scale(E4M3_SPREAD)));
+        }
         Encoding::Mxfp4 => {
             let [codes, scales] = stack.map_or(["packed", "scale"], |_| ["blocks", "scales"]);
             add(format!("{name}_{codes}"), Dtype::U8, &[rows, row_bytes], Fill::Codes);

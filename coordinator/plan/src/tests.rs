@@ -14,7 +14,7 @@ use super::*;
 const GB: u64 = 1_000_000_000;
 
 fn workload(shape: &str, quant: Option<Quant>) -> Workload {
-    Workload::of_shape(&shape.parse().unwrap(), quant).unwrap()
+    Subject::of_shape(&shape.parse().unwrap()).unwrap().workload(quant, 16)
 }
 
 /// On a machine that reads 50 GB/s from memory and 5 GB/s from disk.
@@ -22,10 +22,12 @@ fn plan(workload: &Workload, ram: u64, workers: &[&str]) -> Plan {
     plan_with(workload, ram, workers, |_| {})
 }
 
-fn plan_with(workload: &Workload, ram: u64, workers: &[&str], adjust: fn(&mut Setup)) -> Plan {
-    let rate = |format| Rate { format, bytes: 50e9, products: 1e12 };
-    let rates = Rates { threads: 16, formats: workload.formats().into_iter().map(rate).collect() };
-    let mut setup = Setup {
+fn rates<'a>(workloads: impl IntoIterator<Item = &'a Workload>) -> Rates {
+    Rates::new(workloads, 16, |format| Rate { format, bytes: 50e9, products: 1e12 })
+}
+
+fn setup(ram: u64, workers: &[&str]) -> Setup {
+    Setup {
         coordinator: Machine { disk_speed: Some(5e9), ..Machine::default() },
         default_ram: ram,
         workers: workers.iter().map(|text| text.parse().unwrap()).collect(),
@@ -34,7 +36,11 @@ fn plan_with(workload: &Workload, ram: u64, workers: &[&str], adjust: fn(&mut Se
         dense_slices: true,
         context: None,
         cap: None,
-    };
+    }
+}
+
+fn plan_with(workload: &Workload, ram: u64, workers: &[&str], adjust: fn(&mut Setup)) -> Plan {
+    let (mut setup, rates) = (setup(ram, workers), rates([workload]));
     adjust(&mut setup);
     Plan::new(workload, &setup, &rates, || bail!("the disk does not matter")).unwrap()
 }
@@ -53,6 +59,11 @@ fn shapes_have_the_published_counts_of_routed_parameters() {
         ("qwen3.6", 32.21),
         ("qwen3.8-flash-next", 120.80),
         ("deepseek-v4-flash", 277.03),
+        ("deepseek-v4.1-flash", 543.58),
+        ("granite-1b", 1.21),
+        ("mixtral-8x7b", 45.10),
+        ("qwen3-30b", 28.99),
+        ("qwen4", 32.21),
         ("glm-5.3-flash", 304.41),
         ("inkling", 927.71),
         ("gpt-oss-20b", 19.11),
@@ -88,6 +99,16 @@ fn shapes_have_the_published_sizes() {
     let kimi = workload("kimi-k3", None);
     assert_eq!(kimi.catalog.stored_bytes(), 82_432 * 17_547_264);
     assert_near(kimi.dense.iter().map(|load| load.bytes).sum(), 111.2e9, 0.002);
+    // V4.1's download also holds a drafter and a vision tower, and Qwen4's table is 38.15 GiB.
+    for (name, bytes, tolerance) in [
+        ("deepseek-v4.1-flash", 510e9, 0.025),
+        ("granite-1b", 2.0 * 1.335e9, 0.002),
+        ("mixtral-8x7b", 2.0 * 46.7e9, 0.002),
+        ("qwen3-30b", 2.0 * 30.5e9, 0.002),
+        ("qwen4", 2.0 * 35e9 + 40.96e9, 0.01),
+    ] {
+        assert_near(workload(name, None).download_bytes as f64, bytes, tolerance);
+    }
 }
 
 #[test]
@@ -156,6 +177,83 @@ fn a_worker_with_a_slow_disk_gets_less() {
     assert_near(2.0 * placement[0].share + placement[1].share, 1.0, 1e-9);
 }
 
+#[test]
+fn more_threads_need_more_ram() {
+    let glm = Subject::of_shape(&"glm-5.2".parse().unwrap()).unwrap();
+    let [few, many] = [2, 128].map(|threads| plan(&glm.workload(None, threads), GB, &[]).ram.least);
+    assert!(many > few + 100_000_000, "{few} and {many}");
+}
+
+#[test]
+fn attention_costs_what_a_count_of_each_tokens_entries_gives() {
+    let sum = |per_token: PerToken| (1..=LONG_PROMPT_TOKENS).map(per_token).sum::<usize>();
+    type PerToken = fn(usize) -> usize;
+    let cases: [(_, PerToken); 4] = [
+        ("qwen3-30b", |seen| 48 * 32 * 256 * seen),
+        ("qwen3.8-flash-next", |seen| 12 * (24 * 512 * seen.min(2048) + 4 * 128 * (seen / 4))),
+        ("deepseek-v3", |seen| 61 * 128 * (576 + 512) * seen),
+        ("deepseek-v4.1-flash", |seen| {
+            let entries = 40 * seen.min(128) + 18 * (seen / 2).min(512) + 20 * seen.min(512);
+            64 * 1024 * entries + 32 * 128 * (3 * (seen / 2) + 5 * seen)
+        }),
+    ];
+    for (name, per_token) in cases {
+        assert_near(workload(name, None).attention, sum(per_token) as f64, 0.001);
+    }
+}
+
+#[test]
+fn a_long_prompt_waits_for_its_matmuls_and_its_attention_if_it_fits() {
+    let forecast = plan(&workload("qwen3-30b", None), 100 * GB, &[]).forecast.unwrap();
+    let attention = 48.0 * 32.0 * 256.0 * 15e3 * 15e3 / 2.0 / 0.75e12;
+    let expected = 15e3 / forecast.prefill_tok_s.expected + attention;
+    assert_near(forecast.long_prompt_seconds.unwrap().expected, expected, 0.02);
+    let short = plan(&workload("olmoe", None), 100 * GB, &[]).forecast.unwrap();
+    assert!(short.long_prompt_seconds.is_none());
+}
+
+fn space(download: (u64, u64), copy: (u64, u64)) -> Space {
+    let part =
+        |folder: &str, (needed, free)| Some(Shortfall { folder: folder.into(), needed, free });
+    Space { download: part("hub", download), copy: part("state", copy) }
+}
+
+#[test]
+fn a_download_and_its_copy_add_up_only_on_one_disk() {
+    let short = |space: Space| space.shortfall().map(|it| (it.folder, it.needed / GB));
+    assert_eq!(
+        short(space((70 * GB, 80 * GB), (20 * GB, 80 * GB + 4096))),
+        Some(("hub".into(), 90))
+    );
+    assert_eq!(short(space((70 * GB, 80 * GB), (20 * GB, 30 * GB))), None);
+    assert_eq!(short(space((70 * GB, 80 * GB), (20 * GB, 10 * GB))), Some(("state".into(), 20)));
+}
+
+#[test]
+fn weights_are_rounded_only_where_that_is_needed_and_the_copy_fits() {
+    let verdict = |name, ram: u64, free: u64| {
+        let ways =
+            [None, Some(Quant::Int4)].map(|quant| workload(name, quant)).map(|workload| Way {
+                space: space(
+                    (workload.download_bytes, free * GB),
+                    (workload.converted_bytes, free * GB),
+                ),
+                workload,
+            });
+        let rates = rates(ways.iter().map(|way| &way.workload));
+        match Verdict::new(&ways, &setup(ram * GB, &[]), &rates, || bail!("it is given")).unwrap() {
+            Verdict::Runs { quant, .. } => Ok(quant),
+            Verdict::Lacks { ram, disk, .. } => Err([ram, disk].map(|it| it.map(|it| it / GB))),
+        }
+    };
+    assert_eq!(verdict("olmoe", 32, 100), Ok(None));
+    assert_eq!(verdict("qwen3.6", 32, 100), Ok(Some(Quant::Int4)));
+    assert_eq!(verdict("qwen3.6", 32, 75), Ok(None));
+    assert_eq!(verdict("qwen3.6", 32, 50), Err([None, Some(69)]));
+    assert_eq!(verdict("kimi-k3", 64, 2000), Ok(Some(Quant::Int4)));
+    assert_eq!(verdict("kimi-k3", 16, 2000), Err([Some(33), None]));
+}
+
 /// Tiny widths in the shapes' formats: logits that overflowed or died would time the wrong work.
 #[test]
 fn random_weights_run_in_every_format() {
@@ -164,8 +262,10 @@ fn random_weights_run_in_every_format() {
     let fp8 = [BlockScale::F32, BlockScale::Bf16, BlockScale::E8m0].map(Encoding::Fp8);
     let colibri = [(4, 64), (8, 0)].map(|(bits, group)| Encoding::Colibri { bits, group });
     let folder = tempfile::tempdir().unwrap();
-    for encoding in
-        [Encoding::Bf16, Encoding::Mxfp4, Encoding::Nvfp4].into_iter().chain(fp8).chain(colibri)
+    for encoding in [Encoding::Bf16, Encoding::Mxfp4, Encoding::Mxfp8, Encoding::Nvfp4]
+        .into_iter()
+        .chain(fp8)
+        .chain(colibri)
     {
         let mut blueprint = Blueprint::from_config(&config).unwrap();
         blueprint.matrices.iter_mut().for_each(|plan| plan.encoding = encoding);

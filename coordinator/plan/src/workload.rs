@@ -1,21 +1,14 @@
 //! A model reduced to the figures that its needs and its speed depend on.
 
-use std::path::Path;
-use std::sync::Arc;
-
-use anyhow::Result;
-use coli_checkpoint::CONFIG_FILE;
 use coli_checkpoint::expert::{Catalog, ExpertLayer};
 use coli_cluster::policy::split::Work;
-use coli_convert::source;
 use coli_device::gpu::Demand;
 use coli_engine::card::CARD_CHUNK;
-use coli_host::json;
 use coli_kernels::format::Format;
 use coli_models::{Blueprint, Quant, Role, TensorKind};
 use coli_store::budget::Needs;
 
-use crate::shapes::Shape;
+use crate::LONG_PROMPT_TOKENS;
 
 /// Matrices of one format, all of which a token passes through.
 #[derive(Clone, Copy, Debug)]
@@ -34,21 +27,20 @@ pub(super) struct DenseGroup {
 
 pub struct Workload {
     pub family: String,
-    /// Says where the formats come from, if not from the model's own headers.
-    pub assumption: Option<String>,
-    /// Files of the model on this machine, to time its disk with.
-    pub(super) local_files: Vec<std::path::PathBuf>,
+    pub quant: Option<Quant>,
     pub(super) needs: Needs,
     pub(super) demand: Demand,
     pub(super) layers: usize,
     pub(super) experts_per_token: usize,
+    /// The multiply-adds of the long prompt's attention.
+    pub(super) attention: f64,
     pub(super) dense: Vec<Load>,
     pub(super) dense_groups: Vec<DenseGroup>,
     /// How many weights the output head has, which a prompt needs for its last token alone.
     pub(super) head_weights: f64,
     /// The experts as they run, after any `--quant`.
     pub(super) catalog: Catalog,
-    pub(super) download_bytes: u64,
+    pub download_bytes: u64,
     /// All of the download but its experts.
     pub(super) dense_download_bytes: u64,
     /// The size of what `--quant` writes.
@@ -58,56 +50,15 @@ pub struct Workload {
 }
 
 impl Workload {
-    /// Describes a folder, a hub id, or a config file with no weights beside it.
-    pub fn of_model(model: &str, quant: Option<Quant>) -> Result<Self> {
-        let path = Path::new(model);
-        if path.is_file() && path.extension().is_some_and(|extension| extension == "json") {
-            return Self::of_config(path, quant);
-        }
-        if path.join(CONFIG_FILE).is_file() && !source::has_weights(path) {
-            return Self::of_config(&path.join(CONFIG_FILE), quant);
-        }
-        let checkpoint = Arc::new(source::inspect(model)?);
-        let blueprint = Blueprint::new(&checkpoint)?;
-        let bytes = checkpoint.files().iter().map(|file| file.len).sum();
-        let files = (0..checkpoint.files().len()).map(|file| checkpoint.path(file));
-        let local_files = files.filter(|path| path.exists()).collect();
-        let may_rewrite = coli_convert::holds_experts(&checkpoint, &blueprint)?;
-        Ok(Self { local_files, ..Self::new(&blueprint, quant, Some(bytes), may_rewrite) })
-    }
-
-    pub fn of_shape(shape: &Shape, quant: Option<Quant>) -> Result<Self> {
-        let assumption = Some(format!("the formats of {}, without draft layers", shape.download()));
-        let flat_routing = shape.label() != shape.name();
-        Ok(Self { assumption, flat_routing, ..Self::new(&shape.blueprint()?, quant, None, true) })
-    }
-
     /// Describes a model that has been opened, and converted if it was to be.
     pub fn of_running(blueprint: &Blueprint) -> Self {
-        Self::new(blueprint, None, None, false)
+        Self::new(blueprint, None, coli_host::default_threads(), None, false)
     }
 
-    fn of_config(path: &Path, quant: Option<Quant>) -> Result<Self> {
-        let config: serde_json::Value = json::read(path)?;
-        let blueprint = Blueprint::from_config(&config)?;
-        let quantised = [&config, &config["text_config"]]
-            .iter()
-            .any(|part| part["quantization_config"].is_object());
-        let like = Shape::all()
-            .find(|shape| quantised && shape.config()["model_type"] == config["model_type"]);
-        let (blueprint, formats) = match like {
-            Some(shape) => {
-                (shape.with_formats(blueprint), format!("the formats of {}", shape.download()))
-            }
-            None => (blueprint, "BF16 throughout".to_owned()),
-        };
-        let assumption = Some(format!("{formats}, since there is only a config"));
-        Ok(Self { assumption, ..Self::new(&blueprint, quant, None, true) })
-    }
-
-    fn new(
+    pub(super) fn new(
         blueprint: &Blueprint,
         quant: Option<Quant>,
+        threads: usize,
         file_bytes: Option<u64>,
         may_rewrite: bool,
     ) -> Self {
@@ -129,7 +80,7 @@ impl Workload {
                 .max()
                 .unwrap_or(0),
             all_experts: catalog.resident_bytes(),
-            ..coli_engine::needs(blueprint, coli_host::default_threads())
+            ..coli_engine::needs(blueprint, threads)
         };
         let mut on_card = blueprint.workload(quant, needs.model_context, CARD_CHUNK);
         coli_store::add_experts(
@@ -193,8 +144,8 @@ impl Workload {
         };
         Self {
             family: blueprint.family.clone(),
-            assumption: None,
-            local_files: Vec::new(),
+            quant,
+            attention: blueprint.attention_multiply_adds(LONG_PROMPT_TOKENS),
             needs,
             demand: on_card.demand,
             layers: blueprint.dimensions.layers,
@@ -240,13 +191,7 @@ impl Workload {
         })
     }
 
-    pub(super) fn formats(&self) -> Vec<Format> {
-        let mut formats = Vec::new();
-        for Load { format, .. } in self.dense.iter().copied().chain(self.expert()) {
-            if !formats.contains(&format) {
-                formats.push(format);
-            }
-        }
-        formats
+    pub(super) fn formats(&self) -> impl Iterator<Item = Format> {
+        self.dense.iter().copied().chain(self.expert()).map(|load| load.format)
     }
 }

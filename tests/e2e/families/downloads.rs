@@ -3,7 +3,6 @@
 use std::fs;
 use std::path::Path;
 
-use coli_checkpoint::Checkpoint;
 use coli_testkit::checkpoints::{Tensor, safetensors};
 use serde_json::{Value, json};
 
@@ -91,21 +90,4 @@ fn the_n_gram_table_takes_no_ram() {
     let (small, large) = (plan(1000), plan(20_000_000));
     assert_eq!(small["ram"]["least"], large["ram"]["least"]);
     assert!(large["disk"]["model"].as_u64().unwrap() > 100_000_000);
-}
-
-#[test]
-fn a_text_only_export_of_qwen_gives_the_same_logits() {
-    let (sandbox, whole) = (Sandbox::new(), fixture("qwen3.6"));
-    let checkpoint = Checkpoint::open(&whole).unwrap();
-    let text =
-        checkpoint.tensors().filter(|(name, _)| !name.contains("visual")).map(|(name, tensor)| {
-            let bytes = checkpoint.read(tensor.extent).unwrap();
-            Tensor::new(name.replace("language_model.", ""), "BF16", &tensor.shape, bytes)
-        });
-    let export = sandbox.path("export");
-    fs::create_dir(&export).unwrap();
-    fs::write(export.join("outside.safetensors"), safetensors(&text.collect::<Vec<_>>())).unwrap();
-    fs::write(export.join("config.json"), checkpoint.config()["text_config"].to_string()).unwrap();
-    sandbox.score(&export, &whole.join("tokens.json")).succeeds();
-    assert!(bits(&sandbox.written_logits()) == bits(&sandbox.logits(&whole, &[])));
 }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
+use super::configs::changed;
 use super::largest_difference;
 use crate::support::{Outcome, Sandbox, bits, fixture, read_f32, read_json};
 
@@ -42,6 +43,27 @@ fn yarn_lengthens_the_context_and_a_factor_of_one_changes_nothing() {
     let model = scaled(&sandbox, name, "/text_config", yarn(4.0, 262_144));
     assert!(bits(&sandbox.logits(&model, &["--exact"])) != bits(&plain));
     assert_eq!(context(&sandbox, &model), 1_048_576);
+}
+
+/// Without its indexer GLM-5.2 is DeepSeek V3, whose YaRN has a reference.
+#[test]
+fn glm_5_2_with_yarn_answers_as_deepseek_v3_does() {
+    let mut scaling = yarn(8.0, 32);
+    (scaling["mscale"], scaling["mscale_all_dim"]) = (0.7.into(), 1.0.into());
+    let logits = |family: &str, scaling: &Value| {
+        let sandbox = Sandbox::new();
+        let changes =
+            json!({ "model_type": family, "rope_scaling": scaling, "rms_norm_eps": 1e-6 });
+        bits(
+            &sandbox
+                .logits(&changed(&sandbox, "glm-5.2-colibri-g64", &changes), &["--threads", "1"]),
+        )
+    };
+    let stretched = logits("glm_moe_dsa", &scaling);
+    assert!(
+        stretched == logits("deepseek_v3", &scaling)
+            && stretched != logits("glm_moe_dsa", &Value::Null)
+    );
 }
 
 #[test]

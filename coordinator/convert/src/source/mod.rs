@@ -19,6 +19,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 use coli_checkpoint::{CONFIG_FILE, Checkpoint, partial};
 use coli_hub::{AccessDenied, Hub, ModelId, Repo};
+use coli_models::Quant;
 
 use self::cached::Download;
 pub use self::cached::cached_folder;
@@ -91,6 +92,40 @@ pub fn resolve(model: &str, approve: Approve) -> Result<PathBuf> {
         }
         None => pull::download_missing(latest(&hub, &id)?, approve),
     }
+}
+
+/// What this machine has yet to fetch or make before a model runs.
+pub struct Lacking {
+    /// The folder that it would be downloaded to.
+    pub download: Option<PathBuf>,
+    /// Whether `--quant` would write a copy.
+    pub copy: bool,
+}
+
+/// This uses no network and hashes nothing, so any copy of the `family` passes for a local model's.
+pub fn lacking(
+    model: &str,
+    family: &str,
+    quant: Option<Quant>,
+    state_dir: &Path,
+) -> Result<Lacking> {
+    let hub = Hub::from_env()?;
+    let download = match Source::parse(model)? {
+        Source::Hub(id) if cached(&hub, &id).is_none() => {
+            if quant.and_then(|quant| conversions::kept_copy(state_dir, &hub, &id, quant)).is_some()
+            {
+                return Ok(Lacking { download: None, copy: false });
+            }
+            Some(hub.cache(&id).folder().to_owned())
+        }
+        _ => None,
+    };
+    let has_copy = |quant: Quant| {
+        let is_alike = |name: &str| name.split('-').step_by(2).eq([family, quant.name()]);
+        conversions::copies(state_dir).iter().any(|copy| is_alike(&copy.name))
+    };
+    let copy = quant.is_some_and(|quant| download.is_some() || !has_copy(quant));
+    Ok(Lacking { download, copy })
 }
 
 /// Whether a folder has more of a model than its config.

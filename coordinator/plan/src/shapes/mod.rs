@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use anyhow::{Result, ensure};
 use coli_kernels::format::{BlockScale, Encoding};
-use coli_models::{Blueprint, MatrixPlan, Role};
+use coli_models::{Blueprint, MatrixPlan, Role, TensorKind};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -22,7 +22,15 @@ pub struct Shape {
     known: &'static Known,
     /// A shape without a size is the whole model.
     size: Option<Size>,
-    is_headless: bool,
+    vocab: Vocab,
+}
+
+#[derive(Clone, Copy)]
+enum Vocab {
+    Whole,
+    /// It is cut as far as the layers are.
+    Cut,
+    Headless,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -34,10 +42,12 @@ struct Size {
 /// A JSON file beside this one.
 #[derive(Deserialize)]
 struct Description {
+    /// Says which sizes no source gives.
+    assumed: Option<String>,
     /// The language model's config, without the fields that keep their defaults.
     config: Map<String, Value>,
     /// Replacements for a shape of fewer layers. They take out what is too rare to matter in the
-    /// whole, such as leading dense layers, and Qwen3.8's n-gram table, of which a token reads 2.5 kB.
+    /// whole, such as leading dense layers, and n-gram tables, of which a token reads a few kB.
     sample: Map<String, Value>,
 }
 
@@ -112,6 +122,44 @@ const KNOWN: &[Known] = &[
         dense_encoding: |plan| {
             fp8_if(names(plan, &[".wq_", "attn.wkv", ".wo_", "shared_experts"]), BlockScale::E8m0)
         },
+    },
+    Known {
+        name: "deepseek-v4.1-flash",
+        download: "deepseek-ai/DeepSeek-V4.1-Flash",
+        description: include_str!("deepseek-v4.1-flash.json"),
+        expert_encoding: Encoding::Mxfp4,
+        dense_encoding: |plan| {
+            let is_fp8 = names(plan, &[".wq_", "attn.wkv", ".wo_", "shared_experts", "engram"]);
+            if is_fp8 { Encoding::Mxfp8 } else { Encoding::Bf16 }
+        },
+    },
+    Known {
+        name: "granite-1b",
+        download: "ibm-granite/granite-3.1-1b-a400m-instruct",
+        description: include_str!("granite-1b.json"),
+        expert_encoding: Encoding::Bf16,
+        dense_encoding: |_| Encoding::Bf16,
+    },
+    Known {
+        name: "mixtral-8x7b",
+        download: "mistralai/Mixtral-8x7B-Instruct-v0.1",
+        description: include_str!("mixtral-8x7b.json"),
+        expert_encoding: Encoding::Bf16,
+        dense_encoding: |_| Encoding::Bf16,
+    },
+    Known {
+        name: "qwen3-30b",
+        download: "Qwen/Qwen3-30B-A3B",
+        description: include_str!("qwen3-30b.json"),
+        expert_encoding: Encoding::Bf16,
+        dense_encoding: |_| Encoding::Bf16,
+    },
+    Known {
+        name: "qwen4",
+        download: "Qwen/Qwen4-35B-A3B",
+        description: include_str!("qwen4.json"),
+        expert_encoding: Encoding::Bf16,
+        dense_encoding: |_| Encoding::Bf16,
     },
     Known {
         name: "glm-5.3-flash",
@@ -237,7 +285,7 @@ impl FromStr for Shape {
 impl Shape {
     /// Every known shape, at its full size.
     pub fn all() -> impl Iterator<Item = Self> {
-        KNOWN.iter().map(|known| Self { known, size: None, is_headless: false })
+        KNOWN.iter().map(|known| Self { known, size: None, vocab: Vocab::Whole })
     }
 
     fn description(&self) -> Description {
@@ -253,12 +301,17 @@ impl Shape {
         self.known.download
     }
 
+    /// Says which sizes are guessed, if any are.
+    pub fn assumed(&self) -> Option<String> {
+        self.description().assumed
+    }
+
     /// A few layers at the true widths, with few experts unless told otherwise.
     pub fn sample(self, layers: Option<usize>, experts: Option<usize>) -> Result<Self> {
         let (name, Size { layers: most_layers, experts: most_experts }) =
             (self.name(), self.description().size());
         let (layers, experts) =
-            (layers.unwrap_or(SAMPLE_LAYERS), experts.unwrap_or(SAMPLE_EXPERTS));
+            (layers.unwrap_or(SAMPLE_LAYERS), experts.unwrap_or(SAMPLE_EXPERTS.min(most_experts)));
         let least = self.blueprint()?.dimensions.experts_per_token;
         ensure!(
             (1..=most_layers).contains(&layers),
@@ -273,7 +326,12 @@ impl Shape {
 
     /// The same with a small vocabulary, for a benchmark that runs no head. That spares gigabytes.
     pub fn headless(self) -> Self {
-        Self { is_headless: true, ..self }
+        Self { vocab: Vocab::Headless, ..self }
+    }
+
+    /// The same with a head that takes as much of a token's time as in the whole model.
+    pub fn with_cut_vocab(self) -> Self {
+        Self { vocab: Vocab::Cut, ..self }
     }
 
     /// The name, with the size if it is not the model's own.
@@ -282,21 +340,31 @@ impl Shape {
             None => self.name().to_owned(),
             Some(Size { layers, experts }) => format!("{}-{layers}x{experts}", self.name()),
         };
-        label + if self.is_headless { "-headless" } else { "" }
+        label
+            + match self.vocab {
+                Vocab::Whole => "",
+                Vocab::Cut => "-cut",
+                Vocab::Headless => "-headless",
+            }
     }
 
     pub fn config(&self) -> Value {
         let description = self.description();
         let (whole, experts_key) = (description.size(), description.experts_key());
-        let (Description { mut config, sample }, size) = (description, self.size.unwrap_or(whole));
+        let (Description { mut config, sample, .. }, size) =
+            (description, self.size.unwrap_or(whole));
         if size.layers < whole.layers {
             config.extend(sample);
         }
         config["num_hidden_layers"] = size.layers.into();
         config[experts_key] = size.experts.into();
-        if self.is_headless {
-            config["vocab_size"] = HEADLESS_VOCAB.into();
+        let vocab = config["vocab_size"].as_u64().unwrap_or_default() as usize;
+        config["vocab_size"] = match self.vocab {
+            Vocab::Whole => vocab,
+            Vocab::Cut => vocab * size.layers / whole.layers,
+            Vocab::Headless => HEADLESS_VOCAB,
         }
+        .into();
         config.into()
     }
 
@@ -311,6 +379,11 @@ impl Shape {
         }
         for layer in &mut blueprint.catalog.layers {
             layer.encodings = [self.known.expert_encoding; 3];
+        }
+        // A table on disk counts as FP8, but a release with BF16 experts has it in BF16 too.
+        if self.known.expert_encoding == Encoding::Bf16 {
+            let tables = blueprint.tensors.iter_mut().filter(|it| it.kind == TensorKind::OnDisk);
+            tables.for_each(|table| table.stored_bytes *= 2);
         }
         blueprint
     }
