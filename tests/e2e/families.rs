@@ -114,7 +114,13 @@ fn quant_and_convert_stay_close(name: &str) {
     } else {
         let quantised = sandbox.logits(&model, &[&flags[..], &["--quant", "int8"]].concat());
         sandbox.score(&convert("int4"), &model.join("tokens.json")).args(flags).succeeds();
-        [quantised, sandbox.written_logits()].map(|logits| median_error(name, &logits))
+        let int4 = median_error(name, &sandbox.written_logits());
+        // A fixture that amplifies rounding has a reference for its rounded weights too.
+        if model.join("int8-logits.f32").exists() {
+            let worst = largest_difference(&quantised, &read_f32(&model.join("int8-logits.f32")));
+            return assert!(worst <= 2e-3 && int4 < 0.5, "off by {worst} in int8, {int4} in int4");
+        }
+        [median_error(name, &quantised), int4]
     };
     assert!(int8 < 0.05 && int4 < 0.5, "{int8} in int8, {int4} in int4");
 }
