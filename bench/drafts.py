@@ -1,4 +1,4 @@
-"""--draft auto against --draft 0, on greedy replies of Granite."""
+"""--draft auto against --draft 0, on greedy replies of Granite and on a synthetic Qwen3.6."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -53,3 +53,21 @@ def resident(setup: Setup) -> Iterator[Figure]:
 @benchmark
 def disk_limited(setup: Setup) -> Iterator[Figure]:
     return compare(setup, "--cap", 8, "--disk-limit", 2000)
+
+
+@benchmark
+def drafter(setup: Setup) -> Iterator[Figure]:
+    """Synthetic: random weights in a fifth of Qwen3.6's layers, and guesses that are made to hold."""
+
+    def speed(draft: object, acceptance: float, tokens: int) -> float:
+        shape = ("--shape", "qwen3.6", "--shape-layers", 8, "--shape-experts", 32)
+        return setup.decode(*shape, "--draft", draft, "--acceptance", acceptance, tokens=tokens)
+
+    rounds = setup.alternate(
+        right=partial(speed, "auto", 0.8, 192),
+        off=partial(speed, 0, 0, 96),
+        wrong=partial(speed, "auto", 0, 192),
+    )
+    for name, what, target in ("right", "right 80%", 1.3), ("wrong", "always wrong", 0.97):
+        detail = rounds.describe(name, "off")
+        yield Figure(f"synthetic Qwen3.6, {what}", rounds.ratio(name, "off"), target, detail=detail)

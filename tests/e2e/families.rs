@@ -3,7 +3,7 @@
 mod colibri;
 mod configs;
 mod downloads;
-mod drafter;
+pub mod drafter;
 pub mod encodings;
 mod engram;
 mod exports;

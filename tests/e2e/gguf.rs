@@ -32,9 +32,17 @@ fn load(name: &str) -> Gguf {
 
 /// The routed experts of a safetensors fixture as a GGUF stacks them, in f32.
 fn experts_of(name: &str, joins_gate_and_up: bool) -> Vec<Tensor> {
+    stacked_experts(name, joins_gate_and_up, false)
+}
+
+/// Those of the draft layer alone, or of all the others.
+fn stacked_experts(name: &str, joins_gate_and_up: bool, drafts: bool) -> Vec<Tensor> {
     let checkpoint = Arc::new(Checkpoint::open(&fixture(name)).unwrap());
-    let mut tensors = Vec::new();
-    for layer in Blueprint::new(&checkpoint).unwrap().running_catalog().layers {
+    let (Blueprint { catalog, dimensions, .. }, mut tensors) =
+        (Blueprint::new(&checkpoint).unwrap(), Vec::new());
+    for layer in
+        catalog.layers.iter().filter(|own| (own.layer as usize == dimensions.layers) == drafts)
+    {
         let records = (0..layer.count).map(|expert| layer.read(&checkpoint, expert).unwrap());
         let records: Vec<_> = records.collect();
         let stacks: &[(&str, &[usize])] = match joins_gate_and_up {

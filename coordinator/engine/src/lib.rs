@@ -281,6 +281,12 @@ impl Engine {
         Ok(Step::start(self, drafter, vec![entry], states)?.finish()?.remove(0))
     }
 
+    /// As [`Self::run_drafter`], for tokens that later ones only attend to. No expert is asked.
+    fn feed_drafter(&self, entry: Entry, states: Rows) -> Result<Sequence> {
+        let drafter = self.blueprint.drafter().context("no drafter is loaded")?;
+        Step::start(self, drafter, vec![entry], states)?.fill_caches()
+    }
+
     /// Whether a sequence can take these tokens, which bring it to `length`.
     pub fn check_tokens(&self, tokens: &[u32], length: usize) -> Result<()> {
         let (context, vocab) = (self.context(), self.vocab());

@@ -27,6 +27,8 @@ pub(super) struct StepRows {
     pub tokens: Vec<u32>,
     pub positions: Vec<usize>,
     pub sequences: Vec<StepSequence>,
+    /// Only the caches of a stage's one layer are wanted, and not its output.
+    pub skips_experts: bool,
 }
 
 pub(super) struct StepSequence {
@@ -164,7 +166,7 @@ impl MicroBatch {
         let (Devices { engine, stage, .. }, card) = (devices, devices.card_of(layer));
         let (model, number) = (&stage.transformer, (stage.first_layer + layer) as u32);
         let (experts, count) = (
-            engine.blueprint.catalog.layer(number),
+            engine.blueprint.catalog.layer(number).filter(|_| !step.skips_experts),
             self.bands.iter().map(|band| band.rows.len()).sum(),
         );
         let predicts =

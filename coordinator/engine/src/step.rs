@@ -84,7 +84,7 @@ impl Drop for Scratch<'_> {
 /// Computes the state of some tokens afresh. A drafter's only decides speed, so zeros stand in for the
 /// model's states.
 fn recompute(engine: &Engine, stage: &Stage, tokens: &[u32], images: &Images) -> Result<Sequence> {
-    let width = if stage.first_layer > 0 { stage.transformer.dimensions.hidden } else { 0 };
+    let width = if stage.first_layer > 0 { stage.transformer.state_width() } else { 0 };
     tokens.chunks(engine.chunk()).try_fold(
         Sequence::new(Arc::clone(&stage.state)),
         |sequence, tokens| {
@@ -116,6 +116,7 @@ impl<'e> Step<'e> {
                 |&token: &u32| if may_have_images { engine.in_vocabulary(token) } else { token };
             let ids: Vec<_> = tokens.iter().map(id).collect();
             engine.check_tokens(&ids, positions.end)?;
+            let is_trial = sequence.is_on_trial();
             if sequence.is_lost() || devices.gpu.is_none() && sequence.fetch_since(0).is_err() {
                 sequence = recompute(
                     engine,
@@ -123,6 +124,7 @@ impl<'e> Step<'e> {
                     &std::mem::replace(&mut sequence, engine.new_sequence()).into_tokens(),
                     &images,
                 )?;
+                is_trial.then(|| sequence.begin_trial());
             }
             let own = rows.tokens.len()..rows.tokens.len() + tokens.len();
             wanted.push(match logits {
@@ -132,7 +134,7 @@ impl<'e> Step<'e> {
                 Logits::All => own.clone(),
             });
             growth += stage.state.bytes(positions.end).saturating_sub(sequence.bytes());
-            growth += sequence.copy_on_write_bytes();
+            growth += sequence.copy_on_write_bytes() + sequence.trial_bytes(tokens.len());
             sequence.begin_step(&tokens);
             match stage.first_layer {
                 0 => embedded.add(engine, &images, positions.clone())?,
@@ -210,9 +212,11 @@ impl<'e> Step<'e> {
         (self.micro_batches, self.next_layer) = (Vec::new(), 0);
         self.devices = Devices::new(engine, stage, engine.working_gpu()?, self.rows.tokens.len());
         for StepSequence { rows, sequence, images } in &mut self.rows.sequences {
+            let is_trial = sequence.is_on_trial();
             let tokens = std::mem::replace(sequence, engine.new_sequence()).into_tokens();
             let (before, own) = tokens.split_at(tokens.len() - rows.len());
             *sequence = recompute(engine, stage, before, images)?;
+            is_trial.then(|| sequence.begin_trial());
             sequence.begin_step(own);
         }
         Ok(None)
@@ -262,6 +266,15 @@ impl<'e> Step<'e> {
             self.head(&[rows], false)?.logits.iter().for_each(&mut *visit);
             Ok(())
         })
+    }
+
+    /// Runs a drafter's step of one entry as far as its caches need.
+    pub(super) fn fill_caches(mut self) -> Result<Sequence> {
+        self.rows.skips_experts = true;
+        self.head(&[], false)?;
+        let mut sequence = self.rows.sequences.remove(0).sequence;
+        sequence.end_step();
+        Ok(sequence)
     }
 
     /// Runs what is left, and returns the entries in their order.

@@ -107,3 +107,9 @@ pub fn of_layer<T: Copy>(key: &str, list: &[T], layer: usize) -> Result<T> {
 pub fn clamped_silu(limit: Option<f32>) -> Result<Activation> {
     Ok(Activation::ClampedSilu { limit: above_zero("swiglu_limit", limit.unwrap_or(10.0))? })
 }
+
+/// How many draft layers a config announces, under any of the names that publishers use.
+pub fn draft_layers(json: &Value) -> Option<usize> {
+    let keys = ["num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers"];
+    keys.iter().find_map(|&key| json[key].as_u64()).map(|count| count as usize)
+}

@@ -51,6 +51,8 @@ pub struct Declared {
     pub experts: Vec<ExpertLayer>,
     pub skipped: Vec<String>,
     pub problems: Vec<String>,
+    /// Why a draft layer of which the files hold a part was left out.
+    pub draft_fault: Option<String>,
 }
 
 /// One layer's routed experts, as the config gives them.
@@ -103,9 +105,41 @@ impl<'a> Scope<'a> {
         Self { prefix: format!("{}{name}.", self.prefix), ..self.clone() }
     }
 
-    /// Tensors declared here serve drafting alone: they are loaded only for that.
-    pub fn draft(&self) -> Self {
-        Self { draft: true, ..self.clone() }
+    /// Declares a draft layer, whose tensors are loaded only for drafting. Its files are optional,
+    /// and people leave out some or all of them, so any fault takes the whole of it back. The
+    /// config has `announced` so many such layers.
+    pub fn drafter<T>(
+        &self,
+        announced: Option<usize>,
+        declare: impl FnOnce(&Scope) -> Result<T>,
+    ) -> Option<T> {
+        self.skip("");
+        // Some configs do not mention the layer that their files hold.
+        if !announced.map_or(self.sources.is_some(), |count| count > 0) {
+            return None;
+        }
+        let own = RefCell::new(Declared::default());
+        let drafter = declare(&Scope { declared: &own, draft: true, ..self.clone() });
+        let (mut own, mut all) = (own.into_inner(), self.declared.borrow_mut());
+        let locate = |layer: &ExpertLayer| {
+            let Some(Sources { experts, .. }) = self.sources else { return Ok(()) };
+            (0..layer.count).try_for_each(|expert| layer.locate(experts, expert).map(drop))
+        };
+        let drafter = drafter.and_then(|drafter| {
+            ensure!(own.problems.is_empty(), "{}", own.problems[0]);
+            own.experts.iter().try_for_each(locate).map(|()| drafter)
+        });
+        if let Err(fault) = &drafter {
+            let is_begun = own.matrices.first().is_some_and(|plan| plan.stored.is_some());
+            all.draft_fault = is_begun.then(|| format!("{fault:#}"));
+            return None;
+        }
+        (all.draft, all.workspace) = (own.draft, all.workspace.max(own.workspace));
+        all.matrices.append(&mut own.matrices);
+        all.weights.append(&mut own.weights);
+        all.tensors.append(&mut own.tensors);
+        all.experts.append(&mut own.experts);
+        drafter.ok()
     }
 
     pub fn name(&self, name: &str) -> String {
@@ -355,8 +389,9 @@ impl<'a> Scope<'a> {
         self.claims().state.keep_beside(cache, other);
     }
 
-    /// State of this many f32 values, which each step overwrites.
-    pub fn recurrent_state(&self, values: usize) -> RecurrentId {
+    /// State of this many f32 values, which each step overwrites from `inputs` values a token.
+    pub fn recurrent_state(&self, values: usize, inputs: usize) -> RecurrentId {
+        self.claims().state.add_trial_values(inputs);
         self.claims().state.in_layer(self.layer).add_recurrent(values)
     }
 

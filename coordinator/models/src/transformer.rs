@@ -5,14 +5,16 @@
 
 use std::collections::VecDeque;
 use std::mem::take;
+use std::ops::Range;
 
 use anyhow::{Context as _, Result};
 use coli_device::ops::{Norm, Unary};
-use coli_device::{Batch, Device, ExpertInput, Readout, Tensor, Weight};
+use coli_device::{Batch, Cpu, Device, ExpertInput, Readout, Tensor, Weight};
 use coli_kernels::{Form, Rows};
 
 use crate::config::BaseConfig;
 use crate::image_tokens::BatchImages;
+use crate::layers::draft_input::DraftInput;
 use crate::layers::mixer::{Carried, Context, Mixer};
 use crate::layers::mlp::Mlp;
 use crate::layers::moe::Moe;
@@ -103,19 +105,14 @@ pub struct EmbeddingAndHead {
     pub draft_input: Option<DraftInput>,
     /// The residual stream starts as this many copies of the embedding.
     pub streams: usize,
+    /// A drafter goes on from all of the streams, and not from what the head reads.
+    pub passes_streams: bool,
     /// The final norm, as a connection that is only read.
     pub exit: Box<dyn Connection>,
     pub head: Weight,
     pub logit_divisor: f32,
     /// The soft cap on the logits.
     pub logit_cap: Option<f32>,
-}
-
-/// Makes a draft layer's input from a token's embedding and the model's state before that token.
-pub struct DraftInput {
-    pub state_norm: Norm,
-    /// This reads the embedding, and then the state.
-    pub projection: Weight,
 }
 
 impl EmbeddingAndHead {
@@ -137,6 +134,23 @@ impl EmbeddingAndHead {
         Self::of(table(embedding, Role::Embedding), table(head, Role::Sensitive), exit)
     }
 
+    /// A drafter: one more block between this embedding and this head.
+    pub fn drafter(
+        &self,
+        config: &BaseConfig,
+        input: DraftInput,
+        block: Block,
+        exit: impl Connection + 'static,
+    ) -> Result<Transformer> {
+        let ends = Self {
+            draft_input: Some(input),
+            streams: if self.passes_streams { self.streams } else { 1 },
+            passes_streams: self.passes_streams,
+            ..Self::of(self.embedding.clone(), self.head.clone(), exit)
+        };
+        Transformer::new(config, ends, vec![block])
+    }
+
     pub fn of(embedding: Weight, head: Weight, exit: impl Connection + 'static) -> Self {
         Self {
             embedding,
@@ -144,6 +158,7 @@ impl EmbeddingAndHead {
             embedding_scale: 1.0,
             draft_input: None,
             streams: 1,
+            passes_streams: false,
             exit: Box::new(exit),
             head,
             logit_divisor: 1.0,
@@ -203,7 +218,7 @@ pub struct Started<'a> {
 
 pub struct HeadOutput {
     pub logits: Rows,
-    /// What the head would read, for every row. A drafter goes on from these.
+    /// Every row's final state. A drafter goes on from these.
     pub states: Rows,
 }
 
@@ -233,6 +248,11 @@ impl Transformer {
         Ok(Self { dimensions, ends, blocks })
     }
 
+    /// The width of a final state.
+    pub fn state_width(&self) -> usize {
+        self.dimensions.hidden * if self.ends.passes_streams { self.ends.streams } else { 1 }
+    }
+
     /// Starts a pass. A drafter is given `states`, the model's final state before each token.
     pub fn embed(
         &self,
@@ -248,11 +268,9 @@ impl Transformer {
         images.iter().for_each(|images| images.replace_embeddings(device, &mut hidden));
         self.ends.embedding_norm.iter().for_each(|norm| device.norm(norm, &mut hidden));
         device.map(Unary::Scale(self.ends.embedding_scale), &mut hidden);
-        if let Some(DraftInput { state_norm, projection }) = &self.ends.draft_input {
-            let states = device.normed(state_norm, &device.write(states));
-            hidden = device.linear(projection, &device.concat(&[&hidden, &states], 1));
-        }
-        if self.ends.streams > 1 {
+        if let Some(input) = &self.ends.draft_input {
+            hidden = input.forward(device, hidden, device.write(states));
+        } else if self.ends.streams > 1 {
             hidden = device.concat(&vec![&hidden; self.ends.streams], 1);
         }
         let mut carried = Carried::default();
@@ -267,6 +285,7 @@ impl Transformer {
     }
 
     /// Runs a layer as far as its routed experts, with one wait for the device, or else to its end.
+    /// If nothing is `wanted` of its experts, it stops once its caches are written.
     pub fn start_layer(
         &self,
         device: &dyn Device,
@@ -295,8 +314,7 @@ impl Transformer {
             }
             FeedForward::Sparse(moe) => {
                 pass.branch = branch;
-                let wanted = wanted.expect("a family declares the experts that it routes to");
-                self.route(device, layer, moe, pass, batch, wanted).map(Some)
+                wanted.map(|wanted| self.route(device, layer, moe, pass, batch, wanted)).transpose()
             }
         }
     }
@@ -362,6 +380,19 @@ impl Transformer {
         connection.write(ctx, &mut pass.stream, &take(&mut pass.branch.gains), output);
     }
 
+    pub fn has_head_on_card(&self) -> bool {
+        self.ends.head.region.is_on_card()
+    }
+
+    /// The products of final `states` with some runs of the head's rows. The head must be in RAM.
+    pub fn partial_head(&self, cpu: &Cpu, states: Rows, runs: &[Range<usize>]) -> Vec<Rows> {
+        let mut hidden = cpu.write(states);
+        if self.ends.passes_streams {
+            hidden = self.ends.exit.read(cpu, &Stream { hidden, finished: Vec::new() }).input;
+        }
+        cpu.matmul_rows(&self.ends.head, runs, &hidden)
+    }
+
     /// The logits of these rows, and every row's final state if that is wanted, in one wait.
     pub fn head(
         &self,
@@ -386,7 +417,10 @@ impl Transformer {
                 .for_each(|&cap| device.map(Unary::SoftCap(cap), &mut logits));
             logits
         });
-        let states = with_states.then(|| self.ends.exit.read(device, &pass.stream).input);
+        let states = with_states.then(|| match self.ends.passes_streams {
+            true => device.copy(&pass.stream.hidden),
+            false => self.ends.exit.read(device, &pass.stream).input,
+        });
         let mut both =
             device.read_all([logits, states].map(Option::unwrap_or_default).into(), None)?.tensors;
         Ok(HeadOutput { logits: both.remove(0), states: both.remove(0) })

@@ -119,8 +119,8 @@ pub(super) fn write_random(
 }
 
 fn tensors(blueprint: &Blueprint) -> Result<Tensors> {
-    let mut tensors = Tensors::new();
-    for plan in blueprint.matrices.iter().filter(|plan| !plan.draft) {
+    let (mut tensors, drafts) = (Tensors::new(), blueprint.drafter().is_some());
+    for plan in blueprint.matrices.iter().filter(|plan| drafts || !plan.draft) {
         // Outputs as large as inputs, and embeddings large enough for the token to steer routing.
         let size = if plan.role == Role::Embedding {
             4.0
@@ -140,7 +140,8 @@ fn tensors(blueprint: &Blueprint) -> Result<Tensors> {
             }
         }
     }
-    for TensorPlan { name, shape, kind, .. } in blueprint.tensors.iter().filter(|plan| !plan.draft)
+    for TensorPlan { name, shape, kind, .. } in
+        blueprint.tensors.iter().filter(|plan| drafts || !plan.draft)
     {
         if *kind != TensorKind::Floats {
             bail!("{name} is a table that cannot be made up; lower --shape-layers");

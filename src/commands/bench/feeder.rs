@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
-use coli_engine::draft::{Leeway, Pacer, Speculator};
+use coli_engine::draft::{Leeway, Pacer, Source, Speculator, Tally};
 use coli_engine::{Draft, Engine, Logits, Sequence};
 use coli_host::progress::Progress;
 use coli_plan::Shape;
@@ -35,6 +35,8 @@ pub struct Feeder<'a> {
     engine: &'a Engine,
     random: ChaCha8Rng,
     progress: Progress,
+    /// The chance that is forced on each of the drafter's guesses to hold.
+    pub acceptance: Option<f64>,
 }
 
 impl<'a> Feeder<'a> {
@@ -42,12 +44,22 @@ impl<'a> Feeder<'a> {
     pub fn new(engine: &'a Engine, tokens: usize) -> Self {
         engine.experts().wait_until_warm();
         let progress = Progress::items("running tokens", tokens as u64);
-        Self { engine, random: ChaCha8Rng::seed_from_u64(0), progress }
+        Self { engine, random: ChaCha8Rng::seed_from_u64(0), progress, acceptance: None }
     }
 
     pub fn tokens(&mut self, count: usize) -> Vec<u32> {
         self.progress.add(count as u64);
-        (0..count).map(|_| self.random.random_range(0..self.engine.vocab() as u32)).collect()
+        self.draw(count)
+    }
+
+    /// What a drafter's head costs depends on how rare the tokens are, so for it they follow Zipf's law.
+    fn draw(&mut self, count: usize) -> Vec<u32> {
+        let vocab = self.engine.vocab() as u32;
+        let token = |_| match self.acceptance {
+            Some(_) => f64::from(vocab).powf(self.random.random()) as u32 - 1,
+            None => self.random.random_range(0..vocab),
+        };
+        (0..count).map(token).collect()
     }
 
     pub fn prefill(&mut self, mut sequence: Sequence, mut left: usize) -> Result<Sequence> {
@@ -60,36 +72,60 @@ impl<'a> Feeder<'a> {
         Ok(sequence)
     }
 
-    pub fn decode(&mut self, mut sequences: Vec<Sequence>, steps: usize) -> Result<()> {
+    /// Decodes so many tokens in each sequence. Random tokens never bear a draft out, so this is
+    /// speculation at its worst, unless the drafter is made right.
+    pub fn decode(&mut self, mut sequences: Vec<Sequence>, count: usize) -> Result<Tally> {
         let engine = self.engine;
         let mut streams: Vec<_> = sequences
             .iter()
-            .map(|sequence| (sequence.tokens().to_vec(), Speculator::new(engine)))
+            .map(|sequence| Stream {
+                known: sequence.tokens().len() + 1,
+                text: [sequence.tokens(), &self.draw(count)].concat(),
+                speculator: Speculator::new(engine),
+            })
             .collect();
         let (mut pacer, alone) = (Pacer::default(), streams.len() == 1);
-        for left in (0..steps).rev() {
-            let entries =
-                sequences.into_iter().zip(&mut streams).map(|(sequence, (tokens, speculator))| {
-                    tokens.extend(self.tokens(1));
-                    speculator.entry(
-                        engine,
-                        &mut pacer,
-                        sequence,
-                        tokens,
-                        Leeway { end: tokens.len(), room: left, alone },
-                    )
-                });
-            let (entries, start) = (entries.collect::<Result<_>>()?, Instant::now());
+        while streams[0].known <= streams[0].text.len() {
+            let (mut entries, mut held) = (Vec::new(), 0);
+            for (sequence, Stream { text, known, speculator }) in
+                sequences.into_iter().zip(&mut streams)
+            {
+                let (past, future) = text.split_at(*known);
+                let leeway = Leeway { end: past.len(), room: future.len(), alone };
+                let mut entry = speculator.entry(engine, &mut pacer, sequence, past, leeway)?;
+                if alone && speculator.source() == Some(Source::Drafter) {
+                    held = self.make_right(&mut entry.tokens[1..], future);
+                }
+                entries.push(entry);
+            }
+            let start = Instant::now();
             let (outputs, time) = (engine.forward(entries)?, alone.then(|| start.elapsed()));
-            // Random tokens never bear a draft out, so this is speculation at its worst.
-            let finished = outputs
-                .into_iter()
-                .zip(&mut streams)
-                .map(|(output, (_, speculator))| speculator.finish(&mut pacer, output, time, &[]));
-            sequences = finished.collect();
+            let finish = |(output, stream): (_, &mut Stream)| {
+                stream.known += held + 1;
+                // No token has this id, so lookups are always judged wrong.
+                let sampled = vec![u32::MAX; held + 1];
+                stream.speculator.finish(engine, &mut pacer, output, time, &sampled)
+            };
+            sequences = outputs.into_iter().zip(&mut streams).map(finish).collect();
+            self.progress.add(((held + 1) * streams.len()) as u64);
         }
-        Ok(())
+        Ok(streams[0].speculator.tally)
     }
+
+    /// Replaces the drafter's guesses by the text's own tokens, so that they reach experts as right
+    /// ones would, and returns how many of them are to hold.
+    fn make_right(&mut self, draft: &mut [u32], future: &[u32]) -> usize {
+        let Some(acceptance) = self.acceptance else { return 0 };
+        draft.copy_from_slice(&future[..draft.len()]);
+        draft.iter().take_while(|_| self.random.random_bool(acceptance)).count()
+    }
+}
+
+/// A sequence that decodes a text, of which the first tokens are `known`.
+struct Stream {
+    text: Vec<u32>,
+    known: usize,
+    speculator: Speculator,
 }
 
 pub fn timed<T>(tokens: usize, work: impl FnOnce() -> Result<T>) -> Result<Pace> {

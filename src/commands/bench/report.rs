@@ -107,8 +107,10 @@ fn model(engine: &Engine, shape: Option<String>) -> String {
     let blueprint = engine.blueprint();
     let name =
         shape.map_or_else(|| blueprint.family.to_string(), |shape| format!("{shape} (synthetic)"));
-    let experts =
-        blueprint.catalog.layers.last().map(|layer| format!(", experts in {}", layer.encodings[0]));
+    let experts = blueprint
+        .catalog
+        .layer(blueprint.dimensions.layers as u32 - 1)
+        .map(|layer| format!(", experts in {}", layer.encodings[0]));
     let stats = engine.stats();
     let lossy = output::lossy_warning(stats.routes.share_changed(), stats.lossy_past);
     format!(

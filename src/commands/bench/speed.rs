@@ -2,9 +2,10 @@
 
 use anyhow::{Result, ensure};
 use clap::builder::RangedU64ValueParser;
-use coli_engine::Engine;
 use coli_engine::card::CardStats;
-use coli_plan::Workload;
+use coli_engine::draft::Tally;
+use coli_engine::{Draft, Engine};
+use coli_plan::{Shape, Workload};
 use indicatif::DecimalBytes;
 use serde_json::json;
 
@@ -27,6 +28,9 @@ pub struct Args {
     /// Sequences that decode together; the speed is their total
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
     streams: usize,
+    /// Make each of the draft layer's guesses hold with this chance, from 0 to 1; a shape gets such a layer
+    #[arg(long, value_name = "SHARE", conflicts_with = "streams", value_parser = share)]
+    acceptance: Option<f64>,
     /// Split the time by phase
     #[arg(long)]
     profile: bool,
@@ -39,7 +43,17 @@ pub struct Args {
     shape: ShapeArgs,
 }
 
-fn measure(engine: &Engine, args: &Args) -> Result<Report> {
+fn share(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|share| (0.0..=1.0).contains(share)).ok_or("use a number from 0 to 1")
+}
+
+fn measure(engine: &Engine, args: &Args) -> Result<(Report, Tally)> {
+    ensure!(
+        args.acceptance.is_none()
+            || engine.draft() == Draft::OFF
+            || engine.blueprint().drafter().is_some(),
+        "--acceptance needs a draft layer, and none is loaded; use a model or a --shape that has one"
+    );
     let &Args { prompt_tokens, ngen, depth, streams, .. } = args;
     engine.check_tokens(&[0], depth.saturating_add(prompt_tokens.max(ngen)))?;
     ensure!(
@@ -49,6 +63,7 @@ fn measure(engine: &Engine, args: &Args) -> Result<Report> {
     );
     let warm_up = WARM_UP_TOKENS.min(engine.context());
     let mut feeder = Feeder::new(engine, warm_up + prompt_tokens + (depth + ngen) * streams);
+    feeder.acceptance = args.acceptance;
     feeder.decode(vec![engine.new_sequence()], warm_up)?;
     let contexts = (0..streams)
         .map(|_| feeder.prefill(engine.new_sequence(), depth))
@@ -56,8 +71,10 @@ fn measure(engine: &Engine, args: &Args) -> Result<Report> {
 
     let before = engine.stats();
     let prefill = timed(prompt_tokens, || feeder.prefill(contexts[0].clone(), prompt_tokens))?;
-    let decode = timed(ngen * streams, || feeder.decode(contexts, ngen))?;
-    Ok(Report::new(prefill, decode, engine.stats().since(&before)))
+    let mut drafts = Tally::default();
+    let decode =
+        timed(ngen * streams, || feeder.decode(contexts, ngen).map(|tally| drafts = tally))?;
+    Ok((Report::new(prefill, decode, engine.stats().since(&before)), drafts))
 }
 
 #[derive(serde::Serialize)]
@@ -94,23 +111,31 @@ fn card_figures(engine: &Engine, args: &Args, report: &Report) -> Result<Option<
 }
 
 pub fn run(mut args: Args) -> Result<()> {
-    let (engine, label) = feeder::load(&mut args.engine, args.shape.sample()?)?;
-    let report = measure(&engine, &args)?;
+    let shape = args.shape.sample()?;
+    let shape = if args.acceptance.is_some() { shape.map(Shape::with_drafter) } else { shape };
+    let (engine, label) = feeder::load(&mut args.engine, shape)?;
+    let (report, Tally { drafted, accepted }) = measure(&engine, &args)?;
     if args.profile {
         report.show(true);
     }
     let bytes = Workload::of_running(engine.blueprint()).bytes_per_token();
     let card = card_figures(&engine, &args, &report)?;
     if args.json {
-        let synthetic = label.is_some();
+        let synthetic = label.is_some() || args.acceptance.is_some();
+        let drafts = json!({ "drafted": drafted, "accepted": accepted });
         return output::json(
-            &json!({ "synthetic": synthetic, "shape": label, "bytes_per_token": bytes, "gpu": card, "stats": report }),
+            &json!({ "synthetic": synthetic, "shape": label, "bytes_per_token": bytes, "gpu": card, "drafts": drafts, "stats": report }),
         );
     }
     if let Some(label) = label {
         let bytes = DecimalBytes(bytes);
         output::line(format!(
             "synthetic: {label} with random weights, of which a token reads {bytes}"
+        ))?;
+    }
+    if args.acceptance.is_some() {
+        output::line(format!(
+            "synthetic: {accepted} of {drafted} drafted tokens were made to hold"
         ))?;
     }
     if let Some(CardFigures { bandwidth_share, card_wait_seconds, miss_seconds }) = card {

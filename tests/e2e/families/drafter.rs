@@ -1,6 +1,10 @@
-//! GLM-5.2's draft layer.
+//! The models' own draft layers.
 
-use coli_engine::{Draft, Engine, Entry, Logits, Options, Weights};
+use std::fs;
+use std::path::Path;
+
+use coli_engine::draft::{Leeway, Pacer, Speculator};
+use coli_engine::{Draft, Engine, Entry, Logits, Options, Output, Weights};
 use coli_kernels::vector;
 
 use super::sequences::{follow, open};
@@ -9,47 +13,143 @@ use crate::cluster::harness::Lan;
 use crate::support::{Outcome, Sandbox, fixture, read_f32};
 
 const GLM: &str = "glm-5.2";
+const QWEN: &str = "qwen3.6-mtp";
+/// These have a reference for chained drafts too.
+const CHAINED: [&str; 5] =
+    [QWEN, "qwen3.8-flash-next-mtp", "qwen4", "glm-5.3-flash-mtp", "deepseek-v4-flash-mtp"];
 
-fn drafting() -> Options {
+pub fn drafting() -> Options {
     Options { exact: true, draft: Draft::Depth(3), ..Options::default() }
 }
 
-fn draft_logits(engine: &Engine, name: &str) -> Vec<f32> {
+fn run_drafter(engine: &Engine, name: &str) -> Output {
     let tokens = tokens(name);
     let before = engine.extend(engine.new_sequence(), &tokens[..tokens.len() - 1], Logits::None);
-    let sequence = engine.new_draft_sequence().unwrap();
+    let sequence = engine.new_draft_sequence().expect(name);
     let entry = Entry::new(sequence, tokens[1..].to_vec(), Logits::All);
-    engine.run_drafter(entry, before.unwrap().states).unwrap().logits.values().to_vec()
+    engine.run_drafter(entry, before.unwrap().states).unwrap()
 }
 
-fn reference() -> Vec<f32> {
-    read_f32(&fixture(GLM).join("mtp-logits.f32"))
+pub fn draft_logits(engine: &Engine, name: &str) -> Vec<f32> {
+    run_drafter(engine, name).logits.values().to_vec()
+}
+
+fn reference(name: &str) -> Vec<f32> {
+    read_f32(&fixture(name).join("mtp-logits.f32"))
+}
+
+fn best(logits: &[f32]) -> u32 {
+    vector::top_indices(logits, 1)[0] as u32
 }
 
 #[test]
 fn its_logits_match_the_reference() {
-    let logits = draft_logits(&open(&fixture(GLM), drafting()), GLM);
-    assert!(largest_difference(&logits, &reference()) <= 2e-3);
+    for model in [GLM, "gguf/glm-5.2.gguf"] {
+        let logits = draft_logits(&open(&fixture(model), drafting()), GLM);
+        assert!(largest_difference(&logits, &reference(GLM)) <= 2e-3, "{model}");
+    }
 }
 
 #[test]
-fn its_logits_match_the_reference_in_a_gguf() {
-    let logits = draft_logits(&open(&fixture("gguf/glm-5.2.gguf"), drafting()), GLM);
-    assert!(largest_difference(&logits, &reference()) <= 2e-3);
+fn its_logits_match_the_reference_along_a_chain_of_drafts() {
+    for name in CHAINED {
+        let engine = open(&fixture(name), drafting());
+        let mut output = run_drafter(&engine, name);
+        let worst = largest_difference(output.logits.values(), &reference(name));
+        assert!(worst <= 2e-3, "{name} is off by {worst}");
+        for expected in read_f32(&fixture(name).join("mtp-chain.f32")).chunks(engine.vocab()) {
+            let Output { sequence, mut logits, mut states } = output;
+            let tokens = vec![best(logits.take_last(1).values())];
+            let entry = Entry::new(sequence, tokens, Logits::Last);
+            output = engine.run_drafter(entry, states.take_last(1)).unwrap();
+            assert!(largest_difference(output.logits.values(), expected) <= 2e-3, "{name}");
+        }
+    }
 }
 
 /// Rows that were made from guessed states must leave no trace in later drafts.
 #[test]
 fn each_draft_begins_with_the_references_best_token() {
-    let (engine, reference) = (open(&fixture(GLM), drafting()), reference());
-    let (rows, mut drafts) = (Vec::from_iter(reference.chunks(engine.vocab())), 0);
-    follow(&engine, &tokens(GLM), |known, step| {
-        if let [_, first, ..] = step {
-            assert_eq!(vector::top_indices(rows[known - 2], 1), [*first as usize], "at {known}");
-            drafts += 1;
+    for name in CHAINED.into_iter().chain([GLM]) {
+        let (engine, reference) = (open(&fixture(name), drafting()), reference(name));
+        let (rows, mut drafts) = (Vec::from_iter(reference.chunks(engine.vocab())), 0);
+        follow(&engine, &tokens(name)[..48], |known, step| {
+            if let [_, first, ..] = step {
+                assert_eq!(best(rows[known - 2]), *first, "{name} at {known}");
+                drafts += 1;
+            }
+        });
+        assert!(drafts > 40, "{drafts}");
+    }
+}
+
+/// A prompt's tokens reach the layer's caches without passing its experts.
+#[test]
+fn the_draft_after_a_prompt_is_the_references_chain() {
+    for name in CHAINED {
+        let (engine, tokens) = (open(&fixture(name), drafting()), tokens(name));
+        let (mut speculator, mut pacer) = (Speculator::new(&engine), Pacer::default());
+        let mut sequence = engine.new_sequence();
+        let leeway = |end| Leeway { end, room: 3, alone: true };
+        for end in [70, tokens.len() - 1] {
+            let entry = speculator.entry(&engine, &mut pacer, sequence, &tokens, leeway(end));
+            let output = engine.forward(vec![entry.unwrap()]).unwrap().remove(0);
+            sequence = speculator.finish(&engine, &mut pacer, output, None, &[]);
         }
-    });
-    assert!(drafts > 40, "{drafts}");
+        speculator.entry(&engine, &mut pacer, sequence, &tokens, leeway(tokens.len())).unwrap();
+        let rows = [reference(name), read_f32(&fixture(name).join("mtp-chain.f32"))].concat();
+        let expected = rows.chunks(engine.vocab()).skip(tokens.len() - 2).take(3).map(best);
+        assert_eq!(speculator.draft(), Vec::from_iter(expected), "{name}");
+    }
+}
+
+#[test]
+fn relatives_load_theirs() {
+    for name in ["qwen3-next", "deepseek-v3", "glm-4.5"] {
+        assert!(open(&fixture(name), drafting()).new_draft_sequence().is_some(), "{name}");
+    }
+}
+
+#[test]
+fn a_container_drafts_and_one_without_the_layer_opens() {
+    let sandbox = Sandbox::new();
+    let source = sandbox.copy(&[QWEN], "source");
+    let convert = |out| {
+        sandbox.coli(["convert", "--model", out, "--quant", "int8", "--repo", "source"]).succeeds();
+        sandbox.path(out)
+    };
+    let (ours, expected) =
+        (draft_logits(&open(&convert("with"), drafting()), QWEN), reference(QWEN));
+    let close = ours.iter().zip(&expected).filter(|(a, b)| (**a - **b).abs() < 0.1).count();
+    assert!(close * 2 > ours.len(), "{close} of {}", ours.len());
+
+    respell(&source, "mtp.fc.", "mtp.xx.");
+    let without = convert("without");
+    assert!(open(&without, drafting()).new_draft_sequence().is_none());
+}
+
+/// Gives tensors other names of the same length, so that they are missing.
+fn respell(model: &Path, from: &str, to: &str) {
+    for path in fs::read_dir(model).unwrap().map(|file| file.unwrap().path()) {
+        let mut bytes = fs::read(&path).unwrap();
+        while let Some(at) = bytes.windows(from.len()).position(|part| part == from.as_bytes()) {
+            bytes[at..][..to.len()].copy_from_slice(to.as_bytes());
+        }
+        coli_host::write_atomic(&path, &bytes).unwrap();
+    }
+}
+
+#[test]
+fn a_layer_that_lacks_a_tensor_is_left_out_with_a_warning() {
+    for (from, to) in
+        [("mtp.norm", "mtp.gone"), ("mtp.layers.0.mlp.experts.d", "mtp.layers.0.mlp.experts.x")]
+    {
+        let sandbox = Sandbox::new();
+        respell(&sandbox.copy(&[QWEN, "tiny-chat"], "model"), from, to);
+        let run =
+            sandbox.coli("run --model model --raw --threads 1 --ngen 3 abc".split(' ')).succeeds();
+        assert!(run.stderr.contains("the draft layer is left out"), "{}", run.stderr);
+    }
 }
 
 #[test]
@@ -80,16 +180,16 @@ fn it_is_left_out_without_all_of_its_files_or_the_ram_for_it() {
     let engine = Engine::open(Weights::open(&model).unwrap(), tight).unwrap();
     assert!(engine.new_draft_sequence().is_none());
     for file in ["out-mtp-00001", "out-mtp-00000", "out-mtp-00002"] {
-        std::fs::remove_file(model.join(file).with_extension("safetensors")).unwrap();
+        fs::remove_file(model.join(file).with_extension("safetensors")).unwrap();
         assert!(!drafts(drafting()), "{file}");
     }
 }
 
 #[test]
 fn answers_are_those_of_draft_0_alone_and_through_a_worker() {
-    for sampling in ["--temp 0", "--temp 1 --seed 7"] {
-        let lan = Lan::new(fixture(GLM));
-        lan.sandbox.copy(&[GLM, "tiny-chat"], "model");
+    for (name, sampling) in [(GLM, "--temp 0"), (GLM, "--temp 1 --seed 7"), (QWEN, "--temp 0")] {
+        let lan = Lan::new(fixture(name));
+        lan.sandbox.copy(&[name, "tiny-chat"], "model");
         let run = |flags: &str| {
             let all = format!(
                 "run --model model --raw --json --threads 1 --ngen 40 --ignore-eos {sampling} {flags} abcdef"

@@ -61,6 +61,7 @@ pub fn follow(
     while known <= text.len() {
         let leeway = Leeway { end: known, room: text.len() - known, alone: true };
         let entry = speculator.entry(engine, &mut pacer, sequence, &text[..known], leeway).unwrap();
+        assert_eq!(entry.sequence.tokens(), &text[..known - 1], "a token is computed twice");
         watch(known, &entry.tokens);
         let output = engine.forward(vec![entry]).unwrap().remove(0);
         let mut tokens = Vec::new();
@@ -72,7 +73,7 @@ pub fn follow(
                 break;
             }
         }
-        sequence = speculator.finish(&mut pacer, output, None, &tokens);
+        sequence = speculator.finish(engine, &mut pacer, output, None, &tokens);
     }
     (sampled, speculator.tally)
 }
@@ -85,4 +86,19 @@ pub fn drafts_change_no_bit(name: &str) {
     let (sampled, Tally { drafted, accepted }) = follow(&engine, &text, |_, _| ());
     assert!(0 < accepted && accepted < drafted, "{accepted} of {drafted}");
     assert!(sampled == logits(&engine, engine.new_sequence(), &text));
+}
+
+/// Windows free their pages, and pooled groups fill, while drafts are on trial.
+#[test]
+fn drafts_change_no_bit_over_several_pages() {
+    for name in ["inkling", "deepseek-v4-flash"] {
+        let engine = open(&fixture(name), Options { draft: Draft::Depth(8), ..Options::default() });
+        let tokens = tokens(name);
+        let text = Vec::from_iter(
+            (0..10).flat_map(|round| [&tokens[..20 - round], &tokens[30 + round..][..1]].concat()),
+        );
+        let (sampled, Tally { drafted, accepted }) = follow(&engine, &text, |_, _| ());
+        assert!(30 < accepted && accepted < drafted, "{accepted} of {drafted}");
+        assert!(sampled == logits(&engine, engine.new_sequence(), &text), "{name}");
+    }
 }

@@ -4,7 +4,9 @@ use coli_checkpoint::Checkpoint;
 use coli_testkit::gguf::{Gguf, Tensor};
 use serde_json::json;
 
-use super::{experts_of, load};
+use super::{experts_of, load, stacked_experts};
+use crate::families::drafter::{draft_logits, drafting};
+use crate::families::sequences::open;
 use crate::families::{encodings, errors, largest_difference, median_error};
 use crate::support::{Outcome, Sandbox, bits, fixture};
 
@@ -21,6 +23,30 @@ fn assert_matches(file: &Gguf, name: &str) {
     let logits = sandbox.logits_on(sandbox.save("model.gguf", &file.bytes()), name, &["--exact"]);
     let worst = errors(name, &logits, largest_difference).pop().unwrap();
     assert!(worst <= 2e-3, "off by {worst}");
+}
+
+/// Once `file` has the draft layer that the converter wrote for `converted`, it drafts as `name` does.
+#[track_caller]
+fn assert_drafts(mut file: Gguf, converted: &str, name: &str) {
+    file.tensors.extend(load(&format!("gguf/{converted}.draft.gguf")).tensors);
+    file.tensors.extend(stacked_experts(name, false, true));
+    let sandbox = Sandbox::new();
+    let [ours, expected] = [sandbox.save("model.gguf", &file.bytes()), fixture(name)]
+        .map(|model| draft_logits(&open(&model, drafting()), name));
+    let worst = largest_difference(&ours, &expected);
+    assert!(worst <= 2e-3, "the drafter is off by {worst}");
+}
+
+#[test]
+fn drafters() {
+    for (converted, name) in [
+        ("qwen3.6-fused", "qwen3.6"),
+        ("qwen3.8-flash-next-merged", "qwen3.8-flash-next"),
+        ("glm-5.3-flash", "glm-5.3-flash"),
+    ] {
+        assert_drafts(completed(converted, name, false), converted, name);
+    }
+    assert_drafts(refilled("glm-4.5", 3, ""), "glm-4.5", "glm-4.5");
 }
 
 #[test]
@@ -157,6 +183,7 @@ fn qwen3_next_in_the_newer_layout_and_the_older() {
         .*.mlp.shared_expert.up_proj.weight=ffn_up_shexp.weight
         .*.mlp.shared_expert.down_proj.weight=ffn_down_shexp.weight";
     assert_matches(&refilled("qwen3-next", 4, names), "qwen3-next");
+    assert_drafts(refilled("qwen3-next", 4, names), "qwen3-next", "qwen3-next");
     let names = format!("{names} .*.linear_attn.in_proj_qkvz.weight=ssm_in.weight");
     let mut older = refilled("qwen3-next", 4, &names);
     older.tensors.retain(|it| !it.name.contains("attn_qkv") && !it.name.contains("attn_gate"));

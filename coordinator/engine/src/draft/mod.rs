@@ -6,22 +6,24 @@
 mod drafter;
 mod lookup;
 mod pacer;
+mod shortlist;
 
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use coli_device::Device;
 
+use crate::stats::Phase;
 use crate::{Draft, Engine, Entry, Logits, Output, Sequence};
 use drafter::Drafter;
 use lookup::Lookup;
-use pacer::Source;
 
-pub use pacer::Pacer;
+pub use pacer::{Pacer, Source};
 
 /// With a fixed depth, a match of this length is preferred to the drafter.
 const CONVINCING_MATCH: usize = 6;
-/// Accepted tokens that a rewound sequence may owe before drafting pauses to let it catch up.
-const MAX_OWED: usize = 8;
+/// A step that has more tokens of the prompt to compute does not draft.
+const MAX_KNOWN: usize = 8;
 
 /// Tokens that were drafted, and those of them that held.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -38,7 +40,7 @@ pub struct Speculator {
     pub tally: Tally,
 }
 
-/// What the step under way guesses, and what is needed to judge and undo that.
+/// What the step under way guesses, and what is needed to judge that.
 #[derive(Default)]
 struct Attempt {
     /// The sequence's length before the step, and after it without the draft.
@@ -47,8 +49,6 @@ struct Attempt {
     draft: Vec<u32>,
     /// The first token of a lookup that was not used.
     unused: Option<(Source, u32)>,
-    /// The state before the step, for a sequence that cannot be cut.
-    snapshot: Option<Sequence>,
     drafting_time: Duration,
 }
 
@@ -79,22 +79,24 @@ impl Speculator {
         &mut self,
         engine: &Engine,
         pacer: &mut Pacer,
-        sequence: Sequence,
+        mut sequence: Sequence,
         tokens: &[u32],
         leeway: Leeway,
     ) -> Result<Entry> {
         let (start, known) = (Instant::now(), sequence.tokens().len()..leeway.end);
         self.attempt = Attempt { known: known.clone(), ..Attempt::default() };
         let samples = known.end == tokens.len();
-        if samples && engine.draft() != Draft::OFF && known.len() <= MAX_OWED {
-            self.propose(engine, pacer, tokens, leeway, !sequence.can_truncate())?;
+        if samples && engine.draft() != Draft::OFF && known.len() <= MAX_KNOWN {
+            self.propose(engine, pacer, tokens, leeway)?;
+            self.attempt.drafting_time = start.elapsed();
         }
         if let Some(drafter) = &mut self.drafter {
             drafter.keep_up(engine, tokens)?;
         }
-        let Attempt { draft, snapshot, drafting_time, .. } = &mut self.attempt;
-        *snapshot = (!draft.is_empty() && !sequence.can_truncate()).then(|| sequence.clone());
-        *drafting_time = start.elapsed();
+        let draft = &self.attempt.draft;
+        if !draft.is_empty() {
+            sequence.begin_trial();
+        }
         let logits = if samples { Logits::Tail(1 + draft.len()) } else { Logits::None };
         Ok(Entry::new(sequence, [&tokens[known], draft].concat(), logits))
     }
@@ -105,7 +107,6 @@ impl Speculator {
         pacer: &mut Pacer,
         tokens: &[u32],
         leeway: Leeway,
-        rewinds: bool,
     ) -> Result<()> {
         let found = self.lookup.find(tokens);
         let drafter = self.drafter.as_mut().filter(|drafter| drafter.is_ready(tokens));
@@ -116,7 +117,7 @@ impl Speculator {
         let plan = match engine.draft() {
             Draft::Auto if !leeway.alone => None,
             Draft::Auto => {
-                pacer.plan(&Vec::from_iter(looked_up.into_iter().chain(own)), leeway.room, rewinds)
+                pacer.plan(&Vec::from_iter(looked_up.into_iter().chain(own)), leeway.room)
             }
             Draft::Depth(depth) => {
                 let convincing = looked_up.filter(|_| {
@@ -149,19 +150,24 @@ impl Speculator {
         &self.attempt.draft
     }
 
-    /// Returns the step's state without the rejected guesses. A recurrent state goes back to before
-    /// the step, so the next one computes the accepted tokens again.
+    /// Where those guesses come from.
+    pub fn source(&self) -> Option<Source> {
+        self.attempt.source
+    }
+
+    /// Returns the step's state without the rejected guesses.
     ///
     /// `sampled` has the tokens chosen from the step's logits. `time` is how long the step took, if
     /// it ran alone.
     pub fn finish(
         &mut self,
+        engine: &Engine,
         pacer: &mut Pacer,
         output: Output,
         time: Option<Duration>,
         sampled: &[u32],
     ) -> Sequence {
-        let Attempt { known, source, draft, unused, snapshot, drafting_time } =
+        let Attempt { known, source, draft, unused, drafting_time } =
             std::mem::take(&mut self.attempt);
         let Output { mut sequence, logits, mut states } = output;
         // The last sampled token stays uncomputed, since the next step needs its logits.
@@ -172,13 +178,11 @@ impl Speculator {
         if let Some((source, token)) = unused {
             pacer.judge(source, 1, usize::from(sampled.first() == Some(&token)));
         }
-        if let Some(time) = time.filter(|_| !logits.is_empty() && known.len() <= MAX_OWED) {
-            pacer.time(source, known.len() - 1 + draft.len(), time + drafting_time);
-        }
-
-        match snapshot.filter(|_| accepted < draft.len()) {
-            Some(snapshot) => return snapshot,
-            None => sequence.truncate(known.end + accepted),
+        let start = Instant::now();
+        let card = engine.gpu().map(|gpu| gpu as &dyn Device);
+        engine.timed(Phase::Dense, || sequence.end_trial(known.end + accepted, &engine.cpu, card));
+        if let Some(time) = time.filter(|_| !logits.is_empty() && known.len() == 1) {
+            pacer.time(source, draft.len(), time + drafting_time + start.elapsed());
         }
         if let Some(drafter) = &mut self.drafter {
             states.take_last(draft.len() - accepted);

@@ -36,7 +36,7 @@ impl<'e> Runner<'e> {
         let LoopContext { engine, config, .. } = context;
         let cache = PrefixCache::open(engine, config.spill.as_ref());
         // A copy of a state shares all but a page and the recurrent part. A job has one copy as its
-        // snapshot, and another to go back to if a rejected draft cannot be cut off.
+        // snapshot, and another for the trial of a draft.
         let copies = 1 + u64::from(cache.reuse != Reuse::Cut && engine.draft() != Draft::OFF);
         let (copy_bytes, sizes) = (copies * engine.sequence_bytes(1), engine.clone());
         let policy = Policy::new(Limits {
@@ -177,7 +177,8 @@ impl<'e> Runner<'e> {
         let time = (batch.chunks.len() == 1).then_some(work);
         for (chunk, output) in batch.chunks.iter().zip(outputs) {
             let task = task(&mut self.tasks, chunk.job);
-            let outcome = task.finish_step(output, time, &self.context.text, &mut self.pacer);
+            let LoopContext { engine, text, .. } = self.context;
+            let outcome = task.finish_step(output, time, engine, text, &mut self.pacer);
             task.take_snapshot(chunk, work, &mut self.cache);
             self.policy.ready(chunk.job, task.computed(), task.tokens.len());
             if let Some(outcome) = outcome {

@@ -184,6 +184,7 @@ impl Task {
         &mut self,
         output: Output,
         time: Option<Duration>,
+        engine: &Engine,
         text: &TextModel,
         pacer: &mut Pacer,
     ) -> Option<Result<Finish>> {
@@ -195,7 +196,8 @@ impl Task {
                 break;
             }
         }
-        self.sequence = Some(self.speculator.finish(pacer, output, time, &self.tokens[known..]));
+        self.sequence =
+            Some(self.speculator.finish(engine, pacer, output, time, &self.tokens[known..]));
         outcome
     }
 

@@ -42,6 +42,7 @@ pub struct Blueprint {
     /// The handle of each of `matrices`.
     weights: Vec<Weight>,
     drafter: Option<Stage>,
+    draft_fault: Option<String>,
     drafting: bool,
     is_gguf: bool,
     workspace: Workspace,
@@ -156,6 +157,7 @@ impl Blueprint {
             lossy_past,
             model,
             drafter: drafter.map(|drafter| Stage::new(drafter, dimensions.layers, declared.draft)),
+            draft_fault: declared.draft_fault,
             drafting: false,
             is_gguf: gguf.is_some(),
             workspace: declared.workspace,
@@ -169,6 +171,11 @@ impl Blueprint {
         let ruined = |plan: &MatrixPlan| {
             plan.draft && plan.role == Role::Sensitive && plan.encoding.format().bits() < 8
         };
+        if let Some(fault) = self.draft_fault.as_ref().filter(|_| drafting) {
+            tracing::warn!(
+                "the draft layer is left out; download all of its files to use it: {fault}"
+            );
+        }
         self.drafting = drafting && self.drafter.is_some();
         // A GGUF has a scale for every few weights, and no other copy of the layer to turn to.
         if self.drafting && !self.is_gguf && self.matrices.iter().any(ruined) {

@@ -87,6 +87,20 @@ pub fn declare<F: Into<FeedForward>>(
     variant: &Variant,
     feed_forward: impl Fn(usize, &Scope) -> Result<F>,
 ) -> Result<Model> {
+    with_drafter(json, root, variant, feed_forward, |_, _, _| None)
+}
+
+/// Declares the layer past the last in a scope, around its feed-forward part.
+pub type DeclareBlock<'a> = &'a dyn Fn(&Scope, FeedForward) -> Result<Block>;
+
+/// As [`declare`], for a family whose `drafter` has one more such layer.
+pub fn with_drafter<F: Into<FeedForward>>(
+    json: &Value,
+    root: &Scope,
+    variant: &Variant,
+    feed_forward: impl Fn(usize, &Scope) -> Result<F>,
+    drafter: impl FnOnce(&BaseConfig, &EmbeddingAndHead, DeclareBlock) -> Option<Transformer>,
+) -> Result<Model> {
     only(json, "hidden_act", "silu")?;
     let (attention, rope): (AttentionConfig, RopeConfig) = (parse(json)?, parse(json)?);
     let base = BaseConfig { max_position_embeddings: rope.context()?, ..parse(json)? };
@@ -106,8 +120,7 @@ pub fn declare<F: Into<FeedForward>>(
     };
     let rope = rope.scaled(rotated, rope.base(variant.default_theta))?;
 
-    let model = root.at("model");
-    let blocks = model.at("layers").layers(base.num_hidden_layers, |layer, scope| {
+    let block = |layer: usize, scope: &Scope, feed_forward: FeedForward| -> Result<Block> {
         let own = scope.at("self_attn");
         let head_norm = |name, heads: usize| match variant.query_key_norm {
             QueryKeyNorm::None => None,
@@ -131,11 +144,16 @@ pub fn declare<F: Into<FeedForward>>(
         let core = Attention { sinks, ..dense_attention(&own, shape, Element::F16)? };
         let mixer = Gqa::new(&own, &attention, gqa, core)?;
         let pre_norm = |name| PreNorm {
-            norm: rms_norm(&scope, name, hidden, epsilon),
+            norm: rms_norm(scope, name, hidden, epsilon),
             output_scale: multipliers.residual,
         };
         let (first, second) = (pre_norm(INPUT_NORM), pre_norm(POST_ATTENTION_NORM));
-        Ok(Block::new(first, Box::new(mixer), second, feed_forward(layer, &scope)?))
+        Ok(Block::new(first, Box::new(mixer), second, feed_forward))
+    };
+
+    let model = root.at("model");
+    let blocks = model.at("layers").layers(base.num_hidden_layers, |layer, scope| {
+        block(layer, &scope, feed_forward(layer, &scope)?.into())
     })?;
     let exit = PreNorm::from(rms_norm(&model, "norm", hidden, epsilon));
     let ends = EmbeddingAndHead {
@@ -143,5 +161,6 @@ pub fn declare<F: Into<FeedForward>>(
         logit_divisor: multipliers.logit_divisor,
         ..EmbeddingAndHead::new(&base, &model.at("embed_tokens"), &root.at("lm_head"), exit)
     };
-    Ok(Transformer::new(&base, ends, blocks)?.into())
+    let drafter = drafter(&base, &ends, &|scope, moe| block(base.num_hidden_layers, scope, moe));
+    Ok(Model::new(Transformer::new(&base, ends, blocks)?, drafter))
 }

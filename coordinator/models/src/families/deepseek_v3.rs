@@ -12,7 +12,7 @@ use crate::layers::norm::rms_norm;
 use crate::layers::residual::{INPUT_NORM, POST_ATTENTION_NORM, PreNorm};
 use crate::layers::rope::RopeConfig;
 use crate::scope::Scope;
-use crate::transformer::{Block, EmbeddingAndHead, Transformer};
+use crate::transformer::{Block, EmbeddingAndHead, FeedForward, Transformer};
 
 /// The publishers' code fixes this, whatever `rms_norm_eps` says.
 const LATENT_EPSILON: f32 = 1e-6;
@@ -34,9 +34,7 @@ pub fn declare(json: &Value, root: &Scope) -> Result<Model> {
     let pre_norm =
         |scope: &Scope, name| PreNorm::from(rms_norm(scope, name, base.hidden_size, glm.epsilon()));
 
-    let model = root.at("model");
-    glm.skip_draft_layers(&model.at("layers"));
-    let blocks = model.at("layers").layers(base.num_hidden_layers, |layer, scope| {
+    let block = |scope: &Scope, feed_forward: FeedForward| -> Result<Block> {
         let variant = MlaVariant {
             epsilon: LATENT_EPSILON,
             rope: Some(rope.clone()),
@@ -45,13 +43,19 @@ pub fn declare(json: &Value, root: &Scope) -> Result<Model> {
         };
         let mixer = Mla::new(&scope.at("self_attn"), &mla, variant)?;
         Ok(Block::new(
-            pre_norm(&scope, INPUT_NORM),
+            pre_norm(scope, INPUT_NORM),
             Box::new(mixer.with_score_factor(yarn.score_factor()?)),
-            pre_norm(&scope, POST_ATTENTION_NORM),
-            glm.feed_forward(&scope, layer, Activation::Silu)?,
+            pre_norm(scope, POST_ATTENTION_NORM),
+            feed_forward,
         ))
+    };
+
+    let (model, layers) = (root.at("model"), root.at("model.layers"));
+    let blocks = layers.layers(base.num_hidden_layers, |layer, scope| {
+        block(&scope, glm.feed_forward(&scope, layer, Activation::Silu)?)
     })?;
     let (embedding, exit) = (model.at("embed_tokens"), pre_norm(&model, "norm"));
     let ends = EmbeddingAndHead::new(&base, &embedding, &root.at("lm_head"), exit);
-    Ok(Transformer::new(&base, ends, blocks)?.into())
+    let drafter = glm.drafter(&base, &layers, &ends, Activation::Silu, block);
+    Ok(Model::new(Transformer::new(&base, ends, blocks)?, drafter))
 }

@@ -9,9 +9,10 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::Model;
-use crate::config::{BaseConfig, clamped_silu, of_layer, only, parse, within};
+use crate::config::{BaseConfig, clamped_silu, draft_layers, of_layer, only, parse, within};
 use crate::layers::attention_cost::Reach;
 use crate::layers::compressed::{CompressedAttention, CompressedConfig, Entries};
+use crate::layers::draft_input::{DraftInput, Projection};
 use crate::layers::hyper::Mhc;
 use crate::layers::indexer::{IndexConfig, MAX_GROUP, Ranker};
 use crate::layers::mixer::Context;
@@ -57,8 +58,17 @@ pub fn declare(json: &Value, root: &Scope) -> Result<Model> {
     })?;
     let exit = v4.mhc.head(&model, "norm");
     let mut ends = EmbeddingAndHead::new(&v4.base, &embedding, &root.at("head"), exit);
-    ends.streams = v4.mhc.shape.streams;
-    Ok(Transformer::new(&v4.base, ends, blocks)?.into())
+    (ends.streams, ends.passes_streams) = (v4.mhc.shape.streams, true);
+    // Only the first release has this drafter. Later ones keep another kind under the same names.
+    let drafter = root.at("mtp.0").drafter(draft_layers(json), |mtp| {
+        let hidden = v4.base.hidden_size;
+        let [embedding_norm, state_norm] =
+            ["enorm", "hnorm"].map(|name| rms_norm(mtp, name, hidden, v4.epsilon));
+        let projection = Projection::apart(mtp, ["e_proj", "h_proj"], hidden);
+        let input = DraftInput { embedding_norm, state_norm, projection };
+        ends.drafter(&v4.base, input, v4.block(mtp, blocks.len(), 0)?, v4.mhc.head(mtp, "norm"))
+    });
+    Ok(Model::new(Transformer::new(&v4.base, ends, blocks)?, drafter))
 }
 
 /// The settings and the layers that V4.1 has too.

@@ -1,17 +1,20 @@
-//! What the GLM families have in common: the MLPs and the routing, which are DeepSeek V3's too, and
-//! the rule by which layers share indexers.
+//! What the GLM families have in common: the MLPs, the routing and the draft layer, which are
+//! DeepSeek V3's too, and the rule by which layers share indexers.
 
 use anyhow::{Result, bail, ensure};
 use coli_kernels::Activation;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::config::{of_layer, only, parse, with_defaults};
+use crate::config::{BaseConfig, of_layer, only, parse, with_defaults};
+use crate::layers::draft_input::{DraftInput, Projection};
 use crate::layers::mlp::{Mlp, MlpNames};
 use crate::layers::moe::Moe;
+use crate::layers::norm::rms_norm;
+use crate::layers::residual::PreNorm;
 use crate::layers::router::{Choice, Router, Routing, Scoring};
 use crate::scope::{ExpertShape, Scope};
-use crate::transformer::FeedForward;
+use crate::transformer::{Block, EmbeddingAndHead, FeedForward, Transformer};
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -41,7 +44,7 @@ pub struct GlmConfig {
     rms_norm_eps: Option<f32>,
     intermediate_size: usize,
     moe_intermediate_size: usize,
-    pub n_routed_experts: usize,
+    n_routed_experts: usize,
     n_shared_experts: Option<usize>,
     num_experts_per_tok: usize,
     n_group: Option<usize>,
@@ -54,7 +57,7 @@ pub struct GlmConfig {
     index_topk_pattern: Option<IndexerPattern>,
     index_topk_freq: Option<usize>,
     index_skip_topk_offset: Option<usize>,
-    pub num_nextn_predict_layers: Option<usize>,
+    num_nextn_predict_layers: Option<usize>,
 }
 
 impl GlmConfig {
@@ -69,11 +72,27 @@ impl GlmConfig {
         self.rms_norm_eps.unwrap_or(1e-5)
     }
 
-    /// Draft layers are numbered on from the others.
-    pub fn skip_draft_layers(&self, layers: &Scope) {
-        for draft in 0..self.num_nextn_predict_layers.unwrap_or(0).max(1) {
-            layers.at(self.num_hidden_layers + draft).skip("");
-        }
+    /// The multi-token prediction (MTP) layer, which is numbered on from the model's `layers`.
+    /// `block` declares it around its experts. Its own embedding and head, if any, are copies.
+    pub fn drafter(
+        &self,
+        base: &BaseConfig,
+        layers: &Scope,
+        ends: &EmbeddingAndHead,
+        activation: Activation,
+        block: impl FnOnce(&Scope, FeedForward) -> Result<Block>,
+    ) -> Option<Transformer> {
+        let (layer, hidden) = (self.num_hidden_layers, self.hidden_size);
+        (1..self.num_nextn_predict_layers.unwrap_or(0))
+            .for_each(|later| layers.at(layer + later).skip(""));
+        layers.at(layer).drafter(self.num_nextn_predict_layers, |scope| {
+            let norm = |name| rms_norm(scope, name, hidden, self.epsilon());
+            let projection = Projection::joined(scope, "eh_proj", hidden);
+            let input =
+                DraftInput { embedding_norm: norm("enorm"), state_norm: norm("hnorm"), projection };
+            let block = block(scope, self.moe(scope, layer, activation)?.into())?;
+            ends.drafter(base, input, block, PreNorm::from(norm("shared_head.norm")))
+        })
     }
 
     /// Whether the layer has an indexer of its own. If not, some layer below must have had one.

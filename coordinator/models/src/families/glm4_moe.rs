@@ -28,8 +28,12 @@ pub fn declare(json: &Value, root: &Scope) -> Result<Model> {
         output_bias: false,
         ..Variant::PLAIN
     };
-    glm.skip_draft_layers(&root.at("model.layers"));
-    decoder::declare(json, root, &variant, |layer, scope| {
-        glm.feed_forward(scope, layer, Activation::Silu)
-    })
+    let (layers, activation) = (root.at("model.layers"), Activation::Silu);
+    decoder::with_drafter(
+        json,
+        root,
+        &variant,
+        |layer, scope| glm.feed_forward(scope, layer, activation),
+        |base, ends, block| glm.drafter(base, &layers, ends, activation, block),
+    )
 }

@@ -1,6 +1,8 @@
 //! GLM-5.3-Flash: KDA in most layers and sparse MLA in the rest, joined by
 //! hyper-connections. Nothing in it encodes positions.
 
+use std::mem::replace;
+
 use anyhow::Result;
 use serde::Deserialize;
 use serde_json::Value;
@@ -13,7 +15,8 @@ use crate::layers::indexer::{IndexConfig, Indexer, KeyPooling};
 use crate::layers::kda::{Kda, KdaConfig};
 use crate::layers::mixer::Mixer;
 use crate::layers::mla::{Mla, MlaConfig, MlaVariant, Sparsity};
-use crate::layers::residual::{INPUT_NORM, POST_ATTENTION_NORM};
+use crate::layers::norm::rms_norm;
+use crate::layers::residual::{INPUT_NORM, POST_ATTENTION_NORM, PreNorm};
 use crate::scope::Scope;
 use crate::transformer::{Block, EmbeddingAndHead, Transformer};
 
@@ -55,8 +58,18 @@ pub fn declare(json: &Value, root: &Scope) -> Result<Model> {
     let keeps_tail = config.index_kpool_always_select_tail.unwrap_or(true);
     let pooling = Some(KeyPooling { group: config.index_kpool, keeps_tail });
 
+    let attention = |scope: &Scope, indexes: bool| -> Result<Box<dyn Mixer>> {
+        let sparsity = match indexes {
+            true => {
+                Sparsity::TopK(Box::new(Indexer::new(&scope.at("indexer"), &index, None, pooling)?))
+            }
+            false => Sparsity::ReuseTopK,
+        };
+        let variant = MlaVariant { epsilon, rope: None, gated: false, sparsity };
+        Ok(Box::new(Mla::new(scope, &mla, variant)?))
+    };
+
     let (model, mut any_indexer) = (language_model(root), false);
-    glm.skip_draft_layers(&model.at("layers"));
     let blocks = model.at("layers").layers(base.num_hidden_layers, |layer, scope| {
         let own = scope.at("self_attn");
         let mixer: Box<dyn Mixer> = match of_layer("layer_types", &config.layer_types, layer)? {
@@ -64,15 +77,7 @@ pub fn declare(json: &Value, root: &Scope) -> Result<Model> {
                 Box::new(Kda::new(&own, &config.linear_attn_config, base.hidden_size, epsilon)?)
             }
             LayerType::Mla => {
-                let sparsity = if glm.indexes(layer, any_indexer)? {
-                    let indexer = Indexer::new(&own.at("indexer"), &index, None, pooling)?;
-                    Sparsity::TopK(Box::new(indexer))
-                } else {
-                    Sparsity::ReuseTopK
-                };
-                any_indexer = true;
-                let variant = MlaVariant { epsilon, rope: None, gated: false, sparsity };
-                Box::new(Mla::new(&own, &mla, variant)?)
+                attention(&own, glm.indexes(layer, replace(&mut any_indexer, true))?)?
             }
         };
         let feed_forward = glm.feed_forward(&scope, layer, activation)?;
@@ -83,5 +88,11 @@ pub fn declare(json: &Value, root: &Scope) -> Result<Model> {
     let (embedding, exit) = (model.at("embed_tokens"), mhc.mean(&model, "norm"));
     let mut ends = EmbeddingAndHead::new(&base, &embedding, &root.at("lm_head"), exit);
     ends.streams = mhc.shape.streams;
-    Ok(Transformer::new(&base, ends, blocks)?.into())
+    // The draft layer has a plain residual stream.
+    let drafter = glm.drafter(&base, &model.at("layers"), &ends, activation, |scope, moe| {
+        let pre_norm = |name| PreNorm::from(rms_norm(scope, name, base.hidden_size, epsilon));
+        let mixer = attention(&scope.at("self_attn"), true)?;
+        Ok(Block::new(pre_norm(INPUT_NORM), mixer, pre_norm(POST_ATTENTION_NORM), moe))
+    });
+    Ok(Model::new(Transformer::new(&base, ends, blocks)?, drafter))
 }

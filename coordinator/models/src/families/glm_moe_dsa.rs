@@ -14,9 +14,8 @@ use crate::layers::mla::{Mla, MlaConfig, MlaVariant, Sparsity};
 use crate::layers::norm::rms_norm;
 use crate::layers::residual::{INPUT_NORM, POST_ATTENTION_NORM, PreNorm};
 use crate::layers::rope::RopeConfig;
-use crate::quant::Role;
 use crate::scope::Scope;
-use crate::transformer::{Block, DraftInput, EmbeddingAndHead, FeedForward, Transformer};
+use crate::transformer::{Block, EmbeddingAndHead, FeedForward, Transformer};
 
 struct Config {
     base: BaseConfig,
@@ -56,11 +55,14 @@ pub fn declare(json: &Value, root: &Scope) -> Result<Model> {
 
     let (embedding, exit) = (model.at("embed_tokens"), PreNorm::from(config.norm(&model, "norm")));
     let ends = EmbeddingAndHead::new(&config.base, &embedding, &root.at("lm_head"), exit);
-    config.glm.skip_draft_layers(&layers);
-    let draft = layers.at(count).draft();
-    let drafter = config.holds_draft_layer(&draft).then(|| config.drafter(&draft, &ends));
+    let drafter =
+        config.glm.drafter(&config.base, &layers, &ends, Activation::Silu, |scope, moe| {
+            let sparsity =
+                if has_indexer(scope) { config.indexer(scope)? } else { Sparsity::Dense };
+            config.block(scope, sparsity, moe)
+        });
     Ok(Model {
-        drafter: drafter.transpose()?,
+        drafter,
         transformer: Transformer::new(&config.base, ends, blocks)?,
         lossy_past: (!indexed).then_some(config.index.index_topk),
     })
@@ -98,35 +100,5 @@ impl Config {
             pre_norm(POST_ATTENTION_NORM),
             feed_forward,
         ))
-    }
-
-    /// The multi-token prediction (MTP) layer: one more block between the model's own embedding
-    /// and head.
-    fn drafter(&self, scope: &Scope, model: &EmbeddingAndHead) -> Result<Transformer> {
-        let (hidden, layer) = (self.base.hidden_size, self.base.num_hidden_layers);
-        let sparsity = if has_indexer(scope) { self.indexer(scope)? } else { Sparsity::Dense };
-        let block =
-            self.block(scope, sparsity, self.glm.moe(scope, layer, Activation::Silu)?.into())?;
-        let exit = PreNorm::from(self.norm(scope, "shared_head.norm"));
-        let ends = EmbeddingAndHead {
-            embedding_norm: Some(self.norm(scope, "enorm")),
-            draft_input: Some(DraftInput {
-                state_norm: self.norm(scope, "hnorm"),
-                projection: scope.linear("eh_proj", hidden, 2 * hidden, Role::Sensitive),
-            }),
-            ..EmbeddingAndHead::of(model.embedding.clone(), model.head.clone(), exit)
-        };
-        Transformer::new(&self.base, ends, vec![block])
-    }
-
-    /// Its files are optional, and people skip some or all of them to save disk.
-    fn holds_draft_layer(&self, scope: &Scope) -> bool {
-        let expert = |expert| scope.has(&format!("mlp.experts.{expert}.up_proj.weight"));
-        // Our own container has no tensor for any single expert.
-        let all_or_none = (1..self.glm.n_routed_experts).all(|other| expert(other) == expert(0));
-        let first_and_last = ["eh_proj.weight", "shared_head.norm.weight"];
-        self.glm.num_nextn_predict_layers.is_some_and(|count| count > 0)
-            && first_and_last.iter().all(|name| scope.has(name) != Some(false))
-            && all_or_none
     }
 }

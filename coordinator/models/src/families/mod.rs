@@ -44,9 +44,15 @@ pub struct Model {
     pub lossy_past: Option<usize>,
 }
 
+impl Model {
+    fn new(transformer: Transformer, drafter: Option<Transformer>) -> Self {
+        Self { transformer, drafter, lossy_past: None }
+    }
+}
+
 impl From<Transformer> for Model {
     fn from(transformer: Transformer) -> Self {
-        Self { transformer, drafter: None, lossy_past: None }
+        Self::new(transformer, None)
     }
 }
 

@@ -8,9 +8,10 @@ use coli_kernels::Activation;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::config::{BaseConfig, of_layer, only, parse};
+use crate::config::{BaseConfig, draft_layers, of_layer, only, parse};
 use crate::layers::attention::{Attend, AttentionConfig, Gqa, GqaVariant};
 use crate::layers::delta_net::{DeltaNet, DeltaNetConfig};
+use crate::layers::draft_input::{DraftInput, Projection};
 use crate::layers::mixer::Mixer;
 use crate::layers::mlp::{Mlp, MlpNames};
 use crate::layers::moe::{Moe, SoftmaxExperts};
@@ -46,6 +47,7 @@ pub struct Qwen {
     pub epsilon: f32,
     pub shape: AttentionShape,
     pub rope: Rope,
+    pub draft_layers: Option<usize>,
 }
 
 impl Qwen {
@@ -61,6 +63,7 @@ impl Qwen {
             epsilon: config.rms_norm_eps.unwrap_or(1e-6),
             rope: rope.scaled(rotated, rope.base(10_000.0))?,
             delta_net: parse(json)?,
+            draft_layers: draft_layers(json),
             shape,
             attention,
             config,
@@ -69,6 +72,16 @@ impl Qwen {
 
     pub fn norm(&self, scope: &Scope, name: &str, width: usize) -> Norm {
         zero_centred_norm(scope, name, width, self.epsilon)
+    }
+
+    /// The input of the draft layer, from a state of so many streams.
+    pub fn draft_input(&self, scope: &Scope, streams: usize, projection: Projection) -> DraftInput {
+        let group = self.base.hidden_size;
+        DraftInput {
+            embedding_norm: self.norm(scope, "pre_fc_norm_embedding", group),
+            state_norm: Norm { group, ..self.norm(scope, "pre_fc_norm_hidden", streams * group) },
+            projection,
+        }
     }
 
     /// The layer's DeltaNet with this output gate, or its attention around `core`.
@@ -80,6 +93,8 @@ impl Qwen {
         core: impl FnOnce(&Scope) -> Result<A>,
     ) -> Result<Box<dyn Mixer>> {
         let attends = match &self.config.layer_types {
+            // The draft layer always attends.
+            _ if layer == self.base.num_hidden_layers => true,
             Some(list) => of_layer("layer_types", list, layer)? == LayerType::Attention,
             None => (layer + 1).is_multiple_of(self.config.full_attention_interval.unwrap_or(4)),
         };

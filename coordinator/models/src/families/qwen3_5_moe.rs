@@ -9,6 +9,7 @@ use super::qwen::Qwen;
 use super::{Model, language_model};
 use crate::config::text_config;
 use crate::layers::attention::dense_attention;
+use crate::layers::draft_input::Projection;
 use crate::layers::residual::{INPUT_NORM, POST_ATTENTION_NORM, PreNorm};
 use crate::scope::Scope;
 use crate::transformer::{Block, EmbeddingAndHead, Transformer};
@@ -21,14 +22,19 @@ pub fn declare(json: &Value, root: &Scope) -> Result<Model> {
 pub fn stack(qwen: &Qwen, root: &Scope, model: &Scope, renormalise: bool) -> Result<Model> {
     let pre_norm =
         |scope: &Scope, name| PreNorm::from(qwen.norm(scope, name, qwen.base.hidden_size));
-    root.skip("mtp.");
-    let blocks = model.at("layers").layers(qwen.base.num_hidden_layers, |layer, scope| {
+    let block = |layer, scope: Scope| -> Result<Block> {
         let attention = |own: &Scope| dense_attention(own, qwen.shape, Element::F16);
         let mixer = qwen.mixer(&scope, layer, Gate::Silu, attention)?;
         let (first, second) = (pre_norm(&scope, INPUT_NORM), pre_norm(&scope, POST_ATTENTION_NORM));
         Ok(Block::new(first, mixer, second, qwen.moe(&scope, layer, renormalise)?))
-    })?;
+    };
+    let blocks = model.at("layers").layers(qwen.base.num_hidden_layers, block)?;
     let (embedding, exit) = (model.at("embed_tokens"), pre_norm(model, "norm"));
     let ends = EmbeddingAndHead::new(&qwen.base, &embedding, &root.at("lm_head"), exit);
-    Ok(Transformer::new(&qwen.base, ends, blocks)?.into())
+    let drafter = root.at("mtp").drafter(qwen.draft_layers, |mtp| {
+        let input = qwen.draft_input(mtp, 1, Projection::joined(mtp, "fc", qwen.base.hidden_size));
+        let block = block(blocks.len(), mtp.at("layers.0"))?;
+        ends.drafter(&qwen.base, input, block, pre_norm(mtp, "norm"))
+    });
+    Ok(Model::new(Transformer::new(&qwen.base, ends, blocks)?, drafter))
 }

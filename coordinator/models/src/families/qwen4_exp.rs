@@ -14,6 +14,7 @@ use super::{Model, language_model};
 use crate::config::{only, parse, text_config, within};
 use crate::layers::attention::{Attend, Qkv};
 use crate::layers::attention_cost::Reach;
+use crate::layers::draft_input::Projection;
 use crate::layers::hyper::{GatedStreams, GatedStreamsConfig};
 use crate::layers::indexer::{MAX_BUDGET, MAX_GROUP};
 use crate::layers::mixer::Context;
@@ -42,16 +43,21 @@ pub fn declare(json: &Value, root: &Scope) -> Result<Model> {
     let (hyper, epsilon) = (parse::<GatedStreamsConfig>(json)?, qwen.epsilon);
     let gate = config.output_gate_type.unwrap_or(Gate::Silu);
 
-    let (model, mut memories) = (language_model(root), 0);
-    root.skip("mtp.");
-    let blocks = model.at("layers").layers(qwen.base.num_hidden_layers, |layer, scope| {
+    let block = |layer, scope: &Scope| -> Result<Block> {
         let streams = |name| GatedStreams::new(&scope.at(name), &hyper, epsilon);
-        let mut block = Block::new(
+        Ok(Block::new(
             streams("attn_hyper_connection")?,
-            qwen.mixer(&scope, layer, gate, |own| IndexedAttention::new(own, &config, &qwen))?,
+            qwen.mixer(scope, layer, gate, |own| IndexedAttention::new(own, &config, &qwen))?,
             streams("mlp_hyper_connection")?,
-            qwen.moe(&scope, layer, config.norm_topk_prob.unwrap_or(true))?,
-        );
+            qwen.moe(scope, layer, config.norm_topk_prob.unwrap_or(true))?,
+        ))
+    };
+    let exit =
+        |scope: &Scope| GatedStreams::exit(&scope.at("hyper_connection_mixer"), &hyper, epsilon);
+
+    let (model, mut memories) = (language_model(root), 0);
+    let blocks = model.at("layers").layers(qwen.base.num_hidden_layers, |layer, scope| {
+        let mut block = block(layer, &scope)?;
         if config.ple_layer_ids.iter().flatten().any(|&id| id == layer + 1) {
             block.memory =
                 Some(NgramMemory::new(&scope.at("ple"), &parse(json)?, memories, epsilon)?);
@@ -59,11 +65,18 @@ pub fn declare(json: &Value, root: &Scope) -> Result<Model> {
         }
         Ok(block)
     })?;
-    let exit = GatedStreams::exit(&model.at("hyper_connection_mixer"), &hyper, epsilon)?;
     let (embedding, head) = (model.at("embed_tokens"), root.at("lm_head"));
-    let mut ends = EmbeddingAndHead::new(&qwen.base, &embedding, &head, exit);
-    ends.streams = hyper.hc_count;
-    Ok(Transformer::new(&qwen.base, ends, blocks)?.into())
+    let mut ends = EmbeddingAndHead::new(&qwen.base, &embedding, &head, exit(&model)?);
+    (ends.streams, ends.passes_streams) = (hyper.hc_count, true);
+    let drafter = root.at("mtp").drafter(qwen.draft_layers, |mtp| {
+        let projection = match mtp.is_gguf() {
+            true => Projection::joined(mtp, "fc", qwen.base.hidden_size),
+            false => Projection::apart(mtp, ["fc_embedding", "fc_hidden"], qwen.base.hidden_size),
+        };
+        let input = qwen.draft_input(mtp, ends.streams, projection);
+        ends.drafter(&qwen.base, input, block(blocks.len(), &mtp.at("layers.0"))?, exit(mtp)?)
+    });
+    Ok(Model::new(Transformer::new(&qwen.base, ends, blocks)?, drafter))
 }
 
 /// Attention over the groups of tokens whose mean keys rank highest.

@@ -39,6 +39,8 @@ impl Constant {
 
 pub struct Names {
     file: Description,
+    /// The number of the draft layer, which follows the others.
+    draft_layer: usize,
     tables: Vec<NameTable>,
     constants: Vec<Constant>,
     /// How many rows of each joined tensor have been asked for.
@@ -53,7 +55,11 @@ struct Parsed<'a> {
 }
 
 impl<'a> Parsed<'a> {
-    fn new(name: &'a str) -> Self {
+    fn new(name: &'a str, draft_layer: usize) -> Self {
+        if name.starts_with("mtp.") {
+            let own = name.strip_prefix("mtp.layers.0.").unwrap_or(name);
+            return Self { block: format!("blk.{draft_layer}."), own };
+        }
         if let Some(own) = name.strip_prefix("model.visual.") {
             let in_block = own.strip_prefix("blocks.").and_then(|rest| rest.split_once('.'));
             let block = in_block.map(|(block, _)| format!("v.blk.{block}.")).unwrap_or_default();
@@ -71,12 +77,16 @@ impl<'a> Parsed<'a> {
 
 impl Names {
     pub fn new(file: Description, tables: Vec<NameTable>, constants: Vec<Constant>) -> Self {
-        Self { file, tables, constants, claimed: RefCell::default() }
+        Self { file, draft_layer: 0, tables, constants, claimed: RefCell::default() }
+    }
+
+    pub fn with_draft_layer(self, draft_layer: usize) -> Self {
+        Self { draft_layer, ..self }
     }
 
     /// The tensor's name in the file. If it is not there, the name that it should have had.
     pub fn tensor(&self, name: &str) -> String {
-        let Parsed { block, own } = Parsed::new(name);
+        let Parsed { block, own } = Parsed::new(name, self.draft_layer);
         let ending = [".weight", ".bias"].into_iter().find(|ending| own.ends_with(ending));
         let stem = &own[..own.len() - ending.map_or(0, str::len)];
         let listed = self.tables.iter().copied().flatten().filter(|(theirs, _)| *theirs == stem);
@@ -95,13 +105,14 @@ impl Names {
     }
 
     pub fn constant(&self, name: &str) -> Option<Arc<[u8]>> {
-        let own = Parsed::new(name).own;
+        let own = Parsed::new(name, self.draft_layer).own;
         self.constants.iter().find(|one| one.name == own).map(|one| Arc::clone(&one.bytes))
     }
 
     /// The same rows in the file, where they may be part of a joined tensor.
     pub fn slice(&self, slice: Slice) -> Slice {
-        let (block, tensor) = (Parsed::new(&slice.tensor).block, self.tensor(&slice.tensor));
+        let (block, tensor) =
+            (Parsed::new(&slice.tensor, self.draft_layer).block, self.tensor(&slice.tensor));
         let (rows, cols) = slice.shape;
         let within = |(joined, parts): &(&str, &[&str])| {
             let index = parts.iter().position(|part| tensor == format!("{block}{part}.weight"))?;

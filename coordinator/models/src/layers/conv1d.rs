@@ -13,5 +13,5 @@ pub fn conv_shape(key: &str, taps: usize, output: ConvOutput) -> Result<ConvShap
 
 pub fn conv1d(scope: &Scope, name: &str, channels: usize, shape: ConvShape) -> Conv1d {
     let weights = scope.at(name).vector("weight", &[channels, 1, shape.taps]);
-    Conv1d { shape, weights, history: scope.recurrent_state(shape.reach() * channels) }
+    Conv1d { shape, weights, history: scope.recurrent_state(shape.reach() * channels, channels) }
 }

@@ -35,7 +35,11 @@ impl GatedDeltaRule {
                 && [key_dim, value_dim].iter().all(|width| (1..=MAX_HEAD_DIM).contains(width)),
             "config.json implies a recurrence with {value_heads} value heads of {value_dim} over {key_heads} key heads of {key_dim}, which is impossible"
         );
-        let state = scope.recurrent_state(shape.state_values());
+        let inputs = 2 * shape.key_width()
+            + shape.value_width()
+            + decay.bias.0.range().len() / 4
+            + value_heads;
+        let state = scope.recurrent_state(shape.state_values(), inputs);
         Ok(Self { rule: DeltaRule { shape, decay, state }, norm, gate })
     }
 

@@ -5,6 +5,7 @@ pub mod attention_cost;
 pub mod compressed;
 pub mod conv1d;
 pub mod delta_net;
+pub mod draft_input;
 pub mod hyper;
 pub mod indexer;
 pub mod kda;

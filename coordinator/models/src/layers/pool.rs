@@ -24,7 +24,7 @@ impl PooledCache {
     pub fn new(scope: &Scope, shape: PoolShape, layout: KvLayout, bias: Option<&str>) -> Self {
         let position_bias =
             bias.map(|name| scope.vector(name, &[shape.group, shape.input_width()]));
-        let recent = scope.recurrent_state(shape.state_values());
+        let recent = scope.recurrent_state(shape.state_values(), 2 * shape.input_width());
         let entries = KvShape::new(layout, 1, shape.width);
         let cache = scope.kv_cache(KvShape { tokens_per_entry: shape.group, ..entries });
         Self { pooling: Pooling { shape, position_bias, recent }, finish: None, cache }

@@ -23,6 +23,7 @@ pub struct Shape {
     /// A shape without a size is the whole model.
     size: Option<Size>,
     vocab: Vocab,
+    has_drafter: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -82,7 +83,9 @@ const KNOWN: &[Known] = &[
         expert_encoding: COLIBRI_INT4,
         dense_encoding: |plan| match plan.role {
             Role::Wide => Encoding::F32,
-            _ if !plan.slice.tensor.contains("layers.") => Encoding::Colibri { bits: 8, group: 0 },
+            _ if plan.draft || !plan.slice.tensor.contains("layers.") => {
+                Encoding::Colibri { bits: 8, group: 0 }
+            }
             _ => COLIBRI_INT4,
         },
     },
@@ -285,7 +288,12 @@ impl FromStr for Shape {
 impl Shape {
     /// Every known shape, at its full size.
     pub fn all() -> impl Iterator<Item = Self> {
-        KNOWN.iter().map(|known| Self { known, size: None, vocab: Vocab::Whole })
+        KNOWN.iter().map(|known| Self {
+            known,
+            size: None,
+            vocab: Vocab::Whole,
+            has_drafter: false,
+        })
     }
 
     fn description(&self) -> Description {
@@ -334,6 +342,12 @@ impl Shape {
         Self { vocab: Vocab::Cut, ..self }
     }
 
+    /// The same with its family's draft layer. The gain from drafts depends on the head's share of
+    /// a token's time, so the vocabulary is cut too.
+    pub fn with_drafter(self) -> Self {
+        Self { has_drafter: true, ..self.with_cut_vocab() }
+    }
+
     /// The name, with the size if it is not the model's own.
     pub fn label(&self) -> String {
         let label = match self.size.filter(|&size| size != self.description().size()) {
@@ -346,6 +360,7 @@ impl Shape {
                 Vocab::Cut => "-cut",
                 Vocab::Headless => "-headless",
             }
+            + if self.has_drafter { "-drafter" } else { "" }
     }
 
     pub fn config(&self) -> Value {
@@ -365,11 +380,16 @@ impl Shape {
             Vocab::Headless => HEADLESS_VOCAB,
         }
         .into();
+        if self.has_drafter {
+            config.insert("num_nextn_predict_layers".into(), 1.into());
+        }
         config.into()
     }
 
     pub fn blueprint(&self) -> Result<Blueprint> {
-        Ok(self.with_formats(Blueprint::from_config(&self.config())?))
+        let mut blueprint = Blueprint::from_config(&self.config())?;
+        blueprint.set_drafting(self.has_drafter);
+        Ok(self.with_formats(blueprint))
     }
 
     /// Gives a blueprint that was made from a config alone the formats of this shape's download.

@@ -17,10 +17,6 @@ const NAMES: NameTable = &[
     ("self_attn.indexer.k_norm", "indexer.k_norm"),
     ("self_attn.indexer.index_kpool_compress_gate", "indexer_compressor_gate"),
     ("self_attn.indexer.index_kpool_compress_ape", "indexer_compressor_ape"),
-    ("eh_proj", "nextn.eh_proj"),
-    ("enorm", "nextn.enorm"),
-    ("hnorm", "nextn.hnorm"),
-    ("shared_head.norm", "nextn.shared_head_norm"),
 ];
 
 pub(super) const MOE_NAMES: NameTable = &[
@@ -28,6 +24,10 @@ pub(super) const MOE_NAMES: NameTable = &[
     ("mlp.shared_experts.gate_proj", "ffn_gate_shexp"),
     ("mlp.shared_experts.up_proj", "ffn_up_shexp"),
     ("mlp.shared_experts.down_proj", "ffn_down_shexp"),
+    ("eh_proj", "nextn.eh_proj"),
+    ("enorm", "nextn.enorm"),
+    ("hnorm", "nextn.hnorm"),
+    ("shared_head.norm", "nextn.shared_head_norm"),
 ];
 
 /// The fields of the MLPs and the routing, which GLM-4.5 and DeepSeek V3 have too.

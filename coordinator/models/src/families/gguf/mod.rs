@@ -182,5 +182,10 @@ pub fn adapt(file: Description) -> Result<Adapted> {
         "it has a tensor for each expert, as only the earliest files do; use a newer upload"
     );
     let Adapter { config, tables, constants, skipped } = adapt(&keys)?;
-    Ok(Adapted { config: config.into(), names: Names::new(file, tables, constants), skipped })
+    let layers = keys.layers;
+    Ok(Adapted {
+        config: config.into(),
+        names: Names::new(file, tables, constants).with_draft_layer(layers),
+        skipped,
+    })
 }

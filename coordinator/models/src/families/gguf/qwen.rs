@@ -30,6 +30,16 @@ const NAMES: NameTable = &[
     ("mlp.shared_expert_gate", "ffn_gate_inp_shexp"),
 ];
 
+const DRAFT_NAMES: NameTable = &[
+    ("mtp.fc", "nextn.eh_proj"),
+    ("mtp.pre_fc_norm_embedding", "nextn.enorm"),
+    ("mtp.pre_fc_norm_hidden", "nextn.hnorm"),
+    ("mtp.norm", "nextn.shared_head_norm"),
+    ("mtp.hyper_connection_mixer.hc_norm", "nextn.hc_head_norm"),
+    ("mtp.hyper_connection_mixer.input_mix_weight_down", "nextn.hc_head_down"),
+    ("mtp.hyper_connection_mixer.input_mix_weight_up", "nextn.hc_head_up"),
+];
+
 const QWEN4_NAMES: NameTable = &[
     ("hyper_connection_mixer.hc_norm", "output_hc_norm"),
     ("hyper_connection_mixer.input_mix_weight_down", "output_hc_down"),
@@ -72,7 +82,8 @@ fn qwen(model_type: &str, keys: &Keys) -> Result<Adapter> {
     let (head_dim, value_heads) =
         (keys.size("attention.key_length")?, keys.size("ssm.time_step_rank")?);
     let rotated = keys.size_or("rope.dimension_count", head_dim)?;
-    Ok(Adapter::new(model_type, keys, &[NAMES])?.with(json!({
+    Ok(Adapter::new(model_type, keys, &[NAMES, DRAFT_NAMES])?.with(json!({
+        "mtp_num_hidden_layers": keys.draft_layers,
         "head_dim": head_dim,
         "num_key_value_heads": keys.size("attention.head_count_kv")?,
         "partial_rotary_factor": rotated_share(rotated, head_dim),
