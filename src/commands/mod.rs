@@ -67,9 +67,19 @@ pub enum Command {
 }
 
 impl Command {
+    /// Whether it may work for long with nobody at the keyboard.
+    fn runs_unattended(&self) -> bool {
+        use Command::{Bench, Convert, Mirror, Pull, Run, Score, Serve, Web, Worker};
+        matches!(self, Serve(_) | Web(_) | Worker(_) | Run(_) | Score(_) | Bench(_))
+            || matches!(self, Pull(_) | Convert(_) | Mirror(_))
+    }
+
     /// `matches` are this command's own, and `cli` describes the whole program.
     pub fn run(self, matches: &ArgMatches, cli: clap::Command) -> Result<()> {
         let has_model_flag = || matches.value_source("model") == Some(ValueSource::CommandLine);
+        if self.runs_unattended() {
+            coli_host::stay_awake();
+        }
         match self {
             Self::Run(args) => run::run(args, has_model_flag()),
             Self::Chat(args) => chat::run(args, has_model_flag()),

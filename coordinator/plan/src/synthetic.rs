@@ -112,7 +112,7 @@ pub(super) fn write_random(
             }
             std::io::Result::Ok(())
         })?;
-        file.sync_all()
+        coli_host::sync(&file)
     };
     write().with_context(|| format!("cannot write {}; make room on that disk", path.display()))?;
     coli_host::write_atomic(&folder.join(CONFIG_FILE), &config)
