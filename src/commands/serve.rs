@@ -94,7 +94,8 @@ pub fn run(args: Args) -> Result<()> {
 pub fn run_with(mut args: Args, listening: impl FnOnce(SocketAddr)) -> Result<()> {
     args.engine.model.prefer(args.name.take());
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
-    let runtime = runtime.worker_threads(2).thread_stack_size(STACK_BYTES).enable_all().build()?;
+    // A thread that finds work wakes another, and each wake-up takes a core from the model.
+    let runtime = runtime.worker_threads(1).thread_stack_size(STACK_BYTES).enable_all().build()?;
     let outcome = runtime.block_on(serve(args, listening));
     // A load that a signal interrupted is not waited for.
     runtime.shutdown_background();

@@ -6,6 +6,7 @@ mod fields;
 mod fuzz;
 pub mod harness;
 mod history;
+mod images;
 #[cfg(target_os = "linux")]
 mod memory;
 mod ollama;

@@ -23,6 +23,7 @@ mod observe;
 mod ollama;
 mod openai;
 mod options;
+mod pace;
 mod respond;
 mod responses;
 mod state;

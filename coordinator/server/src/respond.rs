@@ -17,6 +17,7 @@ use crate::error::ApiError;
 use crate::lazy_json::Pieces;
 use crate::limits::BUFFER_BYTES;
 use crate::memory::Lease;
+use crate::pace::Paced;
 
 /// The longest that a connection stays silent.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
@@ -83,27 +84,30 @@ fn events(
     lease: Arc<Lease>,
 ) -> impl Stream<Item = String> + Send + 'static {
     let opening = writer.open(replies.choices(), replies.usage());
-    let rest = stream::unfold(Some((replies, writer, Span::current(), lease)), |state| async {
-        let (mut replies, mut writer, span, lease) = state?;
-        Some(match next_part(&mut replies, &mut writer, &lease, &span).await {
-            Ok(Some(part)) => (part, Some((replies, writer, span, lease))),
-            Ok(None) => (writer.close(replies.usage()), None),
-            Err(error) => (writer.error(&error), None),
-        })
-    });
+    let rest = stream::unfold(
+        Some((Paced::new(replies), writer, Span::current(), lease)),
+        |state| async {
+            let (mut paced, mut writer, span, lease) = state?;
+            Some(match next_part(&mut paced, &mut writer, &lease, &span).await {
+                Ok(Some(part)) => (part, Some((paced, writer, span, lease))),
+                Ok(None) => (writer.close(paced.replies.usage()), None),
+                Err(error) => (writer.error(&error), None),
+            })
+        },
+    );
     stream::iter(Some(opening).filter(|opening| !opening.is_empty())).chain(rest)
 }
 
 /// What a stream says next, which is a keep-alive if it has been silent for long.
 async fn next_part<W: Writer>(
-    replies: &mut Replies,
+    paced: &mut Paced,
     writer: &mut W,
     lease: &Lease,
     span: &Span,
 ) -> Result<Option<String>, ApiError> {
     // A token that the parser holds back gives no text, and must not put off the keep-alive.
     let deadline = Instant::now() + KEEP_ALIVE;
-    while let Ok(next) = timeout_at(deadline, replies.next()).await {
+    while let Ok(next) = timeout_at(deadline, paced.next()).await {
         let next = next.map_err(|error| span.in_scope(|| ApiError::from(error)))?;
         let Some((index, update)) = next else { return Ok(None) };
         if W::KEEPS_STREAM {
@@ -131,16 +135,17 @@ fn kept_alive<T: Send>(
 
 /// Waits for all choices, and gives their JSON.
 async fn collect(
-    mut replies: Replies,
+    replies: Replies,
     writer: impl Writer,
     lease: Arc<Lease>,
 ) -> Result<Pieces, ApiError> {
     let mut choices: Vec<_> = (0..replies.choices()).map(|_| Update::default()).collect();
-    while let Some((index, update)) = replies.next().await? {
+    let mut paced = Paced::new(replies);
+    while let Some((index, update)) = paced.next().await? {
         lease.resize(lease.bytes() + update.heap_bytes()).await?;
         choices[index].append(update);
     }
-    Ok(buffered(writer.whole(choices, replies.usage()), lease))
+    Ok(buffered(writer.whole(choices, paced.replies.usage()), lease))
 }
 
 /// Sends JSON that is ready, and holds the `lease` until it has gone.

@@ -183,7 +183,7 @@ impl Tool {
         &self.name
     }
 
-    pub(super) fn function(&self) -> &Value {
+    pub fn function(&self) -> &Value {
         &self.function
     }
 
@@ -271,6 +271,8 @@ pub enum ResponseFormat {
 pub struct ConversationDraft {
     pub messages: Vec<Message>,
     pub tools: Vec<Tool>,
+    /// How many of the last `tools` the messages describe, so that the format need not list them.
+    pub described_tools: usize,
     pub tool_choice: ToolChoice,
     /// The reply ends at its first tool call.
     pub single_call: bool,
@@ -447,6 +449,12 @@ impl Conversation {
             lifted.to_mut().draft.messages.iter_mut().for_each(Message::lift_reasoning);
         }
         lifted
+    }
+
+    /// Keeps only the tools that the format has to list.
+    pub(super) fn drop_described_tools(&mut self) {
+        let described = std::mem::take(&mut self.draft.described_tools);
+        self.draft.tools.truncate(self.draft.tools.len().saturating_sub(described));
     }
 
     /// The tools that the model is told of and may call.

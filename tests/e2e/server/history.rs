@@ -102,3 +102,28 @@ fn a_photo_of_50_megapixels_fits_in_a_body_but_as_much_text_does_not() {
     let refusal = server.post(COMPLETIONS).json(&text).answers(413);
     assert!(refusal.to_string().contains("16 MiB of text"), "{refusal}");
 }
+
+#[test]
+fn a_deferred_tool_is_described_where_it_is_loaded_and_spoils_no_prefix() {
+    let sandbox = Sandbox::new();
+    let server = Server::start(&sandbox, &[]);
+    let search = json!({ "name": "search" });
+    let first = with(&saying("Where?"), json!({ "tools": [search] }));
+    let earlier = server.ask(MESSAGES, &first)["usage"]["input_tokens"].take();
+
+    let zip =
+        json!({ "name": "zip", "input_schema": only("code", "02134"), "defer_loading": true });
+    let reference = json!({ "type": "tool_reference", "tool_name": "zip" });
+    let messages = json!([
+        first["messages"][0],
+        { "role": "assistant", "content": [{ "type": "tool_use", "id": "1", "name": "search" }] },
+        { "role": "user", "content": [{ "type": "tool_result", "content": [reference] }] },
+    ]);
+    let choice = json!({ "type": "tool", "name": "zip" });
+    let loaded = json!({ "tools": [zip, search], "messages": messages, "tool_choice": choice });
+    let reply = server.ask(MESSAGES, &to_the_end(&with(&first, loaded)));
+    assert_eq!(reply["content"][0]["input"], json!({ "code": "02134" }));
+    assert_eq!(reply["usage"]["cache_read_input_tokens"], earlier);
+    let schema = only("code", "02134").to_string().len() as u64;
+    assert!(reply["usage"]["input_tokens"].as_u64() > Some(schema));
+}

@@ -131,10 +131,12 @@ fn sigterm_lets_an_open_reply_finish_and_takes_no_new_one() {
 fn past_the_deadline_a_stopping_server_tells_its_clients_and_saves_their_prompts() {
     let sandbox = Sandbox::new();
     let mut server = Server::start(&sandbox, &[&SLOW[..], &["--drain-timeout", "1"]].concat());
-    let mut stream = events(server.open(CHAT, &endless()));
+    let question = saying(&"Hi there. ".repeat(30));
+    let long = with(&endless(), json!({ "messages": question["messages"] }));
+    let mut stream = events(server.open(CHAT, &long));
     stream.find(says_something).unwrap();
     assert!(server.daemon.terminate().success());
     assert_eq!(stream.last().unwrap()["error"]["code"], "engine_stopped");
-    let usage = &Server::start(&sandbox, &[]).ask(CHAT, &saying("Hi"))["usage"];
+    let usage = &Server::start(&sandbox, &[]).ask(CHAT, &question)["usage"];
     assert!(usage["prompt_tokens_details"]["cached_tokens"].as_u64() > Some(0));
 }

@@ -227,6 +227,16 @@ impl Replies {
         std::future::poll_fn(|context| self.poll(context)).await
     }
 
+    /// Completes once the last update of some choice waits to be read, and is woken by no other.
+    pub async fn ending(&mut self) {
+        std::future::poll_fn(|context| {
+            let mut open = self.replies.iter_mut().filter(|reply| reply.ended.is_none());
+            let is_ending = open.any(|reply| reply.generation.poll_closed(context));
+            if is_ending { Poll::Ready(()) } else { Poll::Pending }
+        })
+        .await
+    }
+
     /// As [`Self::next`], for callers outside an async runtime. The choices come one after another.
     pub fn blocking_next(&mut self) -> Result<Option<(usize, Update)>> {
         while let Some(index) = self.replies.iter().position(|reply| reply.ended.is_none()) {

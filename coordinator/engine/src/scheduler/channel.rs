@@ -1,11 +1,13 @@
 //! The channel between a job and its reader: events go one way, and cancellation the other.
 
+use std::pin::Pin;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 
 use anyhow::{Result, anyhow};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::oneshot;
 
 use super::job::{Event, Finish, Rejected};
 
@@ -24,8 +26,10 @@ pub fn open(
     let (verdict, unread_events) = Default::default();
     let state =
         Arc::new(ChannelState { verdict, unread_events, unread_bytes, wake: Box::new(wake) });
-    let generation = Generation { events, canceller: Canceller(state.clone()), ended: false };
-    (EventSender { sender, state }, generation)
+    let (_alive, closed) = oneshot::channel();
+    let generation =
+        Generation { events, closed, canceller: Canceller(state.clone()), ended: false };
+    (EventSender { sender, state, _alive }, generation)
 }
 
 struct ChannelState {
@@ -60,6 +64,7 @@ struct Queued {
 pub struct EventSender {
     sender: UnboundedSender<Queued>,
     state: Arc<ChannelState>,
+    _alive: oneshot::Sender<()>,
 }
 
 impl EventSender {
@@ -109,6 +114,7 @@ impl Canceller {
 /// an error. Dropping it cancels the job. A slow reader holds up no job but its own.
 pub struct Generation {
     events: UnboundedReceiver<Queued>,
+    closed: oneshot::Receiver<()>,
     canceller: Canceller,
     ended: bool,
 }
@@ -126,6 +132,11 @@ impl Generation {
     /// The next event, for asynchronous readers.
     pub fn poll_event(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<Event>>> {
         self.events.poll_recv(context).map(|queued| self.receive(queued))
+    }
+
+    /// Whether the last event has been sent. If not, only that one wakes `context`.
+    pub fn poll_closed(&mut self, context: &mut Context<'_>) -> bool {
+        self.closed.is_terminated() || Pin::new(&mut self.closed).poll(context).is_ready()
     }
 
     /// A channel that closes before its last event means that the scheduler is gone.

@@ -1,6 +1,7 @@
 //! Anthropic's Messages API.
 
 mod request;
+mod toolbox;
 mod writer;
 
 use std::sync::Arc;

@@ -1,13 +1,14 @@
 //! Reads Anthropic's requests.
 
 use anyhow::{Result, bail};
-use coli_text::{ConversationDraft, Message, Role, Tool, ToolCall, ToolChoice};
+use coli_text::{ConversationDraft, Message, Role, ToolCall, ToolChoice};
 use serde_json::Value;
 
+use super::toolbox::Toolbox;
 use crate::content::{ContentReader, Place, blocks, optional_string, string, text_parts};
 use crate::error::ApiError;
 use crate::fields::{Fields, fault};
-use crate::{options, tools};
+use crate::options;
 
 /// Claude Code opens its system prompt with such a block. It differs between requests, so it would
 /// make each one prefill the whole conversation again.
@@ -17,7 +18,12 @@ pub fn draft(fields: &Fields, reader: &ContentReader) -> Result<ConversationDraf
     let mut system = fields.convert("system", |system| text_parts(&system))?;
     system.retain(|block| !block.is_empty() && !block.starts_with(BILLING_BLOCK));
     let system = (!system.is_empty()).then(|| Message::new(Role::System, system.join("\n\n")));
-    let turns = fields.list_to_last("messages", |value, is_last| turn(&value, is_last, reader))?;
+    let toolbox = Toolbox::read(fields)?;
+    let turns = fields.list_to_last("messages", |mut value, is_last| {
+        value.get_mut("content").into_iter().for_each(|content| toolbox.describe_in(content));
+        turn(&value, is_last, reader)
+    })?;
+    let (tools, described_tools) = toolbox.into_tools();
     if turns.is_empty() {
         return Err(fault("messages", "give at least one message"));
     }
@@ -31,7 +37,8 @@ pub fn draft(fields: &Fields, reader: &ContentReader) -> Result<ConversationDraf
     Ok(ConversationDraft {
         continue_last: options::ends_with_a_begun_reply(&messages),
         messages,
-        tools: fields.list("tools", tool)?.into_iter().flatten().collect(),
+        tools,
+        described_tools,
         tool_choice: tool_choice(&choice).map_err(|error| fault("tool_choice", error))?,
         single_call: choice["disable_parallel_tool_use"] == true,
         thinking: Some(false),
@@ -76,12 +83,6 @@ fn tool_result(block: &Value, reader: &ContentReader) -> Result<Message> {
         tool_call_id: optional_string(block, "tool_use_id"),
         ..Message::new(Role::Tool, "")
     })
-}
-
-/// A tool of any other type is one that Anthropic's servers run or describe, and is left out.
-fn tool(tool: Value) -> Result<Option<Tool>> {
-    let is_custom = tool["type"].as_str().is_none_or(|kind| kind == "custom");
-    is_custom.then(|| tools::flat(&tool, "input_schema")).transpose()
 }
 
 fn tool_choice(choice: &Value) -> Result<ToolChoice> {

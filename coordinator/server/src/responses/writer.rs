@@ -15,7 +15,8 @@ use crate::lazy_json::{self, Pieces};
 use crate::respond::{Writer, lossy_fields, named_event};
 
 /// The fields of a request that its response repeats.
-const REPEATED: [&str; 9] = [
+const REPEATED: [&str; 10] = [
+    "instructions",
     "tools",
     "tool_choice",
     "parallel_tool_calls",

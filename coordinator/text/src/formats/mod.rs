@@ -113,10 +113,14 @@ impl Format {
                 || conversation.images().is_empty(),
             "this model's chat format has no place for images; send the request without them"
         );
-        let conversation = &match vocabulary.marker("</think>") {
+        let mut conversation = match vocabulary.marker("</think>") {
             Some(_) => conversation.with_reasoning_lifted(),
             None => Cow::Borrowed(conversation),
         };
+        if conversation.described_tools > 0 {
+            conversation.to_mut().drop_described_tools();
+        }
+        let conversation = &*conversation;
         let text = match &self.renderer {
             Renderer::Jinja(template) => template.render(conversation, vocabulary, self.syntax)?,
             Renderer::Glm => glm::render(conversation, vocabulary),
