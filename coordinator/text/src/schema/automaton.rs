@@ -9,9 +9,15 @@ use anyhow::{Result, ensure};
 use llguidance::derivre::{RegexAst, RegexBuilder};
 use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, Hir, HirKind};
 
+/// The most states that are eliminated.
 const MAX_STATES: usize = 1500;
-const MAX_TRANSITIONS: usize = 200_000;
+/// The most work on one language, in transitions.
+pub(super) const MAX_WORK: usize = 500_000;
+/// What derivre counts for about as much work as one transition.
+const COST_OF_A_TRANSITION: u64 = 20;
 const MAX_BYTES: usize = 64 << 10;
+
+const TOO_MANY_STATES: &str = "it takes too many states to follow";
 
 struct State {
     accepts: bool,
@@ -23,8 +29,9 @@ struct State {
 pub(super) fn to_regex(language: &RegexAst) -> Result<(Option<String>, usize)> {
     let alphabet = alphabet(language)?;
     let states = explore(language, &alphabet)?;
-    let regex = eliminate(&minimise(&states), &alphabet)?;
-    Ok((regex.map(|regex| format!("^(?:{regex})$")), states.len() * alphabet.len()))
+    let mut work = states.len() * alphabet.len();
+    let regex = eliminate(&minimise(&states, &mut work)?, &alphabet)?;
+    Ok((regex.map(|regex| format!("^(?:{regex})$")), work))
 }
 
 /// Ranges that cover all characters, and within each of which `language` tells none apart.
@@ -70,8 +77,9 @@ fn explore(language: &RegexAst, alphabet: &[ClassUnicodeRange]) -> Result<Vec<St
     let mut found = vec![regex.initial_state()];
     let (mut numbers, mut states) = (HashMap::from([(found[0].as_u32(), 0)]), Vec::new());
     while let Some(&state) = found.get(states.len()) {
-        let is_small = found.len() <= MAX_STATES && found.len() * alphabet.len() <= MAX_TRANSITIONS;
-        ensure!(is_small && !regex.alpha().has_error(), "it takes too many states to follow");
+        let work =
+            (found.len() * alphabet.len()).max((regex.cost() / COST_OF_A_TRANSITION) as usize);
+        ensure!(work <= MAX_WORK && !regex.alpha().has_error(), TOO_MANY_STATES);
         let next = alphabet.iter().map(|letter| {
             let next = regex.transition_bytes(state, letter.start().to_string().as_bytes());
             *numbers.entry(next.as_u32()).or_insert_with(|| {
@@ -85,7 +93,7 @@ fn explore(language: &RegexAst, alphabet: &[ClassUnicodeRange]) -> Result<Vec<St
 }
 
 /// Moore's algorithm. The start stays first.
-fn minimise(states: &[State]) -> Vec<State> {
+fn minimise(states: &[State], work: &mut usize) -> Result<Vec<State>> {
     let (mut groups, mut count) = (vec![0; states.len()], 1);
     loop {
         let (mut numbers, mut merged) = (HashMap::new(), Vec::new());
@@ -97,8 +105,10 @@ fn minimise(states: &[State]) -> Vec<State> {
             })
         };
         groups = states.iter().map(regroup).collect();
+        *work += states.len() * (1 + states[0].next.len() / 32) / 4;
+        ensure!(merged.len() <= MAX_STATES && *work <= 2 * MAX_WORK, TOO_MANY_STATES);
         if std::mem::replace(&mut count, merged.len()) == merged.len() {
-            return merged;
+            return Ok(merged);
         }
     }
 }

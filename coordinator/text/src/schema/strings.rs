@@ -99,8 +99,9 @@ impl<'a> Schema<'a> {
             return Ok(Some(plain));
         }
         self.spend(REGEX_STEPS)?;
-        let (regex, work) = automaton::to_regex(&language)?;
-        self.glance(work)?;
+        let outcome = automaton::to_regex(&language);
+        self.glance(outcome.as_ref().map_or(automaton::MAX_WORK, |&(_, work)| work))?;
+        let (regex, _) = outcome?;
         let is_usable = regex.as_deref().is_none_or(|regex| check_pattern(regex).is_ok());
         is_usable.then_some(regex).context("it takes too deep a regex to follow")
     }
