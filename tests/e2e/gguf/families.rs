@@ -28,7 +28,7 @@ fn assert_matches(file: &Gguf, name: &str) {
 /// Once `file` has the draft layer that the converter wrote for `converted`, it drafts as `name` does.
 #[track_caller]
 fn assert_drafts(mut file: Gguf, converted: &str, name: &str) {
-    file.tensors.extend(load(&format!("gguf/{converted}.draft.gguf")).tensors);
+    file.tensors.extend(load(&format!("gguf/drafts/{converted}.draft.gguf")).tensors);
     file.tensors.extend(stacked_experts(name, false, true));
     let sandbox = Sandbox::new();
     let [ours, expected] = [sandbox.save("model.gguf", &file.bytes()), fixture(name)]
