@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use coli_checkpoint::Checkpoint;
 use coli_testkit::checkpoints::{Tensor, safetensors};
-use coli_testkit::hub::MODEL;
+use coli_testkit::hub::{MODEL, MockHub};
 use serde_json::{Value, json};
 
+use super::pull::online;
 use super::{errors, largest_difference, median_error};
 use crate::cluster::harness::Lan;
 use crate::cluster::shares::pull_dense_only;
@@ -96,6 +97,19 @@ fn a_dense_only_pull_leaves_the_biases_to_a_worker_that_fetches_them_from_the_hu
     worker.args(["--model", MODEL]).env("HF_ENDPOINT", hub.endpoint());
     let _worker = lan.start(worker.env_remove("HF_HUB_OFFLINE"));
     assert_eq!(coordinator.gives_the_same_logits()["remote_share"], 1.0);
+}
+
+/// Its three shards count from 0, so the last two have the names of a whole set of two.
+#[test]
+fn a_download_that_lacks_its_first_shard_is_completed() {
+    let (sandbox, hub) = (Sandbox::new(), MockHub::of_folder(&fixture(NAME)).unwrap());
+    let pulled = online(sandbox.coli(["pull", MODEL]), &hub).succeeds().stdout;
+    let folder = Path::new(pulled.trim());
+    // Older versions of the Python client keep no file list.
+    fs::remove_dir_all(folder.join("../../trees")).unwrap();
+    fs::write(folder.join("tokenizer.json"), "{}").unwrap();
+    fs::remove_file(folder.join("model-00000-of-00002.safetensors")).unwrap();
+    online(sandbox.score(Path::new(MODEL), &fixture(NAME).join("tokens.json")), &hub).succeeds();
 }
 
 #[test]

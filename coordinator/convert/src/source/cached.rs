@@ -125,8 +125,8 @@ fn has_every_file(repo: &Repo) -> bool {
         && shard_names(repo).is_ok_and(|names| names.iter().all(|name| has(name)))
 }
 
-/// Judges a snapshot that another client left without a file list, by the shards' own names or by
-/// their index.
+/// Judges a snapshot that another client left without a file list, by its index or else by the
+/// shards' own names.
 fn looks_whole(folder: &Path) -> bool {
     let has = |name: &str| folder.join(name).is_file();
     let indexed = || {
@@ -135,6 +135,9 @@ fn looks_whole(folder: &Path) -> bool {
     };
     has(CONFIG_FILE)
         && ["tokenizer.json", "tiktoken.model", "qwen.tiktoken"].into_iter().any(has)
-        && (is_full_set(&shards_in(folder))
-            || indexed().is_ok_and(|names| names.iter().all(|name| has(name))))
+        && match indexed() {
+            // The index comes first, since gpt-oss has three shards that are numbered `-of-00002`.
+            Ok(names) if names.iter().any(|name| has(name)) => names.iter().all(|name| has(name)),
+            _ => is_full_set(&shards_in(folder)),
+        }
 }
