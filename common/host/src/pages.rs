@@ -27,6 +27,12 @@ impl Pages {
         }
     }
 
+    /// Changes its length and keeps the pages that both lengths have, where the system can do that.
+    /// Otherwise it stays as it is.
+    pub fn try_resize(&mut self, len: usize) -> bool {
+        os::try_resize(&mut self.piece, len)
+    }
+
     /// The memory that a piece of `len` bytes takes.
     pub fn footprint(len: usize) -> usize {
         len.max(1).next_multiple_of(os::page_size())
@@ -77,6 +83,24 @@ mod os {
         Ok(all.chunks_mut(stride).map(|pages| Piece(&mut pages[..len])).collect())
     }
 
+    #[cfg(target_os = "linux")]
+    pub fn try_resize(piece: &mut Piece, len: usize) -> bool {
+        let old = std::ptr::from_mut(std::mem::take(&mut piece.0));
+        let [from, to] = [old.len(), len].map(Pages::footprint);
+        // SAFETY: no other piece shares these pages, and nothing borrows them during the call.
+        let start = unsafe { libc::mremap(old.cast(), from, to, libc::MREMAP_MAYMOVE) };
+        let is_done = start != libc::MAP_FAILED;
+        let own = if is_done { std::ptr::slice_from_raw_parts_mut(start.cast(), len) } else { old };
+        // SAFETY: these bytes are mapped, and a call that fails leaves the old ones so.
+        piece.0 = unsafe { &mut *own };
+        is_done
+    }
+
+    #[cfg(not(target_os = "linux"))]
+    pub fn try_resize(_: &mut Piece, _: usize) -> bool {
+        false
+    }
+
     impl Drop for Piece {
         fn drop(&mut self) {
             let bytes = std::mem::take(&mut self.0);
@@ -112,6 +136,10 @@ mod os {
 
     pub fn pieces(count: usize, len: usize) -> std::io::Result<Vec<Piece>> {
         (0..count).map(|_| Piece::map_anon(len)).collect()
+    }
+
+    pub fn try_resize(_: &mut Piece, _: usize) -> bool {
+        false
     }
 }
 

@@ -133,13 +133,12 @@ impl Source for Files {
         }
         let room = location.extents.iter().map(window_len).sum();
         reader.with_staging(room, |reader, mut staging| {
-            let mut parts = Vec::new();
-            for extent in &location.extents {
-                let window;
-                (window, staging) = staging.split_at_mut(window_len(extent));
-                parts.push(self.read_unchanged(extent, window, reader)?);
-            }
-            layer.assemble(&location, &parts, record).map_err(damaged)
+            let read = |extent: &Extent| {
+                let window = staging.split_off_mut(..window_len(extent));
+                self.read_unchanged(extent, window.expect("there is room for all"), reader)
+            };
+            layer.assemble(&location, read, record)?;
+            location.verify(record).map_err(damaged)
         })
     }
 }

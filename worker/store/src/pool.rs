@@ -41,13 +41,7 @@ impl Pool {
 
     /// A buffer with any contents, whether or not there is room for it.
     pub fn take(&mut self, len: usize) -> Result<Pages> {
-        let pages = match self.spare.iter().rposition(|pages| pages.len() == len) {
-            Some(index) => {
-                self.spare_bytes -= footprint(len);
-                self.spare.swap_remove(index)
-            }
-            None => self.reserve(len)?,
-        };
+        let pages = self.recycle(len).map_or_else(|| self.reserve(len), Ok)?;
         self.lent += footprint(len);
         self.trim();
         Ok(pages)
@@ -58,6 +52,18 @@ impl Pool {
         self.spare_bytes += footprint(pages.len());
         self.spare.push(pages);
         self.trim();
+    }
+
+    /// A spare buffer of this length. Where a new one would displace a spare one, that is resized
+    /// instead: layers of a GGUF differ a little in size, and new pages must be zeroed.
+    fn recycle(&mut self, len: usize) -> Option<Pages> {
+        let is_full = self.lent + self.spare_bytes + footprint(len) > self.limit;
+        let nearest = || (0..self.spare.len()).min_by_key(|&at| self.spare[at].len().abs_diff(len));
+        let same = self.spare.iter().rposition(|pages| pages.len() == len);
+        let index = same.or_else(|| is_full.then(nearest)?)?;
+        let mut pages = self.spare.swap_remove(index);
+        self.spare_bytes -= footprint(pages.len());
+        (pages.len() == len || pages.try_resize(len)).then_some(pages)
     }
 
     fn reserve(&mut self, len: usize) -> Result<Pages> {
@@ -103,5 +109,22 @@ mod tests {
         pool.give(wide);
         pool.give(second);
         assert_eq!((pool.lent, pool.spare_bytes), (0, UNIT as u64));
+    }
+
+    #[test]
+    #[cfg(target_os = "linux")]
+    fn a_full_pool_resizes_a_buffer_and_leaves_its_neighbours_alone() {
+        let mut pool = Pool::default();
+        pool.set_limit(4 * UNIT as u64);
+        let [mut before, mut own, mut after] = [(); 3].map(|()| pool.take(UNIT).unwrap());
+        [&mut before, &mut own, &mut after].into_iter().for_each(|pages| pages.fill(9));
+        for len in [2 * UNIT, UNIT / 2 + 1, 2 * UNIT - 1] {
+            pool.give(own);
+            own = pool.take(len).unwrap();
+            assert!(own.len() == len && own[..UNIT / 2] == [9; UNIT / 2]);
+            own[UNIT / 2..].fill(1);
+            assert_eq!((pool.lent, pool.spare_bytes), (2 * UNIT as u64 + footprint(len), 0));
+        }
+        assert!(*before == [9; UNIT] && *after == [9; UNIT]);
     }
 }

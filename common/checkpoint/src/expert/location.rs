@@ -52,6 +52,18 @@ impl Location {
     }
 }
 
+/// The extents that have been read, in file order, each with its bytes.
+#[derive(Clone, Default)]
+struct Parts<'a>(Vec<(Extent, &'a [u8])>);
+
+impl<'a> Parts<'a> {
+    fn bytes(&self, wanted: Extent) -> &'a [u8] {
+        let starts_before = |run: &Extent| (run.file, run.offset) <= (wanted.file, wanted.offset);
+        let (run, bytes) = self.0[self.0.partition_point(|(run, _)| starts_before(run)) - 1];
+        &bytes[(wanted.offset - run.offset) as usize..][..wanted.len as usize]
+    }
+}
+
 /// Sorts extents, and joins those that touch or overlap.
 fn merged(mut extents: Vec<Extent>) -> Vec<Extent> {
     extents.sort_unstable();
@@ -145,36 +157,47 @@ impl ExpertLayer {
         })
     }
 
-    /// Makes a record from `parts`, the bytes of each of the location's extents. `record` has
-    /// [`Self::resident_bytes`] and need not be zeroed.
-    pub fn assemble(&self, location: &Location, parts: &[&[u8]], record: &mut [u8]) -> Result<()> {
-        let whole = location
-            .extents
-            .iter()
-            .map(|extent| extent.len)
-            .eq(parts.iter().map(|part| part.len() as u64));
-        ensure!(whole, "the bytes of {} are incomplete", location.id);
+    /// Makes a record, which has [`Self::resident_bytes`] and need not be zeroed. `read` supplies the
+    /// bytes of each of the location's extents, in their order. A finished record is only copied,
+    /// and still needs [`Location::verify`].
+    ///
+    /// Each matrix is repacked as soon as its bytes are there, so the drive need not wait for the
+    /// CPU, nor the CPU for all of the reads.
+    pub fn assemble<'a>(
+        &self,
+        location: &Location,
+        mut read: impl FnMut(&Extent) -> Result<&'a [u8]>,
+        record: &mut [u8],
+    ) -> Result<()> {
         if location.checksum.is_some() {
-            record.copy_from_slice(parts[0]);
-            return location.verify(record);
+            record.copy_from_slice(read(&location.extents[0])?);
+            return Ok(());
         }
-        let bytes = |wanted: Extent| {
-            let index = location
-                .extents
-                .partition_point(|run| (run.file, run.offset) <= (wanted.file, wanted.offset))
-                - 1;
-            &parts[index][(wanted.offset - location.extents[index].offset) as usize..]
-                [..wanted.len as usize]
-        };
-        let mut end = 0;
+        let (mut waiting, mut rest, mut end) = (Vec::new(), &mut *record, 0);
         for (stored, range) in location.matrices.iter().zip(self.record_ranges()) {
-            record[end..range.start].fill(0);
-            end = range.end;
-            stored.pack(bytes, &mut record[range]);
+            let (gap, panels) = rest.split_at_mut(range.start - end);
+            gap.fill(0);
+            let own;
+            ((own, rest), end) = (panels.split_at_mut(range.len()), range.end);
+            waiting.push((stored, own));
         }
-        record[end..].fill(0);
+        rest.fill(0);
+        let mut parts = Parts::default();
+        rayon::in_place_scope(|scope| {
+            for extent in &location.extents {
+                parts.0.push((*extent, read(extent)?));
+                let is_there = |own: Extent| (own.file, own.end()) <= (extent.file, extent.end());
+                for (stored, out) in waiting.extract_if(.., |(own, _)| own.extents().all(is_there))
+                {
+                    let parts = parts.clone();
+                    let mut pack = move || stored.pack(|wanted| parts.bytes(wanted), out);
+                    if stored.is_small() { pack() } else { scope.spawn(move |_| pack()) }
+                }
+            }
+            anyhow::Ok(())
+        })?;
         for (bias, range) in location.biases.iter().zip(self.bias_ranges().into_iter().flatten()) {
-            bias.widen(bytes(bias.extent), &mut record[range]);
+            bias.widen(parts.bytes(bias.extent), &mut record[range]);
         }
         Ok(())
     }
@@ -193,8 +216,9 @@ impl ExpertLayer {
             return location.verify(&record).map_err(damaged).map(|()| record);
         }
         let mut record = vec![0; self.resident_bytes()];
-        let parts: Vec<_> = parts.iter().map(Vec::as_slice).collect();
-        self.assemble(&location, &parts, &mut record)?;
+        let mut parts = parts.iter();
+        let next = |_: &Extent| Ok(parts.next().expect("each extent was read").as_slice());
+        self.assemble(&location, next, &mut record)?;
         Ok(record)
     }
 }

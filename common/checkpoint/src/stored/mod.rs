@@ -98,17 +98,27 @@ impl Stored {
         Self { step, scale_phase: phased % shared, extents, ..part }
     }
 
-    /// Writes the panels of [`Encoding::format`] on every core, since a step may be waiting for this
-    /// one matrix. `bytes` supplies any part of [`Self::extents`].
+    /// Whether it is repacked sooner than it could be handed to other cores and back.
+    pub(crate) fn is_small(&self) -> bool {
+        self.encoding.format().matrix_bytes(self.rows, self.cols) <= 2 * PACK_BYTES
+    }
+
+    /// Writes the panels of [`Encoding::format`], on every core unless it is small, since a step may
+    /// be waiting for this one matrix. `bytes` supplies any part of [`Self::extents`].
     pub(crate) fn pack<'a>(&self, bytes: impl Fn(Extent) -> &'a [u8] + Sync, out: &mut [u8]) {
+        let pack = |piece: &Self, out: &mut [u8]| {
+            let parts =
+                piece.extents.map(|extent| if extent.len > 0 { bytes(extent) } else { &[] });
+            piece.pack_parts(parts, out);
+        };
+        if self.is_small() {
+            return pack(self, out);
+        }
         let panel_bytes = self.encoding.format().panel_bytes(self.cols);
         let panels = PACK_BYTES.div_ceil(panel_bytes);
         out.par_chunks_mut(panels * panel_bytes).enumerate().for_each(|(index, out)| {
             let first = index * panels * PANEL;
-            let piece = self.select(first, 1, (panels * PANEL).min(self.rows - first));
-            let parts =
-                piece.extents.map(|extent| if extent.len > 0 { bytes(extent) } else { &[] });
-            piece.pack_parts(parts, out);
+            pack(&self.select(first, 1, (panels * PANEL).min(self.rows - first)), out);
         });
     }
 
