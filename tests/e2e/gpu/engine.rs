@@ -132,7 +132,8 @@ fn a_warm_token_is_one_round_trip_a_layer(engine: &Engine, tokens: &[u32], most_
     // A layer reads its input and its scores, and the head its logits and the final state. One row
     // may be read for the CPU to check.
     let of_layers: usize = sparse.iter().map(|layer| layer.width + layer.count as usize + 2).sum();
-    let words = of_layers + engine.vocab() + 2 * blueprint.dimensions.hidden;
+    let state = blueprint.model.transformer.state_width();
+    let words = of_layers + engine.vocab() + state + blueprint.dimensions.hidden;
     assert!(token.readback_bytes <= 4 * words as u64, "{token:?}");
 }
 
