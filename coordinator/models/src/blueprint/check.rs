@@ -100,7 +100,8 @@ pub(super) fn ensure_no_missing_file(checkpoint: &Checkpoint) -> Result<()> {
 
 /// colibri's containers have no index, so only their numbers tell which file was left behind.
 fn gaps_in_numbering<'a>(names: impl Iterator<Item = &'a str>) -> Vec<String> {
-    let number = |name: &str| name.strip_prefix("out-")?.strip_suffix(".safetensors")?.parse().ok();
+    let number =
+        |name: &str| name.strip_prefix("out-")?.strip_suffix(".safetensors")?.parse::<u16>().ok();
     let numbers: Vec<u16> = names.filter_map(number).collect();
     let absent = (0..numbers.last().copied().unwrap_or(0)).filter(|n| !numbers.contains(n));
     absent.map(|number| format!("out-{number:05}.safetensors")).collect()
