@@ -48,6 +48,14 @@ pub fn refuse(family: &str, config: &Value) -> Result<()> {
         let slides = is(&["mixtral"]) || json["use_sliding_window"] == true;
         ensure_alike_layers(json, slides && !json["sliding_window"].is_null())?;
     }
+    let scales = |part: &Value| {
+        let mut places = ["rope_scaling", "rope_parameters"].into_iter();
+        places.any(|key| !part[key]["factor"].is_null())
+    };
+    ensure!(
+        scales(json) || !scales(config),
+        "config.json has its rope_scaling outside text_config, where it would do nothing; move it there"
+    );
     let mut ropes = json["rope_parameters"].as_object().into_iter().flat_map(|all| all.values());
     ensure!(
         is(&["gemma4"]) || !ropes.any(Value::is_object),
@@ -69,4 +77,18 @@ fn ensure_alike_layers(json: &Value, slides: bool) -> Result<()> {
         );
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn yarn_beside_the_text_config_is_refused_unless_it_is_in_there_too() {
+        let yarn = json!({ "rope_type": "yarn", "factor": 4.0 });
+        let mut config = json!({ "rope_scaling": yarn, "text_config": {} });
+        assert!(refuse("qwen3_5_moe", &config).unwrap_err().to_string().contains("text_config"));
+        config["text_config"]["rope_parameters"] = yarn;
+        refuse("qwen3_5_moe", &config).unwrap();
+    }
 }
