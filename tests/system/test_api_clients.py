@@ -99,10 +99,11 @@ class OpenAI(unittest.TestCase):
         greedy = {"model": "any", "temperature": 0, "max_output_tokens": 80}
         tool = {"type": "function", "name": "get_weather", "description": DESCRIPTION}
         request = {"tools": [{**tool, "parameters": PARAMETERS, "strict": False}], **greedy}
+        events = pydantic.TypeAdapter(ResponseStreamEvent)
 
         def respond(items):
             for event in self.client.responses.create(input=items, stream=True, **request):
-                pydantic.TypeAdapter(ResponseStreamEvent).validate_python(event.to_dict())
+                events.validate_python(event.to_dict())
             with self.client.responses.stream(input=items, **request) as stream:
                 self.assertEqual(stream.get_final_response().status, "completed")
             return event.response
