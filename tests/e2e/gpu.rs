@@ -5,6 +5,7 @@
 mod commands;
 mod engine;
 mod faults;
+mod vision;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;

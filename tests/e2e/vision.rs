@@ -1,13 +1,19 @@
 //! Images' rows in the language models, against the reference and across placements.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use coli_checkpoint::Checkpoint;
-use coli_engine::{Audience, Engine, Entry, Logits, Options};
+use coli_device::Cpu;
+use coli_engine::{Audience, Engine, Entry, Logits, Options, Weights};
 use coli_image::Image;
+use coli_kernels::ThreadPool;
+use coli_models::{Design, Encoding, Tower};
 use coli_testkit::gguf::{Gguf, Tensor};
 use serde_json::json;
+use xxhash_rust::xxh3::xxh3_64;
 
+use crate::cluster::harness::Lan;
 use crate::families::sequences::open;
 use crate::families::{largest_difference, tokens};
 use crate::support::{Outcome, Sandbox, bits, fixture, read_f32, read_json};
@@ -47,11 +53,32 @@ fn chunks_and_threads_change_no_bit() {
     for name in MODELS {
         let expected = bits(&logits(&open(&fixture(name), Options::default()), name, 100));
         let options = Options { threads: Some(3), ..Options::default() };
-        let engine = Engine::open(coli_engine::Weights::open(&fixture(name)).unwrap(), options);
+        let engine = Engine::open(Weights::open(&fixture(name)).unwrap(), options);
         for chunk in [1, 7] {
             assert!(bits(&logits(engine.as_ref().unwrap(), name, chunk)) == expected, "{name}");
         }
     }
+}
+
+/// Saved prefixes hold what a tower gave, so its bits belong to `NUMERICS_VERSION` too.
+#[test]
+fn logits_keep_their_bits() {
+    let pinned = read_json(&fixture("logit-hashes.json"));
+    let hash = |name| {
+        let logits = logits(&open(&fixture(name), Options::default()), name, 100);
+        json!({ "rounded": format!("{:016x}", xxh3_64(bytemuck::cast_slice(&logits))) })
+    };
+    assert_eq!(MODELS.map(hash), MODELS.map(|name| pinned["xxh3"][name].clone()));
+}
+
+#[test]
+fn workers_change_no_bit() {
+    let model = fixture(MODELS[1]);
+    let [a, b] = ["a.png", "b.png"].map(|file| format!("--image={}", model.join(file).display()));
+    let lan = Lan::new(model);
+    let coordinator = lan.coordinator(2, &[&a, &b, "--chunk", "19"]);
+    let _workers = ["one", "two"].map(|name| lan.start(&mut coordinator.worker(name)));
+    assert_eq!(coordinator.gives_the_same_logits()["remote_share"], 1.0);
 }
 
 #[track_caller]
@@ -127,11 +154,8 @@ pub fn mmproj(name: &str, projector: &str) -> Gguf {
 
 #[test]
 fn a_tower_in_an_mmproj_file_gives_the_references_rows() {
-    use std::sync::Arc;
-
-    use coli_models::{Design, Encoding, Tower};
     let sandbox = Sandbox::new();
-    let cpu = coli_device::Cpu::new(Arc::new(coli_kernels::ThreadPool::new(1)), true);
+    let cpu = Cpu::new(Arc::new(ThreadPool::new(1)), true);
     for (name, family, projector) in
         [(MODELS[0], "qwen3_5_moe", "qwen3vl_merger"), (MODELS[2], "glm5_next", "glm5v")]
     {

@@ -2,9 +2,44 @@
 
 use std::fs;
 
-use super::{GRANITE, chatty_granite, load};
+use serde_json::json;
+
+use super::{GRANITE, chatty_granite, experts_of, load};
 use crate::cluster::harness::Lan;
+use crate::families::largest_difference;
 use crate::support::{Outcome, Sandbox, bits, fixture};
+use crate::vision::mmproj;
+
+#[test]
+fn with_an_mmproj_file_beside_it_a_gguf_sees_as_its_source_does() {
+    let (sandbox, name) = (Sandbox::new(), "qwen3.8-flash-next");
+    let (source, images) = (sandbox.copy(&[name], "source"), fixture("qwen3.6-vision"));
+    let settings = json!({
+        "patch_size": 4, "min_pixels": 256, "max_pixels": 1024,
+        "image_mean": [0.5, 0.5, 0.5], "image_std": [0.5, 0.5, 0.5],
+    });
+    fs::write(source.join("preprocessor_config.json"), settings.to_string()).unwrap();
+    let mut file = load("gguf/qwen3.8-flash-next-merged.dense.gguf");
+    file.tensors.extend(experts_of(name, false));
+    let model = sandbox.save("own/model.gguf", &file.bytes());
+    let tokens = sandbox.save("tokens.json", b"[5, 116, 119, 117, 9, 31, 7]");
+    let score = |model| {
+        let mut command = sandbox.score(model, &tokens);
+        command.args(["--exact", "--image"]).arg(images.join("a.png"));
+        command
+    };
+    score(&model).fails_with(&["no mmproj file beside"]);
+
+    let mut tower = mmproj(name, "qwen3vl_merger");
+    tower.keys.insert("clip.vision.image_min_pixels".into(), 256.into());
+    tower.keys.insert("clip.vision.image_max_pixels".into(), 1024.into());
+    sandbox.save("own/mmproj-F32.gguf", &tower.bytes());
+    let [found, expected] = [&model, &source].map(|model| {
+        score(model).succeeds();
+        sandbox.written_logits()
+    });
+    assert!(found.len() > 7 * 120 && largest_difference(&found, &expected) <= 2e-3);
+}
 
 #[test]
 fn any_part_of_a_split_set_or_its_folder_names_the_model() {
