@@ -274,7 +274,14 @@ fn write_bounds(number: &Variant, simple: &mut Value) -> bool {
     let each =
         ends.chain(steps).map(|(keyword, bound)| json!({ "type": number.kind, keyword: bound }));
     simple["allOf"] = each.collect();
-    !Bound::leave_nothing(&bounds, number.kind)
+    let has_multiple = |step: f64| {
+        let in_steps = bounds.iter().map(|&one| Bound { number: one.number / step, ..one });
+        // Dividing by a fraction is not exact, so that case is left to llguidance.
+        step.fract() != 0.0 || !Bound::leave_nothing(&in_steps.collect::<Vec<_>>(), "integer")
+    };
+    let mut steps =
+        number.stated("multipleOf").filter_map(Value::as_f64).filter(|&step| step > 0.0);
+    !Bound::leave_nothing(&bounds, number.kind) && steps.all(has_multiple)
 }
 
 fn refuse_unsupported(variant: &Variant) -> Result<()> {

@@ -92,6 +92,7 @@ fn what_cannot_be_enforced_is_named_unless_a_tool_is_not_strict() {
         (json!({ "type": "null", "not": { "type": "null" } }), "not"),
         (json!({ "type": "array", "unevaluatedItems": false }), "unevaluatedItems"),
         (json!({ "$ref": "other.json" }), "$ref"),
+        (json!({ "type": "integer", "minimum": 3, "maximum": 3, "multipleOf": 2 }), "bounds"),
     ];
     for (schema, keyword) in cases {
         let schema = argument(schema);
