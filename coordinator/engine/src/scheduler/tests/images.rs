@@ -88,7 +88,7 @@ fn a_picture_is_encoded_once_for_each_salt_wherever_it_stands() {
 }
 
 #[test]
-fn neighbours_drafts_and_preemption_change_no_reply() {
+fn neighbours_drafts_and_a_tight_budget_change_no_reply() {
     // A lookup finds what followed this text before, which is a picture.
     let text = prompt(0, 70);
     let texts = [&text[..], &text, &text];
@@ -104,6 +104,26 @@ fn neighbours_drafts_and_preemption_change_no_reply() {
         let running = expected.each_ref().map(|(seeds, reply)| (submit(seeds), reply));
         running.into_iter().for_each(|(own, reply)| assert_eq!(&read(own).0, reply));
         assert_eq!(read(neighbour).0, plain);
+    }
+}
+
+#[test]
+fn a_preempted_job_goes_on_from_its_state_or_from_its_picture() {
+    let (rig, text) = (Rig::new(MODEL), prompt(0, 5));
+    for disabled in [false, true] {
+        let scheduler = rig.start(Config { max_running: 1, ..Config::default() });
+        let caching = Caching { disabled, ..Caching::default() };
+        let long = || Job {
+            max_tokens: 120,
+            ..illustrated(&scheduler, &[&text, &text], &[1], caching.clone())
+        };
+        let (expected, _) = run(&scheduler, long());
+        // A job whose reader is this far behind gives its place up.
+        scheduler.unread_bytes.fetch_add(channel::MAX_UNREAD_BYTES, Ordering::Relaxed);
+        let unread = scheduler.submit(long()).unwrap();
+        run(&scheduler, job(&prompt(1, 5), 3));
+        assert_eq!(scheduler.status().totals.preempted, 1);
+        assert_eq!(read(unread).0, expected);
     }
 }
 
