@@ -156,6 +156,7 @@ impl Matrix<'_> {
             Rows::zeros_on(thread_pool, input.rows(), matrix.rows)
         };
         let mut outputs: Vec<_> = products.iter().map(zeros).collect();
+        thread_pool.announce(products.iter().map(|(matrix, _)| matrix.bytes));
         let products = products.iter().zip(&mut outputs);
         let products =
             products.map(|(&(matrix, key), out)| Product { key, matrix, out: out.tile() });

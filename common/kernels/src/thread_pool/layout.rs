@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use coli_host::{CoreGroup, Topology};
 
+use super::read_ahead::Seat;
+
 /// The caller fills every queue and an idle thread looks through all of them, so they are few.
 /// Past this many threads, neighbouring cores share one.
 const QUEUES: usize = 16;
@@ -61,6 +63,15 @@ impl Layout {
 
     pub fn queue_of(&self, rank: usize) -> usize {
         self.queues.iter().position(|queue| queue.ranks.contains(&rank)).unwrap_or(0)
+    }
+
+    pub fn seat(&self, rank: usize) -> Seat {
+        let node = self.queues[self.queue_of(rank)].node;
+        let near = self.queues.iter().filter(|queue| self.nodes == 1 || queue.node == node);
+        let ranks: Vec<_> = near.flat_map(|queue| &queue.ranks).collect();
+        let place = ranks.iter().position(|&&other| other == rank).unwrap_or(0);
+        let node = node.filter(|_| self.nodes > 1).unwrap_or(0);
+        Seat { place, threads: ranks.len(), node, nodes: self.nodes }
     }
 
     /// The queues in the order in which a thread of `home` empties them: its own, its node's, and

@@ -1,11 +1,13 @@
 //! The resident threads that run a step's short parallel regions.
 //!
 //! [`layout`] seats the threads and shares out tasks, [`queues`] hands the tasks over, [`tuner`]
-//! chooses how many threads a matmul gets, and [`trace`] simulates more cores than there are.
+//! chooses how many threads a matmul gets, [`read_ahead`] gives idle threads weights to prefetch, and
+//! [`trace`] simulates more cores than there are.
 #![allow(unsafe_code)]
 
 mod layout;
 mod queues;
+mod read_ahead;
 #[cfg(test)]
 mod tests;
 mod throttle;
@@ -27,6 +29,7 @@ use parking_lot::Mutex;
 
 use layout::Layout;
 use queues::{Queues, Task};
+use read_ahead::{Reader, Successors, Weights};
 use trace::Recorder;
 use tuner::Tuner;
 
@@ -54,6 +57,9 @@ struct Turn {
     /// One for prefill and one for decode, unless the count has been fixed.
     tuners: Option<[Tuner; 2]>,
     recorder: Option<Recorder>,
+    successors: Successors,
+    /// The caller's own.
+    reader: Reader,
 }
 
 /// The matmuls of one region.
@@ -105,7 +111,8 @@ impl ThreadPool {
         };
         let helpers = (1..threads).map_while(|rank| spawn(rank).ok()).collect();
         let tuners = Some([(); 2].map(|()| Tuner::new(threads, topology.fast_cores())));
-        let turn = Mutex::new(Turn { shares: Vec::new(), tuners, recorder: None });
+        let (successors, reader) = (Successors::default(), Reader::new(queues.layout.seat(0)));
+let turn = Mutex::new(Turn { shares: Vec::new(), tuners, recorder: None, successors, reader });
         Self { queues, helpers, threads: threads.into(), turn, throttle: None }
     }
 
@@ -175,6 +182,14 @@ impl ThreadPool {
         self.run_region(counts, Some(load), &task);
     }
 
+    /// Says which weights are about to be multiplied, if every step multiplies them at this point.
+    /// Idle threads then read ahead in those that followed them last time.
+    pub fn announce<'a>(&self, matrices: impl Iterator<Item = &'a [u8]>) {
+                if let Some(mut turn) = self.turn.try_lock() {
+            self.queues.prediction.0.set(turn.successors.advance(Weights::of(matrices)));
+        }
+    }
+
     /// A vector of which each task zeroes one chunk, and then calls `fill` with the chunk's index.
     #[track_caller]
     pub fn build<T: Zeroable + Send>(
@@ -211,7 +226,7 @@ impl ThreadPool {
         let Some(mut turn) = is_divisible.then(|| self.turn.try_lock()).flatten() else {
             return (0..count).for_each(task);
         };
-        let (Turn { shares, tuners, recorder }, site) = (&mut *turn, Location::caller());
+        let (Turn { shares, tuners, recorder, reader, .. }, site) = (&mut *turn, Location::caller());
         if let Some(recorder) = recorder {
             return recorder.run(site, count, task);
         }
@@ -226,7 +241,7 @@ impl ThreadPool {
         let limit = tuner.as_ref().map_or(self.running(), |(tuner, size, _)| tuner.threads(*size));
         self.queues.layout.share_out(counts, limit, shares);
         // SAFETY: only the holder of the turn gets here.
-        unsafe { self.queues.run(shares, count, limit, task) };
+        unsafe { self.queues.run(shares, count, limit, reader, task) };
         if let Some((tuner, size, start)) = tuner {
             tuner.note(size, start.elapsed().as_secs_f64());
         }

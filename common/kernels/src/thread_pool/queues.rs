@@ -14,6 +14,8 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 
 use super::layout::Layout;
+use super::read_ahead::{Prediction, Reader};
+use crate::cpu::prefetch;
 
 /// Idle helpers spin this long. It outlasts the gaps within a decode step, a small call to a worker
 /// included, so that they sleep only between steps.
@@ -30,11 +32,12 @@ pub(super) type Task<'a> = &'a (dyn Fn(usize) + Sync);
 /// A value on cache lines of its own.
 #[derive(Default)]
 #[repr(align(128))]
-struct Padded<T>(T);
+pub(super) struct Padded<T>(pub T);
 
 /// What the caller and the helper threads both see.
 pub(super) struct Queues {
     pub layout: Layout,
+    pub prediction: Padded<Prediction>,
     queues: Vec<Queue>,
     callers_order: Vec<usize>,
     task: Padded<AtomicPtr<Task<'static>>>,
@@ -77,14 +80,14 @@ struct Signal {
 }
 
 impl Signal {
-    fn wait(&self, selfish: Duration, spin: Duration, ready: impl Fn() -> bool) {
+    fn wait(&self, selfish: Duration, spin: Duration, mut idle: impl FnMut(), ready: impl Fn() -> bool) {
         let start = Instant::now();
         while start.elapsed() < spin {
             for _ in 0..32 {
                 if ready() {
                     return;
                 }
-                std::hint::spin_loop();
+                idle();
             }
             if start.elapsed() >= selfish {
                 thread::yield_now();
@@ -112,6 +115,7 @@ impl Queues {
             queues: layout.queues.iter().map(|_| Queue::default()).collect(),
             callers_order: layout.visiting_order(layout.queue_of(0)),
             layout,
+            prediction: Padded::default(),
             task: Padded::default(),
             unfinished: Padded::default(),
             panic: Mutex::new(None),
@@ -124,7 +128,7 @@ impl Queues {
     ///
     /// # Safety
     /// No other call of this may be under way on these queues.
-    pub unsafe fn run(&self, shares: &[Range<usize>], count: usize, limit: usize, task: Task<'_>) {
+    pub unsafe fn run(&self, shares: &[Range<usize>], count: usize, limit: usize, reader: &mut Reader, task: Task<'_>) {
         self.task.0.store((&raw const task).cast_mut().cast(), Release);
         self.unfinished.0.store(shares.iter().filter(|share| !share.is_empty()).count(), Relaxed);
         for (queue, share) in self.queues.iter().zip(shares).filter(|own| !own.1.is_empty()) {
@@ -137,7 +141,8 @@ impl Queues {
         };
         self.call((0..shares.len()).filter(wanted), limit);
         self.work(&self.callers_order);
-        self.work_done.wait(Duration::MAX, CALLER_SPIN, || self.unfinished.0.load(SeqCst) == 0);
+        let is_done = || self.unfinished.0.load(SeqCst) == 0;
+self.work_done.wait(Duration::MAX, CALLER_SPIN, || self.idle(reader), is_done);
         let panic = self.panic.lock().take();
         if let Some(panic) = panic {
             resume_unwind(panic);
@@ -151,6 +156,14 @@ impl Queues {
         // One fence for all queues lets the stores above travel side by side.
         fence(SeqCst);
         queues.for_each(|index| self.queues[index].called.notify());
+    }
+
+    /// One turn of a wait.
+    fn idle(&self, reader: &mut Reader) {
+        match reader.next(&self.prediction.0) {
+            Some(piece) => prefetch(std::ptr::without_provenance(piece.start), piece.len()),
+            None => std::hint::spin_loop(),
+        }
     }
 
     fn work(&self, order: &[usize]) {
@@ -180,8 +193,10 @@ impl Queues {
         coli_host::bind_thread(&self.layout.queues[home].cpus);
         let (queue, order, mut answered) =
             (&self.queues[home], self.layout.visiting_order(home), 0);
+        let mut reader = Reader::new(self.layout.seat(rank));
         loop {
-            queue.called.wait(SELFISH_SPIN, HELPER_SPIN, || queue.call.load(SeqCst) != answered);
+            let is_called = || queue.call.load(SeqCst) != answered;
+            queue.called.wait(SELFISH_SPIN, HELPER_SPIN, || self.idle(&mut reader), is_called);
             answered = queue.call.load(Acquire);
             if self.stopping.load(Relaxed) {
                 return;
