@@ -22,7 +22,9 @@ pub use matrix::{Matrix, Product};
 pub use rate::MatmulRate;
 pub use rows::Rows;
 pub use scratch::{AlignedScratch, Scratch};
-pub use thread_pool::{Load, Region, SiteTime, ThreadPool, Throttled, Trace, TunedThreads};
+pub use thread_pool::{
+    Load, Recorded, Region, SiteTime, ThreadPool, Throttled, Trace, TunedThreads,
+};
 
 /// Rises whenever the bits of any result change, so that machines and saved state of different
 /// releases are never mixed.

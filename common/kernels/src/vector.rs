@@ -22,6 +22,10 @@ pub fn flush_all(values: &mut [f32]) {
     map(values, flush);
 }
 
+pub fn flush_into(values: &[f32], out: &mut [f32]) {
+    combine(out, values, |_, value| flush(value));
+}
+
 /// The error is at most two units in the last place. Below -87 the result is exactly 0, so that a
 /// score of minus infinity is masked out of a softmax.
 #[inline(always)]

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::builder::RangedU64ValueParser;
 use coli_engine::{Engine, Logits, Sequence};
-use coli_kernels::{SiteTime, Trace};
+use coli_kernels::{Recorded, SiteTime, Trace};
 use coli_plan::Shape;
 use serde::Serialize;
 use serde_json::json;
@@ -114,20 +114,21 @@ impl Simulation {
     }
 }
 
-/// Records `step` for one thread and for each count of cores in turn, `rounds` times over.
-fn simulate(
-    phase: &'static str,
+/// Records `step` for one thread and for each count of cores in turn, `rounds` times over, and gives
+/// the medians.
+fn record(
     engine: &Engine,
     args: &Args,
     rounds: usize,
+    recorded: Recorded,
     mut step: impl FnMut() -> Result<()>,
-) -> Result<Vec<Simulation>> {
+) -> Result<Vec<Trace>> {
     let (pool, counts) = (engine.thread_pool(), [&[1], &args.cores[..]].concat());
     let (mut traces, before) = (vec![Vec::new(); counts.len()], engine.stats());
     for _ in 0..rounds {
         for (&count, traces) in counts.iter().zip(&mut traces) {
             pool.fix_threads(count);
-            let (outcome, trace) = pool.record(&mut step);
+            let (outcome, trace) = pool.record(recorded, &mut step);
             outcome.map(|()| traces.push(trace))?;
         }
     }
@@ -136,12 +137,7 @@ fn simulate(
         experts.hits == experts.uses && experts.remote_uses == 0,
         "a simulation needs every expert in this machine's RAM; raise --ram, or use a smaller model or --shape"
     );
-    let medians: Vec<_> = traces.iter().filter_map(|traces| Trace::median(traces)).collect();
-    Ok(medians
-        .iter()
-        .skip(1)
-        .map(|trace| Simulation::new(phase, &medians[0], trace, args))
-        .collect())
+    Ok(traces.iter().filter_map(|traces| Trace::median(traces)).collect())
 }
 
 pub fn run(mut args: Args) -> Result<()> {
@@ -150,7 +146,7 @@ pub fn run(mut args: Args) -> Result<()> {
     let (engine, shape) =
         feeder::load(&mut args.engine, args.shape.sample()?.map(Shape::headless))?;
     let (cuts, prompt_tokens) = (args.cores.len() + 1, args.prompt_tokens.min(engine.chunk()));
-    let decode_tokens = 1 + cuts * args.ngen;
+    let decode_tokens = 1 + 2 * cuts * args.ngen;
     engine.check_tokens(&[0], args.depth.saturating_add(prompt_tokens.max(decode_tokens)))?;
     let mut feeder = Feeder::new(&engine, prompt_tokens + decode_tokens);
     let mut context = engine.new_sequence();
@@ -161,14 +157,23 @@ pub fn run(mut args: Args) -> Result<()> {
     };
 
     let mut stream = Some(extend(context.clone(), &feeder.tokens(1))?);
-    let mut results = simulate("decode", &engine, &args, args.ngen, || {
+    let mut step = || {
         stream = Some(extend(stream.take().context("a step has failed")?, &feeder.tokens(1))?);
         Ok(())
-    })?;
+    };
+    let mut decode = record(&engine, &args, args.ngen, Recorded::AllTasks, &mut step)?;
+    // A core that has run every task has lost the serial work's code and data from its caches.
+    let shares = record(&engine, &args, args.ngen, Recorded::OneThreadsShare, &mut step)?;
+    decode.iter_mut().zip(&shares).for_each(|(trace, share)| trace.take_serial_times(share));
     drop(stream);
     let (prompt, rounds) = (feeder.tokens(prompt_tokens), args.rounds * prompt_tokens.min(1));
-    let prefill = || extend(context.clone(), &prompt).map(drop);
-    results.extend(simulate("prefill", &engine, &args, rounds, prefill)?);
+    let step = || extend(context.clone(), &prompt).map(drop);
+    let prefill = record(&engine, &args, rounds, Recorded::AllTasks, step)?;
+    let mut results = Vec::new();
+    for (phase, traces) in [("decode", decode), ("prefill", prefill)] {
+        let simulate = |trace| Simulation::new(phase, &traces[0], trace, &args);
+        results.extend(traces.iter().skip(1).map(simulate));
+    }
     drop(feeder);
 
     let Args { barrier_us, depth, .. } = args;

@@ -6,7 +6,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::sync::Arc;
 
-use coli_kernels::ThreadPool;
+use coli_kernels::{Recorded, ThreadPool};
 
 use super::tests::{cache, random, vector, weight};
 use crate::ops::*;
@@ -56,9 +56,9 @@ fn decode(
         let (cpu, mut sequence) = (Cpu::new(pool.clone(), true), context.clone());
         let segments = vec![Segment { rows: 0..1, sequence: &mut sequence }];
         let batch = &mut Batch { tokens: &[0], positions: &[DEPTH - 1], segments };
-        let (result, _) = pool.record(|| op(&cpu, batch).rows);
+        let (result, _) = pool.record(Recorded::AllTasks, || op(&cpu, batch).rows);
         let before = ALLOCATIONS.get();
-        let (_, trace) = pool.record(|| op(&cpu, batch));
+        let (_, trace) = pool.record(Recorded::AllTasks, || op(&cpu, batch));
         let tasks: Vec<_> = trace.regions.iter().map(|region| region.tasks.len()).collect();
         (result, tasks, ALLOCATIONS.get() - before)
     };

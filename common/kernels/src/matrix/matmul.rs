@@ -6,12 +6,24 @@ use super::Matrix;
 use super::tasks::MAX_TASK_TOKENS;
 use crate::format::{Element, PANEL};
 use crate::simd::{Kernel, Lanes, Tile};
-use crate::{Activations, Precision, Scratch};
+use crate::{Activations, AlignedScratch, Precision, Scratch};
 
 /// A task takes its tokens in bands whose activations are about this size, and stay in the L2 cache.
 const BAND_BYTES: usize = 128 * 1024;
 
 impl Matrix<'_> {
+    /// As [`Self::matmul`], into this thread's scratch. A kernel writes a few values for each token
+    /// at a time, and the rows of a whole result lie so far apart that they share cache sets.
+    pub fn sums(
+        &self,
+        input: &Activations,
+        tokens: impl ExactSizeIterator<Item = usize>,
+    ) -> AlignedScratch {
+        let mut sums = AlignedScratch::new(tokens.len() * self.rows);
+        self.matmul(Kernel::selected(), input, tokens, &mut Tile::new(&mut sums, self.rows));
+        sums
+    }
+
     /// Sets `out` to the matmul of this matrix and the given rows of `input`, on this thread.
     pub fn matmul(
         &self,

@@ -162,8 +162,10 @@ impl Matrix<'_> {
             products.map(|(&(matrix, key), out)| Product { key, matrix, out: out.tile() });
         Self::for_each_part(thread_pool, products, |input, matrix, part| {
             let TilePart { first_row: token, tile: mut out, .. } = part;
-            matrix.matmul(Kernel::selected(), input, token..token + out.rows(), &mut out);
-            (0..out.rows()).for_each(|token| vector::flush_all(out.row(token)));
+            let sums = matrix.sums(input, token..token + out.rows());
+            for (token, sums) in sums.chunks_exact(matrix.rows).enumerate() {
+                vector::flush_into(sums, out.row(token));
+            }
         });
         outputs
     }
@@ -185,6 +187,7 @@ mod tests {
     use parking_lot::Mutex;
 
     use super::*;
+    use crate::Recorded;
     use crate::format::Format;
 
     fn tasks(format: Format, rows: usize, cols: usize, tokens: usize) -> usize {
@@ -204,7 +207,7 @@ mod tests {
             let matrix = Matrix::new(Format::F32, 4000, 1000, &bytes);
             let product = Product { key: (), matrix, out: Tile::new(&mut cells, 4000) };
             // A recording runs the tasks in their order.
-            pool.record(|| {
+            pool.record(Recorded::AllTasks, || {
                 Matrix::for_each_part(&pool, [product], |(), own, TilePart { mut tile, .. }| {
                     let size = own.bytes.len();
                     nodes.lock().push((size, ((own.bytes.as_ptr().addr() + size / 2) >> 21) % 3));

@@ -7,7 +7,7 @@ use super::Matrix;
 use crate::format::encoding::tests::{StoredMatrix, encodings, floats, read_row};
 use crate::format::{Encoding, Format, rotate};
 use crate::simd::Kernel;
-use crate::{Activations, Precision, Rows, ThreadPool};
+use crate::{Activations, Precision, Recorded, Rows, ThreadPool};
 
 /// Runs a whole matmul as one task.
 pub fn matmul(kernel: Kernel, matrix: Matrix, input: &Activations, tokens: Range<usize>) -> Rows {
@@ -58,7 +58,8 @@ fn a_matmul_cut_into_tasks_follows_f64_and_has_the_same_bits_on_any_number_of_th
         for tokens in [1, 63] {
             let input = Rows::from_values(stored.cols, floats(&mut rng, tokens * stored.cols));
             let rounded = Activations::new(&pools[0], &input, form);
-            let (_, trace) = crowd.record(|| Matrix::matmul_all(&crowd, &[(matrix, &rounded)]));
+            let (_, trace) = crowd
+                .record(Recorded::AllTasks, || Matrix::matmul_all(&crowd, &[(matrix, &rounded)]));
             assert!(trace.regions[0].tasks.len() > if tokens == 1 { 1 } else { 5 });
 
             let whole = matmul(Kernel::selected(), matrix, &rounded, 0..tokens);

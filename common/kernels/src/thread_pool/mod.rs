@@ -34,7 +34,7 @@ use trace::Recorder;
 use tuner::Tuner;
 
 pub use throttle::Throttled;
-pub use trace::{Region, SiteTime, Trace};
+pub use trace::{Recorded, Region, SiteTime, Trace};
 
 /// Fewer bytes than this are zeroed sooner than they are handed to another thread.
 const ZEROED_BYTES_PER_TASK: usize = 128 * 1024;
@@ -112,7 +112,8 @@ impl ThreadPool {
         let helpers = (1..threads).map_while(|rank| spawn(rank).ok()).collect();
         let tuners = Some([(); 2].map(|()| Tuner::new(threads, topology.fast_cores())));
         let (successors, reader) = (Successors::default(), Reader::new(queues.layout.seat(0)));
-let turn = Mutex::new(Turn { shares: Vec::new(), tuners, recorder: None, successors, reader });
+        let turn =
+            Mutex::new(Turn { shares: Vec::new(), tuners, recorder: None, successors, reader });
         Self { queues, helpers, threads: threads.into(), turn, throttle: None }
     }
 
@@ -143,12 +144,12 @@ let turn = Mutex::new(Turn { shares: Vec::new(), tuners, recorder: None, success
         self.threads.store(threads.max(1), Relaxed);
     }
 
-    /// Does `work` with every task on the calling thread, and times each.
-    pub fn record<R>(&self, work: impl FnOnce() -> R) -> (R, Trace) {
-        self.turn.lock().recorder = Some(Recorder::start());
+    /// Does `work` on the calling thread alone, and times each task.
+    pub fn record<R>(&self, recorded: Recorded, work: impl FnOnce() -> R) -> (R, Trace) {
+        self.turn.lock().recorder = Some(Recorder::start(recorded));
         let result = work();
         let recorder = self.turn.lock().recorder.take();
-        (result, recorder.unwrap_or_else(Recorder::start).finish(self.threads()))
+        (result, recorder.unwrap_or_else(|| Recorder::start(recorded)).finish(self.threads()))
     }
 
     /// Calls `task(i)` for each `i` below `count`. While the pool is busy, as in a nested call,
@@ -185,7 +186,7 @@ let turn = Mutex::new(Turn { shares: Vec::new(), tuners, recorder: None, success
     /// Says which weights are about to be multiplied, if every step multiplies them at this point.
     /// Idle threads then read ahead in those that followed them last time.
     pub fn announce<'a>(&self, matrices: impl Iterator<Item = &'a [u8]>) {
-                if let Some(mut turn) = self.turn.try_lock() {
+        if let Some(mut turn) = self.turn.try_lock() {
             self.queues.prediction.0.set(turn.successors.advance(Weights::of(matrices)));
         }
     }
@@ -226,9 +227,16 @@ let turn = Mutex::new(Turn { shares: Vec::new(), tuners, recorder: None, success
         let Some(mut turn) = is_divisible.then(|| self.turn.try_lock()).flatten() else {
             return (0..count).for_each(task);
         };
-        let (Turn { shares, tuners, recorder, reader, .. }, site) = (&mut *turn, Location::caller());
+        let (Turn { shares, tuners, recorder, reader, .. }, site) =
+            (&mut *turn, Location::caller());
         if let Some(recorder) = recorder {
-            return recorder.run(site, count, task);
+            let skips = load.is_some() && recorder.recorded == Recorded::OneThreadsShare;
+            let own = if skips { count.div_ceil(self.threads()) } else { count };
+            return recorder.run(site, count, |index| {
+                if index < own {
+                    task(index);
+                }
+            });
         }
         if self.running() == 1 {
             return (0..count).for_each(task);

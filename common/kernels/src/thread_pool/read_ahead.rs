@@ -7,7 +7,7 @@ use std::array::from_fn;
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use coli_host::{STRIPE_BYTES, node_of};
 
@@ -22,7 +22,7 @@ const PIECE_BYTES: usize = 2048;
 
 /// The address and length of each matrix of a region. They are only ever prefetched, so they may be
 /// stale.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Weights([[usize; 2]; MATRICES]);
 
 impl Weights {
@@ -61,11 +61,16 @@ pub(super) struct Prediction([[AtomicUsize; 2]; MATRICES]);
 impl Prediction {
     pub fn set(&self, weights: Weights) {
         let words = self.0.as_flattened().iter().zip(weights.0.as_flattened());
-        words.for_each(|(word, &value)| word.store(value, Relaxed));
+        // The address goes last, since it tells the readers that the rest has changed.
+        words.rev().for_each(|(word, &value)| word.store(value, Release));
+    }
+
+    fn address(&self) -> usize {
+        self.0[0][0].load(Acquire)
     }
 
     fn get(&self) -> Weights {
-        Weights(self.0.each_ref().map(|words| words.each_ref().map(|word| word.load(Relaxed))))
+        Weights(self.0.each_ref().map(|words| words.each_ref().map(|word| word.load(Acquire))))
     }
 }
 
@@ -95,14 +100,16 @@ impl Reader {
 
     /// The addresses to prefetch next, if any are left.
     pub fn next(&mut self, prediction: &Prediction) -> Option<Range<usize>> {
-        let (Seat { place, threads, node, nodes }, weights) = (self.seat, prediction.get());
-        if weights != self.weights {
+        let Seat { place, threads, node, nodes } = self.seat;
+        if prediction.address() != self.weights.address() {
+            let weights = prediction.get();
             let share = weights.0.iter().map(|[_, len]| len).sum::<usize>().div_ceil(threads);
-            *self = Self { weights, left: place * share..(place + 1) * share, ..Self::new(self.seat) };
+            *self =
+                Self { weights, left: place * share..(place + 1) * share, ..Self::new(self.seat) };
         }
         while !self.left.is_empty() && self.bytes_read < MOST_BYTES {
             let mut skipped = self.left.start;
-            let rest = weights.0.iter().find_map(|&[address, len]| {
+            let rest = self.weights.0.iter().find_map(|&[address, len]| {
                 let rest = (skipped < len).then(|| address + skipped..address + len);
                 skipped = skipped.saturating_sub(len);
                 rest
@@ -162,7 +169,8 @@ mod tests {
     fn a_thread_leaves_the_stripes_of_other_nodes() {
         let seat = |node| Seat { place: 0, threads: 1, node, nodes: 2 };
         let matrix = [[STRIPE_BYTES - 500, STRIPE_BYTES + 900]];
-        let edges = [[STRIPE_BYTES - 500, STRIPE_BYTES], [2 * STRIPE_BYTES, 2 * STRIPE_BYTES + 400]];
+        let edges =
+            [[STRIPE_BYTES - 500, STRIPE_BYTES], [2 * STRIPE_BYTES, 2 * STRIPE_BYTES + 400]];
         assert_eq!(read(seat(0), &matrix), edges);
         assert_eq!(read(seat(1), &matrix), [[STRIPE_BYTES, STRIPE_BYTES + MOST_BYTES]]);
     }

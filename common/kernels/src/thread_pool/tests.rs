@@ -83,7 +83,7 @@ fn a_built_vector_is_zero_where_its_tasks_leave_it() {
 #[test]
 fn a_recording_has_each_outer_region_with_its_tasks() {
     let pool = ThreadPool::new(128);
-    let ((), trace) = pool.record(|| {
+    let ((), trace) = pool.record(Recorded::AllTasks, || {
         pool.run(300, |_| pool.run(2, |_| ()));
         pool.run(1, |_| pool.run(7, |_| ()));
     });

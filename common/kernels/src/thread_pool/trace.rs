@@ -77,14 +77,23 @@ impl Stopwatch {
     }
 }
 
+/// Which of a matmul's tasks a recording runs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Recorded {
+    AllTasks,
+    /// The results are wrong, but the serial work finds the caches as that thread would.
+    OneThreadsShare,
+}
+
 pub(super) struct Recorder {
+    pub recorded: Recorded,
     regions: Vec<Region>,
     stopwatch: Stopwatch,
 }
 
 impl Recorder {
-    pub fn start() -> Self {
-        Self { regions: Vec::new(), stopwatch: Stopwatch::start() }
+    pub fn start(recorded: Recorded) -> Self {
+        Self { recorded, regions: Vec::new(), stopwatch: Stopwatch::start() }
     }
 
     pub fn run(&mut self, site: &'static Location<'static>, count: usize, task: impl Fn(usize)) {
@@ -111,14 +120,25 @@ impl Trace {
         self.end + regions.flat_map(|region| region.tasks.iter().chain([&region.before])).sum()
     }
 
+    fn is_cut_like(&self, other: &Self) -> bool {
+        let cut = |region: &Region| (region.site, region.tasks.len());
+        self.regions.iter().map(cut).eq(other.regions.iter().map(cut))
+    }
+
+    /// Takes the times of the serial work from a trace that is cut alike.
+    pub fn take_serial_times(&mut self, other: &Self) {
+        if self.is_cut_like(other) {
+            self.end = other.end;
+            let regions = self.regions.iter_mut().zip(&other.regions);
+            regions.for_each(|(own, other)| own.before = other.before);
+        }
+    }
+
     /// The median of each time, over those traces that are cut as the last is. An interrupt in one
     /// task would otherwise hold up all of a region's simulated threads.
     pub fn median(traces: &[Self]) -> Option<Self> {
         let mut merged = traces.last()?.clone();
-        let cut = |region: &Region| (region.site, region.tasks.len());
-        let is_alike =
-            |trace: &&Self| trace.regions.iter().map(cut).eq(merged.regions.iter().map(cut));
-        let alike: Vec<_> = traces.iter().filter(is_alike).collect();
+        let alike: Vec<_> = traces.iter().filter(|trace| trace.is_cut_like(&merged)).collect();
         let median = |time: &dyn Fn(&Self) -> Duration| {
             let mut times: Vec<_> = alike.iter().map(|trace| time(trace)).collect();
             times.sort_unstable();
@@ -200,6 +220,15 @@ mod tests {
             let sites = trace(128, 2, &vec![50; count]).replay(Duration::ZERO);
             assert_eq!(sites[0].busy + sites[0].uneven, rounds * 50 * MICRO);
         }
+    }
+
+    #[test]
+    fn serial_times_come_only_from_a_trace_of_the_same_cut() {
+        let mut own = trace(2, 9, &[4, 5]);
+        own.take_serial_times(&trace(2, 1, &[4]));
+        assert_eq!(own.total(), 19 * MICRO);
+        own.take_serial_times(&trace(2, 2, &[7, 0]));
+        assert_eq!(own.total(), 12 * MICRO);
     }
 
     #[test]
