@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
+use coli_kernels::cpu::prefetch_pages;
 use coli_kernels::format::{Element, PANEL};
 use coli_kernels::simd::{Kernel, Lanes, Tile};
 
@@ -169,6 +170,11 @@ impl KvCache {
             .get(index + 1)
             .map_or(0, |next| next.as_ptr().addr().wrapping_sub(page.as_ptr().addr()));
         (&page[head * size..][..size], to_next)
+    }
+
+    /// Says that one head's part of `entries` will be read soon.
+    pub fn prefetch(&self, head: usize, entries: Range<usize>) {
+        self.runs(entries).for_each(|run| prefetch_pages(self.head_bytes(head, run.start).0));
     }
 
     /// The start of one head's entry, as stored.

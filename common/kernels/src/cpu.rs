@@ -34,6 +34,12 @@ pub(crate) fn prefetch(start: *const u8, bytes: usize) {
     }
 }
 
+/// Asks for one line of each page, so that the pages' addresses are translated side by side. A
+/// stream of reads would wait for them one after another.
+pub fn prefetch_pages(bytes: &[u8]) {
+    bytes.iter().step_by(4096).chain(bytes.last()).for_each(|byte| prefetch(byte, 1));
+}
+
 /// Whether the CPU has AVX2, and the FMA and F16C that go with it.
 #[cfg(target_arch = "x86_64")]
 #[inline]

@@ -1,10 +1,8 @@
 //! The arithmetic of experts that are in RAM.
 
 use coli_checkpoint::expert::Expert;
-use coli_kernels::simd::{Kernel, Tile, TilePart};
-use coli_kernels::{
-    Activations, Load, Matrix, Precision, Product, Rows, Scratch, ThreadPool, vector,
-};
+use coli_kernels::simd::{Tile, TilePart};
+use coli_kernels::{Activations, Load, Matrix, Precision, Product, Rows, ThreadPool, vector};
 
 use crate::interface::{ExpertOutputs, Values};
 
@@ -61,10 +59,7 @@ pub fn compute(
     let width = outputs.width();
     match &mut outputs.values {
         Values::F32(values) => {
-            project(thread_pool, &inner, &jobs, Tile::new(values, width), |row, out| {
-                out.copy_from_slice(row);
-                vector::flush_all(out);
-            })
+            project(thread_pool, &inner, &jobs, Tile::new(values, width), vector::flush_into)
         }
         Values::Bf16(values) => {
             project(thread_pool, &inner, &jobs, Tile::new(values, width), vector::round_to_bf16)
@@ -75,10 +70,12 @@ pub fn compute(
 /// `activation(gate x, up x)` for each job's rows, one job after another.
 fn activate(thread_pool: &ThreadPool, input: &Activations, jobs: &[Job]) -> Rows {
     let pairs = jobs.iter().map(|job| job.rows.len()).sum();
-    let (kernel, Expert { gate, activation, .. }) = (Kernel::selected(), jobs[0].expert);
-    let multiply = |job: &Job, matrix: Matrix, token: usize, out: &mut Tile<f32>| {
-        let tokens = job.rows[token..][..out.rows()].iter().map(|&row| row as usize);
-        matrix.matmul(kernel, input, tokens, out);
+    let Expert { gate, activation, .. } = jobs[0].expert;
+    let multiply = |job: &Job, projection, matrix: Matrix, part: &TilePart<f32>| {
+        let tokens = job.rows[part.first_row..][..part.tile.rows()].iter();
+        let mut sums = matrix.sums(input, tokens.map(|&row| row as usize));
+        job.add_bias(projection, part.first_col, &mut Tile::new(&mut sums, matrix.rows()));
+        sums
     };
     let mut inner = Rows::zeros_on(thread_pool, pairs, gate.rows());
     let gates = products(jobs, inner.tile(), GATE);
@@ -88,22 +85,17 @@ fn activate(thread_pool: &ThreadPool, input: &Activations, jobs: &[Job]) -> Rows
         let mut ups = Rows::zeros_on(thread_pool, pairs, gate.rows());
         let both = gates.chain(products(jobs, ups.tile(), UP));
         Matrix::for_each_part(thread_pool, both, |(job, projection), matrix, mut part| {
-            multiply(job, matrix, part.first_row, &mut part.tile);
-            job.add_bias(projection, part.first_col, &mut part.tile);
+            let sums = multiply(job, projection, matrix, &part);
+            part.tile.copy_from(&sums);
         });
         inner.update(thread_pool, |row, gate| activation.apply(gate, &ups[row]));
         return inner;
     }
-    Matrix::for_each_part(thread_pool, gates, |(job, _), matrix, part| {
-        let TilePart { first_row: token, first_col: row, tile: mut gate } = part;
-        let mut up = Scratch::zeros(gate.rows(), gate.cols());
-        multiply(job, matrix, token, &mut gate);
-        multiply(job, job.expert.up.slice(row, gate.cols()), token, &mut up.tile());
-        job.add_bias(GATE, row, &mut gate);
-        job.add_bias(UP, row, &mut up.tile());
-        for (token, up) in up.iter().enumerate() {
-            activation.apply(gate.row(token), up);
-        }
+    Matrix::for_each_part(thread_pool, gates, |(job, _), matrix, mut part| {
+        let mut gate = multiply(job, GATE, matrix, &part);
+        let up = multiply(job, UP, job.expert.up.slice(part.first_col, matrix.rows()), &part);
+        activation.apply(&mut gate, &up);
+        part.tile.copy_from(&gate);
     });
     inner
 }
@@ -139,10 +131,9 @@ fn project<T: Send>(
     });
     Matrix::for_each_part(thread_pool, products, |(job, first_inner), down, part| {
         let (token, mut out) = (first_inner + part.first_row, part.tile);
-        let mut sums = Scratch::zeros(out.rows(), out.cols());
-        down.matmul(Kernel::selected(), inner, token..token + out.rows(), &mut sums.tile());
-        job.add_bias(DOWN, part.first_col, &mut sums.tile());
-        for (token, sums) in sums.iter().enumerate() {
+        let mut sums = down.sums(inner, token..token + out.rows());
+        job.add_bias(DOWN, part.first_col, &mut Tile::new(&mut sums, down.rows()));
+        for (token, sums) in sums.chunks_exact(down.rows()).enumerate() {
             store(sums, out.row(token));
         }
     });

@@ -14,6 +14,8 @@ use crate::sequence::Sequence;
 
 /// About this many queries share one pass over a KV head's keys and values.
 const QUERIES_PER_TASK: usize = 24;
+/// The KV cache's pages are asked for so many runs before they are read.
+const RUNS_AHEAD: usize = 2;
 
 /// Some consecutive tokens of one sequence, and the query heads of one KV head.
 struct Group<'a> {
@@ -92,8 +94,16 @@ impl Queries for Group<'_> {
         let mut scores = Scratch::zeros(queries.len(), SOFTMAX_RUN);
         let mut sums = Scratch::zeros(queries.len(), head_dim.next_multiple_of(PANEL));
         let mut softmaxes = Few::new();
-        for first in runs.map(|run| (span.start / SOFTMAX_RUN + run) * SOFTMAX_RUN) {
-            let run = first.max(span.start)..span.end.min(first + SOFTMAX_RUN);
+        let runs = runs.map(|run| {
+            let first = (span.start / SOFTMAX_RUN + run) * SOFTMAX_RUN;
+            first.max(span.start)..span.end.min(first + SOFTMAX_RUN)
+        });
+        let mut ahead = runs.clone();
+        for (index, run) in runs.enumerate() {
+            for run in ahead.by_ref().take(if index == 0 { 1 + RUNS_AHEAD } else { 1 }) {
+                sequence.kv(op.keys).prefetch(kv_head, run.clone());
+                sequence.kv(op.values).prefetch(kv_head, run);
+            }
             scores.values_mut().fill(0.0);
             sequence.kv(op.keys).scores(kv_head, run.clone(), &queries, &mut scores.tile());
             softmaxes.clear();

@@ -1,6 +1,6 @@
 //! A matmul for each head, straight from and into the rows that hold all heads.
 
-use coli_kernels::simd::{Kernel, Tile, TilePart};
+use coli_kernels::simd::{Tile, TilePart};
 use coli_kernels::{Activations, Matrix, Product, Rows, vector};
 
 use super::Cpu;
@@ -42,8 +42,9 @@ pub(super) fn matmul_into(
     Matrix::for_each_part(&cpu.threads, products, |head, matrix, part| {
         let TilePart { first_row, tile: mut out, .. } = part;
         let rows = (first_row..first_row + out.rows()).map(|token| token * heads + head);
-        matrix.matmul(Kernel::selected(), &rounded, rows, &mut out);
-        (0..out.rows()).for_each(|token| vector::flush_all(out.row(token)));
+        for (token, sums) in matrix.sums(&rounded, rows).chunks_exact(out.cols()).enumerate() {
+            vector::flush_into(sums, out.row(token));
+        }
     });
     if taken < head_dim {
         cpu.threads.for_each(out.chunks_mut(out_width).enumerate(), |(token, out)| {

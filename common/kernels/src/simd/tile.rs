@@ -61,6 +61,17 @@ impl<'a, T> Tile<'a, T> {
         }
     }
 
+    /// Sets every cell, from values that lie row after row.
+    pub fn copy_from(&mut self, values: &[T])
+    where
+        T: Copy,
+    {
+        assert_eq!(values.len(), self.rows * self.cols);
+        for (row, values) in values.chunks_exact(self.cols).enumerate() {
+            self.row(row).copy_from_slice(values);
+        }
+    }
+
     /// Borrows the columns from `first` on.
     pub fn skip_cols(&mut self, first: usize) -> Tile<'_, T> {
         Tile {

@@ -80,7 +80,13 @@ struct Signal {
 }
 
 impl Signal {
-    fn wait(&self, selfish: Duration, spin: Duration, mut idle: impl FnMut(), ready: impl Fn() -> bool) {
+    fn wait(
+        &self,
+        selfish: Duration,
+        spin: Duration,
+        mut idle: impl FnMut(),
+        ready: impl Fn() -> bool,
+    ) {
         let start = Instant::now();
         while start.elapsed() < spin {
             for _ in 0..32 {
@@ -128,7 +134,14 @@ impl Queues {
     ///
     /// # Safety
     /// No other call of this may be under way on these queues.
-    pub unsafe fn run(&self, shares: &[Range<usize>], count: usize, limit: usize, reader: &mut Reader, task: Task<'_>) {
+    pub unsafe fn run(
+        &self,
+        shares: &[Range<usize>],
+        count: usize,
+        limit: usize,
+        reader: &mut Reader,
+        task: Task<'_>,
+    ) {
         self.task.0.store((&raw const task).cast_mut().cast(), Release);
         self.unfinished.0.store(shares.iter().filter(|share| !share.is_empty()).count(), Relaxed);
         for (queue, share) in self.queues.iter().zip(shares).filter(|own| !own.1.is_empty()) {
@@ -142,7 +155,7 @@ impl Queues {
         self.call((0..shares.len()).filter(wanted), limit);
         self.work(&self.callers_order);
         let is_done = || self.unfinished.0.load(SeqCst) == 0;
-self.work_done.wait(Duration::MAX, CALLER_SPIN, || self.idle(reader), is_done);
+        self.work_done.wait(Duration::MAX, CALLER_SPIN, || self.idle(reader), is_done);
         let panic = self.panic.lock().take();
         if let Some(panic) = panic {
             resume_unwind(panic);

@@ -26,7 +26,7 @@ use tiles::{STRETCH_VECTORS, STRETCH_WEIGHTS, Stretch, TILE_TOKENS};
 
 use super::isa::{Dot, Isa};
 use super::{Panels, Tile};
-use crate::Scratch;
+use crate::AlignedScratch;
 use crate::format::{Codes, Format, PANEL};
 
 /// Sets `out` to the product of `weights` and `inputs`.
@@ -48,8 +48,9 @@ pub(super) unsafe fn matmul<I: Isa, const G: usize>(
         let streamed =
             tokens <= if streams.len() == TILE_TOKENS { 2 * TILE_TOKENS } else { streams.len() };
         let room = if streamed { tokens } else { tokens.next_multiple_of(TILE_TOKENS) };
-        let mut scratch = Scratch::zeros(room, token_words);
-        let words: &mut [u32] = bytemuck::cast_slice_mut(scratch.values_mut());
+        let mut scratch = AlignedScratch::new(room * token_words);
+        let words: &mut [u32] = bytemuck::cast_slice_mut(&mut scratch);
+        words[tokens * token_words..].fill(0);
         // SAFETY: the caller promises the CPU's features.
         unsafe { (shape.write_records)(format.offset, inputs, &mut words[..tokens * token_words]) };
         let records = Records { start: words.as_ptr(), tokens, token_words };
