@@ -159,8 +159,8 @@ class Chat(PageTest):
         expect(self.page.locator("#chat-error")).to_contain_text("it is image/heic")
         urls = [self.hand_over("paste", "a.png"), self.hand_over("drop", "b.png")]
         self.ask("Hi")
-        # The images take 24 and 12 tokens between their markers, and the text takes 21.
-        expect(self.page.locator("#turns")).to_contain_text("61 tok in")
+        # The images take 18 and 12 tokens and two markers each, and the text takes 20.
+        expect(self.page.locator("#turns")).to_contain_text("54 tok in")
         self.wait_for_answers(1)
 
         self.page.reload()

@@ -18,7 +18,7 @@ fn seeing() -> Sandbox {
 fn run_puts_its_images_before_the_prompt() {
     let sandbox = seeing();
     let tokens = |flags: &str, prompt: &str| {
-        let flags = format!("--json --ngen 8 --temp 0 --ignore-eos {flags}");
+        let flags = format!("--json --ngen 16 {SAMPLED} --ignore-eos {flags}");
         coli(&sandbox, "run", &flags, prompt).json()["tokens"].clone()
     };
     let (both, shown) =
@@ -37,13 +37,14 @@ fn run_puts_its_images_before_the_prompt() {
 fn the_flag_limits_an_images_tokens() {
     let sandbox = seeing();
     fs::write(sandbox.path("ids.json"), "[1, 119]").unwrap();
-    let predictions = |flags: &str| {
+    let image_tokens = |flags: &str| {
         let flags = format!("--json --tokens ids.json --image model/a.png {flags}");
         coli(&sandbox, "score", &flags, "").succeeds();
         fs::metadata(sandbox.path("logits")).unwrap().len() / (4 * 120) - 1
     };
-    assert_eq!(predictions("--logits logits"), 24);
-    assert_eq!(predictions("--logits logits --image-tokens 6"), 6);
+    // The reference shows it as 3 x 6 tokens, and under a limit of 6 its rule gives 1 x 3.
+    assert_eq!(image_tokens("--logits logits"), 18);
+    assert_eq!(image_tokens("--logits logits --image-tokens 6"), 3);
 }
 
 #[test]
