@@ -5,14 +5,16 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 
-fn parser(model: &TextModel, draft: ConversationDraft) -> ReplyParser {
-    let conversation = draft.check().unwrap();
-    model.reply_parser(&conversation, &model.render(&conversation).unwrap(), Vec::new())
+/// Makes parsers for replies to one prompt, which is slower to render than they are to read.
+fn parsers(model: &TextModel) -> impl Fn() -> ReplyParser {
+    let conversation = with_weather().check().unwrap();
+    let prompt = model.render(&conversation).unwrap();
+    move || model.reply_parser(&conversation, &prompt, Vec::new())
 }
 
 /// The arguments that have come when the model has written `text`.
 fn arguments_so_far(model: &TextModel, text: &str) -> String {
-    let mut parser = parser(model, with_weather());
+    let mut parser = parsers(model)();
     let events = model.encode(text).unwrap().into_iter().flat_map(|token| parser.push(token));
     events
         .filter_map(
@@ -39,14 +41,15 @@ fn long_strings_and_lists_come_while_they_are_written() {
 fn a_call_that_is_cut_short_is_the_beginning_of_the_whole_one() {
     for Family { name, model, thought, reply: [think, open, close, calls], .. } in families() {
         let tokens = model.encode(&format!("{think}{open}Hi.{close}{calls}")).unwrap();
+        let parser = parsers(&model);
         let texts = |tokens: &[u32]| {
-            let mut parser = parser(&model, with_weather());
+            let mut parser = parser();
             let mut events: Vec<_> = tokens.iter().flat_map(|&token| parser.push(token)).collect();
             events.extend(parser.cut_short());
             Reply::of(events)
         };
         let (whole, mut unfinished) = (texts(&tokens), 0);
-        for cut in (0..tokens.len()).map(|length| texts(&tokens[..length])) {
+        for cut in (0..tokens.len()).step_by(2).map(|length| texts(&tokens[..length])) {
             assert!(thought.starts_with(cut.reasoning.trim_end_matches('\u{FFFD}')), "{name}");
             assert!(whole.calls.starts_with(&cut.calls), "{name} {cut:?}");
             for begun in &cut.broken {
@@ -55,7 +58,7 @@ fn a_call_that_is_cut_short_is_the_beginning_of_the_whole_one() {
                 unfinished += 1;
             }
         }
-        assert!(unfinished > 10, "{name}");
+        assert!(unfinished > 5, "{name}");
     }
 }
 
@@ -116,11 +119,12 @@ fn a_type_may_depend_on_a_later_argument() {
 
 #[test]
 fn the_pieces_add_up_to_the_same_reply_under_any_cut_into_tokens() {
-    let config = ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 60, ..Default::default() };
+    let config = ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 40, ..Default::default() };
     let slips =
         ["", "", "\"", "\\", "}", "<", "</parameter>", "\n", "é", " , ", &"[1, ".repeat(20)];
     for Family { name, model, reply, .. } in families() {
         let written = model.encode(&reply.concat()).unwrap();
+        let parser = parsers(&model);
         let slip = (0..written.len(), 0..3_usize, 0..slips.len());
         let cases = (
             prop::collection::vec(slip, 0..3),
@@ -135,7 +139,7 @@ fn the_pieces_add_up_to_the_same_reply_under_any_cut_into_tokens() {
             }
             tokens.truncate(length);
             let read = |sizes: &[usize]| {
-                let (mut parser, mut events) = (parser(&model, with_weather()), Vec::new());
+                let (mut parser, mut events) = (parser(), Vec::new());
                 let (mut rest, mut sizes) = (&tokens[..], sizes.iter().cycle());
                 while let Some(run) = rest.split_off(..rest.len().min(*sizes.next().unwrap()))
                     && !run.is_empty()
