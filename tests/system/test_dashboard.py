@@ -95,7 +95,7 @@ class Chat(PageTest):
         self.page.wait_for_timeout(1500)
         self.page.reload()
         expect(figures).to_have_text("stopped when the page was left")
-        expect(self.page.locator(".answer > .markdown")).not_to_be_empty()
+        expect(self.page.locator(".answer > .markdown > *")).not_to_have_count(0)
 
     def test_settings_and_turns_survive_a_reload_until_a_new_chat(self) -> None:
         self.open()
@@ -247,7 +247,8 @@ class Frame(PageTest):
         expect(self.page.locator("#turns li")).to_have_count(1)
         self.assertEqual(self.page.locator(".question").text_content(), "one\ntwo")
         expect(self.page.locator("#send")).to_be_visible()
-        between = ["#settings-toggle", "#clear", "#messages", ".buttons :first-child", ".retry"]
+        # This reply has only control tokens, and so nothing to copy.
+        between = ["#settings-toggle", "#clear", "#messages", ".retry"]
         for key, stops in [
             ("Shift+Tab", [*reversed(between), "#think"]),
             ("Tab", [*between, "#prompt", "#send", "#colour", "#zoom", "#grid"]),
