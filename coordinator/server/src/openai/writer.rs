@@ -188,7 +188,11 @@ fn message(events: Vec<ReplyEvent>, streamed: bool, sent: &mut Sent) -> Value {
             ReplyEvent::Content(text) => content += &text,
             ReplyEvent::Reasoning(text) => reasoning += &text,
             ReplyEvent::CallArguments(arguments) => match calls.last_mut() {
-                Some(call) => call["function"]["arguments"] = arguments.into(),
+                Some(call) => {
+                    let earlier = call["function"]["arguments"].as_str().unwrap_or_default();
+                    let joined = format!("{earlier}{arguments}");
+                    call["function"]["arguments"] = joined.into();
+                }
                 None => calls.push(
                     json!({ "index": sent.calls - 1, "function": { "arguments": arguments } }),
                 ),
@@ -212,4 +216,22 @@ fn message(events: Vec<ReplyEvent>, streamed: bool, sent: &mut Sent) -> Value {
         message["tool_calls"] = calls.into();
     }
     message
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pieces_of_arguments_in_one_update_are_joined() {
+        let pieces = |texts: [&str; 2]| texts.map(|text| ReplyEvent::CallArguments(text.into()));
+        let mut first = vec![ReplyEvent::CallStart { name: "f".into() }];
+        first.extend(pieces(["{", "\"a\""]));
+        let mut sent = Sent::default();
+        for (events, expected) in [(first, "{\"a\""), (Vec::from(pieces([":1", "}"])), ":1}")] {
+            let delta = message(events, true, &mut sent);
+            assert_eq!(delta["tool_calls"][0]["function"]["arguments"], expected);
+            assert_eq!(delta["tool_calls"][0]["index"], 0);
+        }
+    }
 }
