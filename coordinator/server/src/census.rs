@@ -14,8 +14,17 @@ const COST_PER_VALUE: usize = 192;
 const PROMPT_KEYS: [&str; 5] = ["messages", "system", "prompt", "input", "images"];
 /// The keys under which protocols put a file, and how its data URL or its base64 begins.
 const FILE_KEYS: [&str; 5] = ["url", "image_url", "data", "file_data", "images"];
-const FILE_STARTS: [&str; 8] =
-    ["data:image", "data:application", "iVBOR", "/9j/", r"\/9j", "UklGR", "R0lGOD", "JVBER"];
+const FILE_STARTS: [&str; 9] = [
+    "data:image",
+    "data:application/pdf",
+    "data:application/octet",
+    "iVBOR",
+    "/9j/",
+    r"\/9j",
+    "UklGR",
+    "R0lGOD",
+    "JVBER",
+];
 
 /// The memory to lease for a body that is still arriving, and so has had no census.
 pub fn upload_cost(size: usize) -> usize {
@@ -103,6 +112,7 @@ mod tests {
         assert_eq!(file_bytes(r#"{"images": ["iVBOR", "/9j/ab"], "prompt": "iVBOR"}"#), 6 + 7);
         assert_eq!(file_bytes(r#"{"input":[{"image_url":"data:image/png"}]}"#), 15);
         assert_eq!(file_bytes(r#"{"messages":[{"text":"iVBOR","data":"x"}]}"#), 0);
+        assert_eq!(file_bytes(r#"{"input":[{"file_data":"data:application/json"}]}"#), 0);
         assert_eq!(file_bytes(r#"{"tools":[{"data":"iVBOR"}]}"#), 0);
     }
 

@@ -5,9 +5,14 @@
 //! changes nothing. Fields that only tune one of these, such as `mirostat_tau`, need no entry.
 
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use crate::error::ApiError;
 use crate::fields::{Fields, fault};
+
+/// No neutral value is longer. A longer one is not parsed, since the census takes the numbers under
+/// `prompt` for token ids, which are far smaller than values.
+const MAX_NEUTRAL_BYTES: usize = 4096;
 
 pub struct Unsupported {
     name: &'static str,
@@ -132,14 +137,19 @@ pub const IN_OLLAMA_GENERATE: &[Unsupported] = &[
 
 pub fn refuse(fields: &Fields, table: &[Unsupported]) -> Result<(), ApiError> {
     for Unsupported { name, neutral, remedy } in table {
+        let Some(raw) = fields.get::<&RawValue>(name)? else { continue };
+        let refusal = || fault(name, format!("it is not supported with this value; {remedy}"));
+        if raw.get().len() > MAX_NEUTRAL_BYTES {
+            return Err(refusal());
+        }
         let value = fields.value(name)?;
         // Clients write a number as 1 or as 1.0.
         let is_same = |other: &Value| {
             *other == value || value.as_f64().is_some_and(|number| other.as_f64() == Some(number))
         };
         let neutral = || serde_json::from_str::<Vec<Value>>(neutral).unwrap_or_default();
-        if !value.is_null() && !neutral().iter().any(is_same) {
-            return Err(fault(name, format!("it is not supported with this value; {remedy}")));
+        if !neutral().iter().any(is_same) {
+            return Err(refusal());
         }
     }
     Ok(())
@@ -170,6 +180,7 @@ mod tests {
                 for value in serde_json::from_str::<Vec<Value>>(neutral).unwrap() {
                     check(value.as_f64().map_or(value, Value::from)).unwrap();
                 }
+                check(Value::Null).unwrap();
                 assert!(check(json!(0.5)).unwrap_err().message.starts_with(name));
             }
         }

@@ -25,7 +25,7 @@ fn within_the_reserve(clients: impl FnOnce(&Server)) {
 }
 
 /// Bodies of about `size` bytes, each with its bulk in another place.
-fn bulky(size: usize) -> [(&'static str, String); 5] {
+fn bulky(size: usize) -> [(&'static str, String); 6] {
     let long = "word ".repeat(size / 5);
     let tool = |function: Value| json!({ "tools": [{ "function": function }] });
     let call = json!({ "function": { "name": "f", "arguments": format!("[{}0]", "0,".repeat(size / 2)) } });
@@ -36,6 +36,7 @@ fn bulky(size: usize) -> [(&'static str, String); 5] {
         chat(json!({ "messages": [{ "role": "assistant", "tool_calls": [call] }] })),
         (CHAT, format!(r#"{{"messages":[{}]}}"#, vec![message; size / 30].join(","))),
         (CHAT, format!(r#"{{"tools":[{}0]}}"#, "0,".repeat(size / 2))),
+        (RESPONSES, format!(r#"{{"prompt":[{}0]}}"#, "0,".repeat(size / 2))),
         (COMPLETIONS, json!({ "prompt": long, "echo": true, "n": 64 }).to_string()),
     ]
 }
