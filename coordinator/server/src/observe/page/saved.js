@@ -29,7 +29,6 @@ async function transact(mode, work) {
     transaction.oncomplete = resolve;
     transaction.onabort = () => reject(transaction.error);
   });
-  if (mode === "readwrite") otherTabs.postMessage(null);
   return request.result;
 }
 
@@ -44,13 +43,16 @@ export async function loadTurns() {
  * @param {SavedAnswer} answer
  * @param {Question} [question] A turn that is saved already needs none.
  */
-export function saveTurn(turn, answer, question) {
-  return transact("readwrite", (store) => {
+export async function saveTurn(turn, answer, question) {
+  await transact("readwrite", (store) => {
     if (question) store.put(question, 2 * turn);
     return store.put(answer, 2 * turn + 1);
   });
+  // A tab that is told renders the whole conversation again, so a growing answer tells none.
+  if (question) otherTabs.postMessage(null);
 }
 
-export function forgetTurns() {
-  return transact("readwrite", (store) => store.clear());
+export async function forgetTurns() {
+  await transact("readwrite", (store) => store.clear());
+  otherTabs.postMessage(null);
 }
