@@ -32,6 +32,14 @@ pub fn spell(hash: u128, columns: usize) -> impl Iterator<Item = u32> {
     })
 }
 
+/// The length of `tokens` without an image at their end whose hash they spell only in part. Another
+/// image could be made to start with the same ids.
+pub fn unambiguous_len(tokens: &[u32]) -> usize {
+    let last = tokens.iter().rev().take(128 / HASH_BITS).copied();
+    let start = last.take_while(|&token| is_image(token)).position(starts_image);
+    tokens.len() - start.map_or(0, |back| back + 1)
+}
+
 /// Each token's time, row and column under M-RoPE. An image's tokens share a time, and the text after
 /// it goes on from its longer side.
 pub(crate) fn positions(tokens: &[u32]) -> impl Iterator<Item = [usize; 3]> {

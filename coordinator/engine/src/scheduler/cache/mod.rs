@@ -17,7 +17,7 @@ use super::status::CacheUse;
 use crate::{Engine, Sequence};
 use disk::DiskCache;
 use index::{Cached, Index};
-use prefix::Prefix;
+use prefix::{Prefix, is_ambiguous};
 
 pub use disk::{Loaded, Spill};
 pub use folder::forget;
@@ -138,6 +138,9 @@ impl PrefixCache {
 
     /// Keeps a state in memory, until [`Self::shrink`] needs the room.
     pub fn keep(&mut self, state: Sequence, tags: &Tags) {
+        if is_ambiguous(state.tokens()) {
+            return;
+        }
         let query = Query::all(state.tokens(), tags);
         if self.memory.supplies(query) == state.tokens().len() {
             return self.memory.touch(query);
@@ -150,6 +153,9 @@ impl PrefixCache {
     /// spent on it since it was last saved; an `interim` state lies in the middle of a prompt.
     pub fn save(&mut self, state: &Sequence, tags: &Tags, work: Duration, interim: bool) -> bool {
         let Some(disk) = &mut self.disk else { return false };
+        if is_ambiguous(state.tokens()) {
+            return false;
+        }
         let len = state.tokens().len();
         let unsaved = len - disk.index.supplies(Query::all(state.tokens(), tags));
         let replaceable = interim && self.reuse == Reuse::Whole;

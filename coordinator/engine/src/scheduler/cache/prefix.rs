@@ -6,6 +6,7 @@
 
 use std::collections::BTreeSet;
 
+use coli_models::image_tokens::unambiguous_len;
 use xxhash_rust::xxh3::xxh3_128;
 
 use crate::scheduler::job::Caching;
@@ -52,6 +53,11 @@ pub fn hash_label(label: &str) -> u128 {
 /// The lengths at which messages end. Chat formats end one with a token that would stop a reply.
 pub fn message_ends(tokens: &[u32], stop_ids: &[u32]) -> Vec<usize> {
     (1..=tokens.len()).filter(|&end| stop_ids.contains(&tokens[end - 1])).collect()
+}
+
+/// Whether the state of these tokens could be that of another image.
+pub fn is_ambiguous(tokens: &[u32]) -> bool {
+    unambiguous_len(tokens) < tokens.len()
 }
 
 /// Describes a cached state.
@@ -108,19 +114,20 @@ impl<'a> Query<'a> {
             return 0;
         }
         if reuse != Reuse::Cut {
-            return if self.tokens[..self.limit].starts_with(held) { held.len() } else { 0 };
+            let fits = self.tokens[..self.limit].starts_with(held) && !is_ambiguous(held);
+            return if fits { held.len() } else { 0 };
         }
         let common = held.iter().zip(self.tokens).take_while(|(a, b)| a == b).count();
-        if common == held.len() {
-            return common.min(self.limit);
-        }
         let boundary = tags.boundaries.range(..=common).next_back().map_or(0, |&len| len);
-        boundary.max(common / BLOCK * BLOCK).min(self.limit)
+        let cut = if common == held.len() { common } else { boundary.max(common / BLOCK * BLOCK) };
+        unambiguous_len(&held[..cut.min(self.limit)])
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use coli_models::image_tokens::spell;
+
     use super::*;
 
     /// 200 tokens, of which a message ended at 20 and the prompt at 150.
@@ -152,6 +159,22 @@ mod tests {
     fn a_recurrent_state_serves_only_prompts_that_continue_it() {
         let prefix = cached(Reuse::Whole);
         assert_eq!([150, 200, 201].map(|len| supplied(&prefix, len, &[])), [0, 0, 200]);
+    }
+
+    #[test]
+    fn an_image_whose_hash_starts_like_that_of_another_gets_none_of_its_state() {
+        // The two images have their first four tokens in common.
+        let [own, other] =
+            [0, 1 << 127].map(|hash| Vec::from_iter((0..62).chain(spell(hash, 4).take(12))));
+        let tags = Tags::default();
+        let reused = |tokens: &[u32], len: usize, reuse| {
+            Query::prompt(tokens, &tags).supplied_by(&own[..len], &tags, reuse)
+        };
+        for len in 63..74 {
+            assert_eq!(reused(&other, len, Reuse::Whole), 0);
+            assert_eq!(reused(&other, len, Reuse::Cut), 62);
+        }
+        assert_eq!([62, 67].map(|len| reused(&own, len, Reuse::Whole)), [62, 67]);
     }
 
     #[test]
