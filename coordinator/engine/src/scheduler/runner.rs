@@ -99,23 +99,26 @@ impl<'e> Runner<'e> {
             }
             actions.into_iter().for_each(|action| self.apply(action));
         }
+        self.cache.shrink(self.policy.spare_bytes());
         let (engine, inbox) = (&self.context.engine, self.context.inbox.clone());
         let awaited = self.tasks.values().filter_map(|task| task.awaited_image.as_ref());
         self.encoder.choose(awaited, engine, move || drop(inbox.send(Message::Wake)));
         engine.forget_rows(None);
-        self.cache.shrink(self.policy.spare_bytes());
         for step in self.policy.idle_steps() {
             self.steps.entry(step).and_modify(RunningStep::close_span);
         }
         self.publish();
     }
 
-    /// Tells the policy which jobs must wait for an image.
+    /// Tells the policy which jobs must wait for an image, and what memory the largest takes.
     fn gather_images(&mut self) {
         for (&job, task) in self.tasks.iter_mut().filter(|(_, task)| !task.images.is_empty()) {
             task.gather_images(&self.context.engine);
             self.policy.set_awaits_image(job, task.awaited_image.is_some());
         }
+        let awaited = self.tasks.values().filter_map(|task| task.awaited_image.as_ref());
+        let lent = awaited.map(|image| self.context.engine.state_bytes_for(image)).max();
+        self.policy.set_lent_bytes(lent.unwrap_or(0));
     }
 
     /// Runs a band of an image, and says whether that was the end of it.

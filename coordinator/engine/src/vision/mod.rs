@@ -129,16 +129,30 @@ impl Engine {
         self.vision.as_ref().map_or(token, |vision| vision.source.tokens.in_vocabulary(token))
     }
 
+    /// The RAM that encoding an image takes, with the tower's weights and its rows.
+    fn encoding_bytes(&self, vision: &Vision, grid: Grid) -> u64 {
+        let working = vision.working_bytes(grid, self.band_for(vision, grid));
+        vision.source.described.weight_bytes() + working + vision.row_bytes(grid)
+    }
+
+    /// How much of [`Self::state_budget`] sequences must leave free while an image is encoded. The
+    /// expert cache lends the rest.
+    pub(crate) fn state_bytes_for(&self, image: &Shown) -> u64 {
+        let Ok(vision) = &self.vision else { return 0 };
+        let least_cache = self.budget.cache_bytes(self.state_budget(), self.chunk());
+        let lendable = least_cache.saturating_sub(self.returned_bytes.load(Ordering::Relaxed));
+        self.encoding_bytes(vision, image.span.image.grid).saturating_sub(lendable)
+    }
+
     /// How much RAM sequences would have to free for these images to be decoded and encoded.
     pub(crate) fn shortfall_for(&self, images: &[Image]) -> Result<u64> {
-        let (vision, mut most) = (self.vision()?, 0);
+        let (vision, mut most) = (self.vision()?, 0_u64);
         for image in images {
             let grid = vision.source.processor.grid(image)?;
-            let encoding = vision.working_bytes(grid, self.band_for(vision, grid));
             let decoding = BYTES_PER_PIXEL * (image.width() * image.height()) as u64;
-            most = most.max(encoding + vision.row_bytes(grid) + decoding);
+            most = most.max(self.encoding_bytes(vision, grid) + decoding);
         }
-        Ok((vision.source.described.weight_bytes() + most).saturating_sub(self.lendable_bytes()))
+        Ok(most.saturating_sub(self.lendable_bytes()))
     }
 
     /// How many images have gone through the tower.

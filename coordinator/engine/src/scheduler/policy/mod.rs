@@ -170,6 +170,8 @@ pub struct Policy {
     /// Whether something happened that may let a queued job in. Matching prefixes is too slow to
     /// repeat for every token.
     retry_admission: bool,
+    /// The part of [`Limits::state_bytes`] that the encoding of an image takes.
+    lent_bytes: u64,
     actions: Vec<Action>,
 }
 
@@ -186,6 +188,7 @@ impl Policy {
             steps_started: 0,
             time: TimeShare::default(),
             retry_admission: false,
+            lent_bytes: 0,
             actions: Vec::new(),
         }
     }
@@ -240,6 +243,11 @@ impl Policy {
         }
     }
 
+    /// Sets aside some of the states' memory, for as long as an image is encoded.
+    pub fn set_lent_bytes(&mut self, bytes: u64) {
+        self.retry_admission |= std::mem::replace(&mut self.lent_bytes, bytes) > bytes;
+    }
+
     /// What to do next. Call it again once these actions are done, until it returns none.
     pub fn schedule(&mut self, now: Instant, prefixes: &impl Prefixes) -> Vec<Action> {
         self.release_ended(now);
@@ -254,8 +262,10 @@ impl Policy {
         if self.actions.is_empty() {
             self.time_out(now);
         }
+        // An encoding ends without any step, so jobs that would outgrow its loan can wait for it.
+        let has_room = self.lent_bytes == 0 || self.spare_bytes() > 0;
         for lane in Lane::ALL {
-            if self.actions.is_empty() && self.slot(lane).is_none() {
+            if has_room && self.actions.is_empty() && self.slot(lane).is_none() {
                 *self.slot(lane) = self.start(lane, now);
             }
         }
@@ -301,9 +311,9 @@ impl Policy {
         self.running.iter().map(|request| request.id)
     }
 
-    /// The memory that running jobs leave to the prefix cache.
+    /// The memory that running jobs and an encoding leave to the prefix cache.
     pub fn spare_bytes(&self) -> u64 {
-        self.limits.state_bytes.saturating_sub(self.used_bytes())
+        self.limits.state_bytes.saturating_sub(self.used_bytes() + self.lent_bytes)
     }
 
     fn used_bytes(&self) -> u64 {

@@ -233,6 +233,24 @@ fn the_youngest_gives_way_when_replies_outgrow_the_memory() {
 }
 
 #[test]
+fn jobs_neither_enter_nor_grow_into_the_memory_that_an_image_has() {
+    let mut sim = Sim::new(4, 1000);
+    let talker = sim.submit(0, 5, 50);
+    sim.run(LAYERS);
+    sim.policy.set_lent_bytes(700);
+    let late = sim.submit(1, 400, 1);
+    sim.run(LAYERS);
+    assert_eq!((sim.policy.queued(), sim.policy.spare_bytes()), (1, 293));
+    sim.policy.set_lent_bytes(990);
+    sim.run_until_idle();
+    assert_eq!(sim.generated(talker), 5);
+    sim.policy.set_lent_bytes(0);
+    sim.run_until_idle();
+    assert!(sim.finished.contains(&talker) && sim.finished.contains(&late));
+    assert!(!sim.log.contains(&Action::Preempt(talker)));
+}
+
+#[test]
 fn a_job_times_out_in_the_queue_unless_its_prefix_is_being_computed() {
     let mut sim = Sim::new(2, 1500);
     let [leader, follower, unfit] = [0, 0, 1].map(|topic| sim.submit(topic, 1000, 1));
