@@ -1,6 +1,6 @@
 //! Copying a GGUF's vision tower into a folder that is made from that GGUF.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -44,7 +44,7 @@ impl<'a> Mmproj<'a> {
                 let copy = || {
                     let mut file = File::create(&partial)?;
                     io::copy(&mut File::open(path)?, &mut file)?;
-                    file.sync_all().and_then(|()| fs::rename(&partial, &target))
+                    coli_host::sync(&file).and_then(|()| coli_host::rename(&partial, &target))
                 };
                 copy().with_context(|| {
                     format!("cannot copy {} to {}", path.display(), target.display())
