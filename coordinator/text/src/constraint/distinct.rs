@@ -10,7 +10,7 @@ use anyhow::Result;
 use llguidance::Matcher;
 use llguidance::toktrie::{SimpleVob, TokEnv, TokTrie};
 
-use super::scan::Scan;
+use super::scan::{Scan, Summary};
 use crate::grammar::Landmarks;
 
 /// What most often gets a member away from the earlier ones, or to its end.
@@ -119,12 +119,21 @@ impl Distinct {
                 !(feed(&mut after, u32::MAX, &[byte], quote) && after.is_safe())
             };
             let is_close: Vec<_> = (0..=u8::MAX).map(stays_close).collect();
-            let begins_close =
-                |&id: &u32| trie.token(id).first().is_some_and(|&byte| is_close[usize::from(byte)]);
-            suspects.extend((0..trie.vocab_size() as u32).filter(begins_close));
+            let sequels = scan.sequels();
+            let is_familiar = |bytes: &[u8]| {
+                let next = sequels.partition_point(|&sequel| sequel < bytes);
+                sequels.get(next).is_some_and(|sequel| sequel.starts_with(bytes))
+            };
+            // A string may take nearly any token, but few of them spell an earlier member further.
+            let may_stay_close = |&id: &u32| {
+                let bytes = trie.token(id);
+                bytes.first().is_some_and(|&byte| is_close[usize::from(byte)])
+                    && (!scan.in_string() || bytes.contains(&b'\\') || is_familiar(bytes))
+            };
+            suspects.extend((0..trie.vocab_size() as u32).filter(may_stay_close));
         }
-        let mut search = Search { trie, quote, matcher, way: Vec::new(), tries: 0 };
-        let mut known = HashMap::new();
+        let known = HashMap::new();
+        let mut search = Search { trie, quote, matcher, way: Vec::new(), tries: 0, known };
         for token in suspects.into_iter().chain(quote) {
             let Some(after) = allowed.is_allowed(token).then(|| search.after(scan, token)) else {
                 continue;
@@ -132,14 +141,10 @@ impl Distinct {
             let goes_on = match after {
                 None => false,
                 Some(after) if after.is_safe() => true,
-                Some(after) => match known.get(&after.summary()) {
-                    Some(&goes_on) => goes_on,
-                    None => {
-                        search.way = vec![token];
-                        let goes_on = search.finds_a_way(&after)?;
-                        *known.entry(after.summary()).or_insert(goes_on)
-                    }
-                },
+                Some(after) => {
+                    search.way = vec![token];
+                    search.finds_a_way(&after)?
+                }
             };
             allowed.set(token as usize, goes_on);
         }
@@ -167,6 +172,8 @@ struct Search<'a> {
     /// The tokens that lead from the reply so far to the state being looked at.
     way: Vec<u32>,
     tries: usize,
+    /// Whether there is a way on from each state. Tokens of several lengths lead to the same ones.
+    known: HashMap<Summary, bool>,
 }
 
 impl Search<'_> {
@@ -180,9 +187,20 @@ impl Search<'_> {
     }
 
     fn finds_a_way(&mut self, scan: &Scan) -> Result<bool> {
-        if scan.is_safe() || self.tries > MAX_TRIES || self.way.len() > MAX_WAY {
+        if scan.is_safe() {
             return Ok(true);
         }
+        let summary = scan.summary();
+        if let Some(&goes_on) = self.known.get(&summary) {
+            return Ok(goes_on);
+        }
+        let gives_up = self.tries > MAX_TRIES || self.way.len() > MAX_WAY;
+        let goes_on = gives_up || self.some_byte_leads_on(scan)?;
+        self.known.insert(summary, goes_on);
+        Ok(goes_on)
+    }
+
+    fn some_byte_leads_on(&mut self, scan: &Scan) -> Result<bool> {
         let mut bytes = LIKELY_BYTES.to_vec();
         bytes.extend(scan.familiar_byte().filter(|byte| !LIKELY_BYTES.contains(byte)));
         let first = bytes.clone();

@@ -6,6 +6,9 @@ use serde_json::Value;
 
 use crate::schema::{DISTINCT, entries, items};
 
+/// What is nearly enough to tell whether two scans of one reply have the same future.
+pub(super) type Summary = (Vec<(usize, Vec<u8>)>, String);
+
 /// The state after some bytes of a value. What precedes its opening bracket is passed over.
 #[derive(Clone)]
 pub(super) struct Scan {
@@ -100,8 +103,17 @@ impl Scan {
         self.open.iter().find_map(|one| one.rivals().next()?.text.get(one.member.len()).copied())
     }
 
-    /// What is nearly enough to tell whether two scans of one reply have the same future.
-    pub fn summary(&self) -> (Vec<(usize, Vec<u8>)>, String) {
+    /// The rest of each earlier member that an open one may still become, sorted.
+    pub fn sequels(&self) -> Vec<&[u8]> {
+        let mut sequels = Vec::new();
+        for one in &self.open {
+            sequels.extend(one.rivals().map(|rival| &rival.text[one.member.len()..]));
+        }
+        sequels.sort_unstable();
+        sequels
+    }
+
+    pub fn summary(&self) -> Summary {
         (self.open.iter().map(|one| (one.index, one.member.clone())).collect(), self.number.clone())
     }
 
