@@ -6,8 +6,8 @@ use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
 use axum::response::Response;
-use coli_engine::Engine;
 use coli_engine::generate::render;
+use coli_engine::scheduler::Scheduler;
 use coli_text::{Conversation, TextModel, TooLong};
 use serde_json::{Value, json};
 
@@ -25,11 +25,11 @@ const LONGEST: usize = 1 << 19;
 pub async fn count(
     server: &Server,
     body: Body,
-    read: impl FnOnce(&Fields, &Engine) -> Result<Box<Conversation>, ApiError> + Send + 'static,
+    read: impl FnOnce(&Fields, &Scheduler) -> Result<Box<Conversation>, ApiError> + Send + 'static,
 ) -> Result<usize, ApiError> {
     let (conversation, stage) = endpoint::parse(server, body, |fields, scheduler| {
         unsupported::refuse(fields, unsupported::EVERYWHERE)?;
-        read(fields, scheduler.engine())
+        read(fields, scheduler)
     })
     .await?;
     let counted = stage.run(move |scheduler| {
@@ -45,7 +45,7 @@ pub async fn count(
 pub async fn tokenize(State(server): State<Arc<Server>>, body: Body) -> Result<Response, ApiError> {
     let parsed = endpoint::parse(&server, body, |fields, scheduler| {
         let (text, engine) = (scheduler.text().clone(), scheduler.engine());
-        let tokens: Arc<[u32]> = encode(fields, &text, engine)?.into();
+        let tokens: Arc<[u32]> = encode(fields, scheduler)?.into();
         let each = |write: fn(u32, &TextModel) -> Value| {
             let (tokens, text) = (tokens.clone(), text.clone());
             let entries = (0..tokens.len()).map(move |at| write(tokens[at], &text));
@@ -64,15 +64,15 @@ pub async fn tokenize(State(server): State<Arc<Server>>, body: Body) -> Result<R
 }
 
 /// vLLM's `prompt` gets the tokenizer's own start token by default, and llama.cpp's `content` not.
-fn encode(fields: &Fields, text: &TextModel, engine: &Engine) -> Result<Vec<u32>, ApiError> {
-    let context = engine.context().max(LONGEST);
+fn encode(fields: &Fields, scheduler: &Scheduler) -> Result<Vec<u32>, ApiError> {
+    let (text, context) = (scheduler.text(), scheduler.engine().context().max(LONGEST));
     let name = fields.spelling(&["prompt", "content"]);
     let is_framed = fields.get(fields.spelling(&["add_special_tokens", "add_special"]))?;
     let tokens = match fields.get::<String>(name)? {
         Some(raw) if is_framed.unwrap_or(name == "prompt") => text.encode_within(&raw, context),
         Some(raw) => text.encode_unframed(&raw, context),
         None if fields.has_items("messages")? => {
-            let conversation = options::conversation(fields, engine, openai::draft)?;
+            let conversation = options::conversation(fields, scheduler, openai::draft)?;
             text.render_within(&conversation, context).map(|prompt| prompt.tokens)
         }
         None => return Err(fault(name, "give a text as `prompt` or `content`, or `messages`")),

@@ -166,16 +166,31 @@ impl Scheduler {
         images: &[Image],
         caching: &Caching,
     ) -> Result<(Vec<u32>, Images)> {
-        if !images.is_empty()
-            && let bytes @ 1.. = self.engine().shortfall_for(images)?
-        {
-            let (done, finished) = mpsc::channel();
-            drop(self.context.inbox.send(Message::Free { bytes, done }));
-            let _ = finished.recv();
+        if !images.is_empty() {
+            self.make_room_for(images)?;
         }
         let cache::Tags { salt, conversation, .. } = cache::Tags::new(caching, []);
         let shared = (!caching.disabled).then_some(Audience::Shared { salt, conversation });
         self.engine().show(tokens, images, shared.unwrap_or(Audience::Private))
+    }
+
+    /// Says why [`Self::show`] would refuse an image, if so.
+    pub fn check_image(&self, image: &Image) -> Result<()> {
+        let check = || self.engine().check_image(image);
+        check().or_else(|cause| {
+            if self.make_room_for(std::slice::from_ref(image))? { check() } else { Err(cause) }
+        })
+    }
+
+    /// Evicts prefixes if these images lack RAM, and says whether they did lack it.
+    fn make_room_for(&self, images: &[Image]) -> Result<bool> {
+        let bytes = self.engine().shortfall_for(images)?;
+        if bytes > 0 {
+            let (done, finished) = mpsc::channel();
+            drop(self.context.inbox.send(Message::Free { bytes, done }));
+            let _ = finished.recv();
+        }
+        Ok(bytes > 0)
     }
 
     fn check(&self, job: &Job) -> Result<(), Rejected> {

@@ -87,7 +87,7 @@ impl Engine {
     }
 
     /// Decodes an image, unless its file is known, to learn whether the model can be shown it.
-    pub fn check_image(&self, image: &Image) -> Result<()> {
+    pub(crate) fn check_image(&self, image: &Image) -> Result<()> {
         self.vision()?.source.processor.prepare(image, self).map(drop)
     }
 

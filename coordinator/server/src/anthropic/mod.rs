@@ -24,7 +24,7 @@ pub async fn messages(State(server): State<Arc<Server>>, body: Body) -> Result<R
     endpoint::answer(&server, body, |fields, scheduler| {
         unsupported::refuse(fields, unsupported::WITH_ONE_CHOICE)?;
         unsupported::refuse(fields, unsupported::WITHOUT_LOGPROBS)?;
-        let conversation = options::conversation(fields, scheduler.engine(), request::draft)?;
+        let conversation = options::conversation(fields, scheduler, request::draft)?;
         let writer = MessageWriter::new(model, conversation.thinking != Some(false));
         let input = Input::Chat(conversation);
         let defaults = scheduler.text().sampling_defaults();
@@ -38,8 +38,8 @@ pub async fn count_tokens(
     State(server): State<Arc<Server>>,
     body: Body,
 ) -> Result<Json<Value>, ApiError> {
-    let count = tokens::count(&server, body, |fields, engine| {
-        options::conversation(fields, engine, request::draft)
+    let count = tokens::count(&server, body, |fields, scheduler| {
+        options::conversation(fields, scheduler, request::draft)
     });
     Ok(Json(json!({ "input_tokens": count.await? })))
 }

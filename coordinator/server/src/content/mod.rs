@@ -9,6 +9,7 @@ mod text;
 
 use anyhow::{Result, anyhow, bail};
 use coli_engine::Engine;
+use coli_engine::scheduler::Scheduler;
 use coli_image::Image;
 use coli_text::{Message, Part, Role};
 use serde_json::Value;
@@ -92,7 +93,7 @@ impl ContentReader {
     }
 
     /// Puts notes in place of the replayed images that the engine would refuse.
-    pub fn screen_images(&self, messages: &mut [Message], engine: &Engine) {
+    pub fn screen_images(&self, messages: &mut [Message], scheduler: &Scheduler) {
         let is_new = |last: &Message| self.is_new(Place { role: last.role, is_last: true });
         let replayed = messages.len() - usize::from(messages.last().is_some_and(is_new));
         let images: Vec<_> = messages.iter().flat_map(Message::images).cloned().collect();
@@ -101,7 +102,7 @@ impl ContentReader {
         for (at, part) in parts.filter(|part| matches!(part, Part::Image(_))).enumerate() {
             if at < surplus {
                 *part = note("the conversation has too many images to show the oldest");
-            } else if let Err(cause) = engine.check_image(&images[at]) {
+            } else if let Err(cause) = scheduler.check_image(&images[at]) {
                 *part = note(cause);
             }
         }

@@ -15,7 +15,7 @@ pub fn chat(fields: &Fields, scheduler: &Scheduler) -> Result<Option<Request>, A
     if !fields.has_items("messages")? {
         return Ok(None);
     }
-    let conversation = options::conversation(fields, scheduler.engine(), |fields, reader| {
+    let conversation = options::conversation(fields, scheduler, |fields, reader| {
         let messages =
             fields.list_to_last("messages", |value, is_last| message(&value, is_last, reader))?;
         let response_format = fields.convert("format", format)?;
@@ -49,7 +49,7 @@ pub fn generate(fields: &Fields, scheduler: &Scheduler) -> Result<Option<Request
         let raw_format = options::response_format(fields, own_format)?;
         return Ok(Some(Request { raw_format, ..request }));
     }
-    let conversation = options::conversation(fields, scheduler.engine(), |fields, reader| {
+    let conversation = options::conversation(fields, scheduler, |fields, reader| {
         let system = fields.get::<String>("system")?.filter(|system| !system.is_empty());
         let place = Place { role: Role::User, is_last: true };
         let mut parts = fields.list("images", |image| reader.image(image.as_str(), place))?;

@@ -16,7 +16,7 @@ const MAX_TOP_LOGPROBS: usize = 20;
 const DEFAULT_COMPLETION_TOKENS: usize = 16;
 
 pub fn chat(fields: &Fields, scheduler: &Scheduler) -> Result<Request, ApiError> {
-    let input = Input::Chat(options::conversation(fields, scheduler.engine(), draft)?);
+    let input = Input::Chat(options::conversation(fields, scheduler, draft)?);
     let defaults = scheduler.text().sampling_defaults();
     let mut request = options::request(input, fields, defaults, usize::MAX)?;
     request.params.logprobs = chat_logprobs(fields)?;

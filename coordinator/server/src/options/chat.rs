@@ -1,7 +1,7 @@
 //! The options of a conversation: reasoning, the template's variables and the reply's format.
 
 use anyhow::{Result, bail};
-use coli_engine::Engine;
+use coli_engine::scheduler::Scheduler;
 use coli_text::{Conversation, ConversationDraft, Effort, Message, Role};
 use serde_json::{Map, Value};
 
@@ -24,13 +24,13 @@ const TEMPLATE_SWITCHES: [&str; 3] = ["enable_thinking", "thinking", "reasoning_
 /// `thinking` is the protocol's default, for a body that says nothing of reasoning.
 pub fn conversation(
     fields: &Fields,
-    engine: &Engine,
+    scheduler: &Scheduler,
     read: impl FnOnce(&Fields, &ContentReader) -> Result<ConversationDraft, ApiError>,
 ) -> Result<Box<Conversation>, ApiError> {
-    let reader = ContentReader::new(engine, fields.has_items("tools")?);
+    let reader = ContentReader::new(scheduler.engine(), fields.has_items("tools")?);
     let mut draft = read(fields, &reader)?;
     unsupported::refuse(fields, unsupported::WITH_MESSAGES)?;
-    reader.screen_images(&mut draft.messages, engine);
+    reader.screen_images(&mut draft.messages, scheduler);
     draft.continue_last |= fields.flag("continue_final_message")?;
     if fields.get("add_generation_prompt")? == Some(false) && !draft.continue_last {
         return Err(fault("add_generation_prompt", "false needs continue_final_message"));

@@ -26,7 +26,7 @@ pub async fn create(State(server): State<Arc<Server>>, body: Body) -> Result<Res
     endpoint::answer(&server, body, move |fields, scheduler| {
         unsupported::refuse(fields, unsupported::WITH_ONE_CHOICE)?;
         unsupported::refuse(fields, unsupported::WITHOUT_LOGPROBS)?;
-        let (conversation, toolbox) = request::read(fields, scheduler.engine())?;
+        let (conversation, toolbox) = request::read(fields, scheduler)?;
         let defaults = scheduler.text().sampling_defaults();
         let request = options::request(Input::Chat(conversation), fields, defaults, usize::MAX)?;
         let writer = ResponseWriter::new(&model, fields, toolbox)?;
@@ -39,7 +39,8 @@ pub async fn input_tokens(
     State(server): State<Arc<Server>>,
     body: Body,
 ) -> Result<Json<Value>, ApiError> {
-    let count = tokens::count(&server, body, |fields, engine| Ok(request::read(fields, engine)?.0));
+    let count =
+        tokens::count(&server, body, |fields, scheduler| Ok(request::read(fields, scheduler)?.0));
     Ok(Json(json!({ "object": "response.input_tokens", "input_tokens": count.await? })))
 }
 

@@ -1,7 +1,7 @@
 //! Reads the requests of the Responses API.
 
 use anyhow::{Result, bail};
-use coli_engine::Engine;
+use coli_engine::scheduler::Scheduler;
 use coli_text::{Conversation, ConversationDraft, Message, Role, ToolCall, ToolChoice};
 use serde_json::{Value, json};
 
@@ -11,7 +11,10 @@ use crate::error::ApiError;
 use crate::fields::{Fields, fault};
 use crate::{options, tools, unsupported};
 
-pub fn read(fields: &Fields, engine: &Engine) -> Result<(Box<Conversation>, Toolbox), ApiError> {
+pub fn read(
+    fields: &Fields,
+    scheduler: &Scheduler,
+) -> Result<(Box<Conversation>, Toolbox), ApiError> {
     unsupported::refuse(fields, unsupported::IN_RESPONSES)?;
     let functions = fields.list("tools", toolbox::functions)?;
     let (tools, callees) = functions.into_iter().flatten().unzip();
@@ -20,7 +23,7 @@ pub fn read(fields: &Fields, engine: &Engine) -> Result<(Box<Conversation>, Tool
         ToolChoice::Named(name) => ToolChoice::Named(toolbox.find(&name).function_name()),
         choice => choice,
     };
-    let conversation = options::conversation(fields, engine, |fields, reader| {
+    let conversation = options::conversation(fields, scheduler, |fields, reader| {
         Ok(ConversationDraft {
             messages: messages(fields, reader)?,
             tools,
