@@ -97,6 +97,12 @@ impl Image {
         self.format.extensions_str()[0]
     }
 
+    /// Gives the file a name that only those with the same `salt` share. A known file is not decoded
+    /// again, and the time saved would show others that somebody had sent it.
+    pub fn salt(&mut self, salt: &str) {
+        self.digest = digest(&[&self.digest.to_le_bytes(), salt.as_bytes()]);
+    }
+
     /// A name for the file's bytes.
     pub fn digest(&self) -> u128 {
         self.digest

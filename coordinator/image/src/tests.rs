@@ -250,6 +250,15 @@ fn decoding_borrows_memory_and_happens_once() {
     assert!(borrowed > 0);
     assert_eq!((ledger.ever.load(Relaxed), ledger.lent.load(Relaxed)), (borrowed, 0));
 
+    let is_decoded = |salt| {
+        let mut image = Image::new(sample("orientation-1.png")).unwrap();
+        let before = ledger.ever.load(Relaxed);
+        image.salt(salt);
+        assert_eq!(processor.prepare(&image, &ledger).unwrap().hash, first.hash);
+        ledger.ever.load(Relaxed) > before
+    };
+    assert_eq!(["one", "one", "two"].map(is_decoded), [true, false, true]);
+
     // The hash is of the pixels, and not of the file or the size.
     assert_eq!(prepare("animated.webp").hash, first.hash);
     assert_ne!(prepare("orientation-2.png").hash, first.hash);

@@ -126,18 +126,29 @@ impl Writer for MessageWriter {
     fn whole(mut self, choices: Vec<Update>, usage: Usage) -> Pieces {
         let Update { events, end, .. } = choices.into_iter().next().unwrap_or_default();
         self.finish = end.map(|end| end.reason);
-        let mut blocks = Vec::<Value>::new();
-        for piece in events {
-            match (piece, blocks.last_mut()) {
-                (ReplyEvent::Reasoning(text), _) => blocks.push(block(Block::Thinking, &text)),
-                (ReplyEvent::Content(text), _) => blocks.push(block(Block::Text, &text)),
-                (ReplyEvent::CallStart { name }, _) => blocks.push(block(Block::Call, &name)),
-                (ReplyEvent::CallArguments(text), Some(call)) => call["input"] = input(&text),
-                (ReplyEvent::CallArguments(_) | ReplyEvent::CallEnd { .. }, _) => {}
-            }
+        let blocks = whole_blocks(events);
+        if !blocks.iter().any(|block| block["type"] == "tool_use") {
+            self.finish = self.finish.map(|finish| match finish {
+                FinishReason::ToolCalls => FinishReason::Stop,
+                other => other,
+            });
         }
         lazy_json::value(self.message(blocks, usage))
     }
+}
+
+fn whole_blocks(events: Vec<ReplyEvent>) -> Vec<Value> {
+    let (mut blocks, mut name, mut arguments) = (Vec::new(), String::new(), String::new());
+    for piece in events {
+        match piece {
+            ReplyEvent::Reasoning(text) => blocks.push(block(Block::Thinking, &text)),
+            ReplyEvent::Content(text) => blocks.push(block(Block::Text, &text)),
+            ReplyEvent::CallStart { name: called } => (name, arguments) = (called, String::new()),
+            ReplyEvent::CallArguments(text) => arguments += &text,
+            ReplyEvent::CallEnd { .. } => blocks.push(whole_call(&name, &arguments)),
+        }
+    }
+    blocks
 }
 
 /// A content block with this text, which for a call is its name.
@@ -151,9 +162,15 @@ fn block(kind: Block, text: &str) -> Value {
     }
 }
 
-/// A call's arguments as the object that this protocol requires.
-fn input(arguments: &str) -> Value {
-    Value::Object(serde_json::from_str(arguments).unwrap_or_default())
+/// Arguments must be an object here. A call that is cut short or malformed is shown as text, since
+/// a client would run it with an empty one.
+fn whole_call(name: &str, arguments: &str) -> Value {
+    let Ok(input @ Value::Object(_)) = serde_json::from_str(arguments) else {
+        return block(Block::Text, &format!("{name} {arguments}"));
+    };
+    let mut call = block(Block::Call, name);
+    call["input"] = input;
+    call
 }
 
 /// Unlike OpenAI's, this `input_tokens` leaves out the cached ones.
@@ -164,4 +181,21 @@ fn usage_fields(usage: Usage) -> Value {
     fields["cache_creation_input_tokens"] = 0.into();
     fields["output_tokens"] = usage.generated.into();
     fields
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_broken_call_in_a_plain_reply_is_text() {
+        let call = |arguments: &str, whole| {
+            let start = ReplyEvent::CallStart { name: "rm".into() };
+            [start, ReplyEvent::CallArguments(arguments.into()), ReplyEvent::CallEnd { whole }]
+        };
+        let events = call(r#"{"path": "a"}"#, true).into_iter().chain(call(r#"{"path": "#, false));
+        let blocks = whole_blocks(events.collect());
+        assert_eq!(blocks[0]["input"], json!({ "path": "a" }));
+        assert_eq!(blocks[1..], [json!({ "type": "text", "text": r#"rm {"path": "# })]);
+    }
 }

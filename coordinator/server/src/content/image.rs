@@ -28,6 +28,8 @@ pub fn source(block: &Value) -> Option<&str> {
 
 /// How many of the first images must go for the rest to be within a request's limits.
 pub fn surplus(images: &[Image]) -> usize {
-    let mut counts = (0..images.len()).step_by(DROPPED_TOGETHER);
+    // Where even the last few are too large together, they go one by one.
+    let last_step = images.len().saturating_sub(1) / DROPPED_TOGETHER * DROPPED_TOGETHER;
+    let mut counts = (0..last_step).step_by(DROPPED_TOGETHER).chain(last_step..images.len());
     counts.find(|&count| check_together(&images[count..]).is_ok()).unwrap_or(images.len())
 }

@@ -1,14 +1,15 @@
 //! The options of a conversation: reasoning, the template's variables and the reply's format.
 
 use anyhow::{Result, bail};
-use coli_engine::scheduler::Scheduler;
-use coli_text::{Conversation, ConversationDraft, Effort, Message, Role};
+use coli_engine::scheduler::{Caching, Scheduler};
+use coli_text::{Conversation, ConversationDraft, Effort, Message, Part, Role};
 use serde_json::{Map, Value};
 
 use super::format::response_format;
 use crate::content::ContentReader;
 use crate::error::ApiError;
 use crate::fields::{Fields, count, fault};
+use crate::ids::fresh_id;
 use crate::unsupported;
 
 const BUDGET_NAMES: [&str; 5] = [
@@ -20,6 +21,16 @@ const BUDGET_NAMES: [&str; 5] = [
 ];
 const TEMPLATE_SWITCHES: [&str; 3] = ["enable_thinking", "thinking", "reasoning_effort"];
 
+/// A request that is not cached shares its files with no other.
+fn salt_images(messages: &mut [Message], caching: Caching) {
+    let Some(salt) = caching.disabled.then(|| fresh_id("")).or(caching.salt) else { return };
+    for part in messages.iter_mut().flat_map(|message| &mut message.parts) {
+        if let Part::Image(image) = part {
+            image.salt(&salt);
+        }
+    }
+}
+
 /// Completes and checks the draft that `read` makes of a protocol's messages and tools. Its
 /// `thinking` is the protocol's default, for a body that says nothing of reasoning.
 pub fn conversation(
@@ -30,6 +41,7 @@ pub fn conversation(
     let reader = ContentReader::new(scheduler.engine(), fields.has_items("tools")?);
     let mut draft = read(fields, &reader)?;
     unsupported::refuse(fields, unsupported::WITH_MESSAGES)?;
+    salt_images(&mut draft.messages, super::caching(fields)?);
     reader.screen_images(&mut draft.messages, scheduler);
     draft.continue_last |= fields.flag("continue_final_message")?;
     if fields.get("add_generation_prompt")? == Some(false) && !draft.continue_last {

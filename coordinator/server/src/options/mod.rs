@@ -50,12 +50,16 @@ pub fn request(
         ignore_eos: fields.flag("ignore_eos")?,
         hide_reasoning: fields.get("include_reasoning")? == Some(false)
             || fields.value("reasoning")?["exclude"] == true,
-        caching: Caching {
-            disabled: fields.get("cache_prompt")? == Some(false),
-            salt: fields.get::<String>("cache_salt")?.filter(|salt| !salt.is_empty()),
-            conversation: fields.get("cache_label")?,
-        },
+        caching: caching(fields)?,
         ..Request::new(input, sampling(fields, defaults)?, max_tokens)
+    })
+}
+
+fn caching(fields: &Fields) -> Result<Caching, ApiError> {
+    Ok(Caching {
+        disabled: fields.get("cache_prompt")? == Some(false),
+        salt: fields.get::<String>("cache_salt")?.filter(|salt| !salt.is_empty()),
+        conversation: fields.get("cache_label")?,
     })
 }
 
