@@ -138,7 +138,8 @@ mod tests {
 
     /// All that a thread reads, with neighbouring pieces joined.
     fn read(seat: Seat, matrices: &[[usize; 2]]) -> Vec<[usize; 2]> {
-        let (prediction, mut reader, mut all) = (Prediction::default(), Reader::new(seat), vec![]);
+        let (prediction, mut reader) = (Prediction::default(), Reader::new(seat));
+        let mut all: Vec<[usize; 2]> = Vec::new();
         prediction.set(weights(matrices));
         while let Some(piece) = reader.next(&prediction) {
             match all.last_mut() {
