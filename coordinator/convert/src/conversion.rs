@@ -53,7 +53,7 @@ pub fn convert(model: &str, folder: &Path, quant: Quant, approve: Approve) -> Re
         holds_experts(&source, &blueprint)?,
         "{model} is a dense-only download; give --repo the hub id, which is converted shard by shard"
     );
-    let recipe = Recipe::new(&source, &blueprint, quant, true)?;
+    let recipe = Recipe::new(&source, &blueprint, quant, true)?.fitted_to(folder, &blueprint);
     let conversion = Conversion::new(&source, staged.as_ref(), &recipe)?;
     output::ensure_ours(folder, &conversion.layout.files)?;
     if let Some(Staged { remote, .. }) = &staged {

@@ -28,8 +28,8 @@ pub fn quantised(
     state_dir: &Path,
 ) -> Result<PathBuf> {
     let copy = QuantCopy::new(source, blueprint, quant, state_dir)?;
-    let recipe = Recipe::new(source, blueprint, quant, copy.has_experts)?;
-    if recipe.changes_nothing() {
+    let recipe = || Recipe::new(source, blueprint, quant, copy.has_experts);
+    if recipe()?.changes_nothing() {
         tracing::info!("--quant {quant} would shrink nothing, so the model runs as it is stored");
         return Ok(source.location().to_owned());
     }
@@ -42,9 +42,13 @@ pub fn quantised(
     if copy.open(&folder).is_some_and(|container| copy.is_sound(container)) {
         return Ok(folder);
     }
-    let conversion = Conversion::new(source, None, &recipe)?;
-    match conversion.run(&folder, SPACE_REMEDY) {
-        Ok(_) => return Ok(folder),
+    let convert_into = |folder: &Path| -> Result<()> {
+        let recipe = recipe()?.fitted_to(folder, blueprint);
+        let conversion = Conversion::new(source, None, &recipe)?;
+        conversion.run(folder, SPACE_REMEDY).map(drop)
+    };
+    match convert_into(&folder) {
+        Ok(()) => return Ok(folder),
         Err(error) if !error.is::<Occupied>() => return Err(error),
         // The name proves that the copy is of these weights, so its manifest must be damaged.
         Err(_) if folder == own => {
@@ -54,7 +58,8 @@ pub fn quantised(
         }
         Err(_) => tracing::info!("{} is not a copy of these weights, and stays", folder.display()),
     }
-    conversion.run(&own, SPACE_REMEDY).map(|_| own)
+    convert_into(&own)?;
+    Ok(own)
 }
 
 /// The container that [`quantised`] has finished already, whether or not it is still sound.

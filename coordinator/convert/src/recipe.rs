@@ -1,10 +1,11 @@
 //! What goes into a container, and in which format.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use coli_checkpoint::expert::{ExpertLayer, ExpertNames};
-use coli_checkpoint::{Checkpoint, Stored};
+use coli_checkpoint::{Checkpoint, Manifest, Stored};
 use coli_kernels::format::{Encoding, Format};
 use coli_models::{Blueprint, Quant, Role, TOWER_PREFIX, TensorKind, has_tower};
 
@@ -62,6 +63,23 @@ impl Recipe {
                 })
                 .collect(),
         })
+    }
+
+    /// Leaves out the draft layer if `folder` holds a container that was finished without it. Adding
+    /// it would change the fingerprint, by which heat, mirrors and workers' stores are found.
+    pub fn fitted_to(mut self, folder: &Path, blueprint: &Blueprint) -> Self {
+        let Ok(Some(manifest)) = Manifest::read(folder) else { return self };
+        let matrices = blueprint.matrices.iter().filter(|plan| plan.draft);
+        let keys: BTreeSet<String> = matrices.map(|plan| plan.slice.key()).collect();
+        if keys.iter().any(|key| manifest.matrices.contains_key(key)) {
+            return self;
+        }
+        self.matrices.retain(|key, _| !keys.contains(key));
+        for plan in blueprint.tensors.iter().filter(|plan| plan.draft) {
+            self.plain.remove(&plan.name);
+        }
+        self.experts.retain(|layer| (layer.from.layer as usize) < blueprint.dimensions.layers);
+        self
     }
 
     pub fn changes_nothing(&self) -> bool {

@@ -247,6 +247,34 @@ fn a_quant_copy_of_version_1_is_checked_once_and_adopted() {
 }
 
 #[test]
+fn a_container_of_version_1_without_the_draft_layer_is_adopted_as_it_is() {
+    let (sandbox, model) = (Sandbox::new(), fixture("qwen3.6-mtp"));
+    let sampled = Checkpoint::open(&model).unwrap().sampled_fingerprint().unwrap();
+    let name = format!("state/converted/qwen3_5_moe-{sampled}-int4");
+    // Release 0.1.0 skipped the layer, as a config that announces none does.
+    let (source, copy) = (sandbox.copy(&["qwen3.6-mtp"], "source"), sandbox.path(&name));
+    let mut config = read_json(&model.join("config.json"));
+    config["text_config"]["mtp_num_hidden_layers"] = json!(0);
+    fs::write(source.join("config.json"), config.to_string()).unwrap();
+    convert(&sandbox, &source, &name).succeeds();
+    fs::write(copy.join("config.json"), fs::read(model.join("config.json")).unwrap()).unwrap();
+    let mut manifest = read_json(&copy.join("coli.json"));
+    manifest["source"] = json!(sampled);
+    manifest.as_object_mut().unwrap().shift_remove("tensors");
+    fs::write(copy.join("coli.json"), manifest.to_string()).unwrap();
+    let before = fingerprint(&copy);
+
+    let mut run = sandbox.score(&model, &model.join("tokens.json"));
+    let log = run.args(["--quant", "int4"]).succeeds().stderr;
+    assert!(log.contains("checking once") && !log.contains("converting"), "{log}");
+    fs::write(copy.join("coli.json"), manifest.to_string()).unwrap();
+    let log = convert(&sandbox, &model, &name).succeeds().stderr;
+    assert!(log.contains("converted 0 B"), "{log}");
+    assert_eq!(fingerprint(&copy), before);
+    assert_eq!(copies(&sandbox), [copy]);
+}
+
+#[test]
 fn a_fine_tune_neither_uses_nor_harms_its_base_models_containers_of_version_1() {
     for tensor in [NORM, HEAD, EXPERTS] {
         let sandbox = Sandbox::new();
