@@ -5,21 +5,24 @@ mod survey;
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Error, Result, ensure};
 use clap::builder::RangedU64ValueParser;
 use coli_device::gpu::Choice;
 use coli_kernels::simd::Kernel;
 use coli_plan::{Card, Machine, Setup, Shape, Space, Subject, Workers, Workload};
 use coli_store::budget;
+use serde::Serialize;
 
 use self::report::Report;
 use self::survey::Survey;
 use crate::cluster_options::SliceArgs;
-use crate::options::{ModelArgs, ResourceArgs};
+use crate::options::{DEFAULT_MODEL, ModelArgs, ResourceArgs};
 use crate::output;
 use crate::quantity::amount;
 
 const MOST_WORKERS: usize = 1024;
+/// The shape of the default model, for which a plan needs no network.
+const DEFAULT_SHAPE: &str = "granite-1b";
 
 /// A built-in shape in place of a model.
 #[derive(Clone, clap::Args)]
@@ -56,7 +59,7 @@ pub struct Args {
     #[arg(value_name = "MODEL", conflicts_with = "shape")]
     name: Option<String>,
     /// List the models that this machine can run, even if COLI_MODEL names one
-    #[arg(long, conflicts_with_all = ["name", "shape"])]
+    #[arg(long, conflicts_with_all = ["name", "shape", "worker"])]
     all: bool,
     /// The longest sequence in tokens; 0 is what the model and the RAM allow
     #[arg(long, value_name = "N")]
@@ -190,6 +193,15 @@ impl Host {
     }
 }
 
+/// A plan's JSON always has one model's fields, unless `--all` asks for the lists alone.
+#[derive(Serialize)]
+struct DefaultAndSurvey {
+    #[serde(flatten)]
+    report: Report,
+    #[serde(flatten)]
+    survey: Survey,
+}
+
 /// `has_model` tells whether `--model` or its variable is set.
 pub fn run(args: Args, has_model: bool) -> Result<()> {
     Kernel::from_env()?;
@@ -202,13 +214,27 @@ pub fn run(args: Args, has_model: bool) -> Result<()> {
     let is_this_machine = setup.coordinator.memory_speed.is_none();
     let threads = args.resources.threads().unwrap_or_else(coli_host::default_threads);
     let host = Host { setup, threads, state_dir: args.model.state_dir(), is_this_machine };
-    if args.all || !(has_model || args.name.is_some() || args.shape.shape.is_some()) {
-        ensure!(workers == 0, "--worker needs a model, as in `coli plan glm-5.2 --worker count=4`");
-        let survey = Survey::new(args.model.quant, &host)?;
-        return if args.json { output::json(&survey) } else { output::line(survey.text()) };
+    let has_model = has_model || args.name.is_some() || args.shape.shape.is_some();
+    let quant = args.model.quant;
+    let of_default = || -> Result<Report> {
+        let shape = DEFAULT_SHAPE.parse::<Shape>().map_err(Error::msg)?;
+        Report::new(DEFAULT_MODEL.to_owned(), Subject::of_shape(&shape)?, quant, &host)
+    };
+    // The list is for one machine, so workers without a model run the default one.
+    if args.all || (!has_model && workers == 0) {
+        let survey = Survey::new(quant, &host)?;
+        return match (args.json, args.all) {
+            (false, _) => output::line(survey.text()),
+            (true, true) => output::json(&survey),
+            (true, false) => output::json(&DefaultAndSurvey { report: of_default()?, survey }),
+        };
     }
-    let (model, subject) = args.subject()?;
-    let report = Report::new(model, subject, args.model.quant, &host)?;
+    let report = if has_model {
+        let (model, subject) = args.subject()?;
+        Report::new(model, subject, quant, &host)?
+    } else {
+        of_default()?
+    };
     if args.json { output::json(&report) } else { output::line(report.text()) }
 }
 

@@ -83,7 +83,11 @@ fn coli_alone_lists_each_known_model_with_its_command_or_with_what_it_lacks() {
     assert_eq!(large["command"], "coli chat qwen3.8-flash-next --quant int4");
     assert!(large["streams"] == true && large["decode_tok_s"]["expected"].as_f64() > Some(0.0));
     assert_eq!(entry("too_large", "kimi-k3")["ram_bytes"].as_u64().unwrap() / 1_000_000_000, 33);
-    sandbox.coli(["plan", "--worker", "count=2"]).fails_with(&["needs a model"]);
+    // The default model's own plan stands beside the lists, and is what workers are planned for.
+    assert_eq!(survey["model"], "ibm-granite/granite-3.1-1b-a400m-instruct");
+    assert!(survey["decode_tok_s"]["expected"].as_f64() > Some(0.0));
+    let cluster = sandbox.coli(machine.split(' ')).args(["--worker", "count=2,ram=8"]).json();
+    assert!(cluster["family"] == "granitemoe" && cluster["runs"].is_null(), "{cluster}");
 }
 
 #[test]
