@@ -249,10 +249,13 @@ fn two_conversions_into_one_folder_take_turns() {
 fn a_mistyped_folder_is_called_a_folder() {
     let sandbox = Sandbox::new();
     sandbox.copy(&["olmoe"], "models/olmoe");
-    sandbox.coli(["info", "./models/olmo"]).fails_with(&["no folder", "there is ./models/olmoe"]);
+    sandbox.coli(["info", "./models/olmo"]).fails_with(&[
+        "no folder",
+        &format!("there is ./models{}olmoe", std::path::MAIN_SEPARATOR),
+    ]);
     sandbox.coli(["info", "models/olmo"]).fails_with(&[
         "no folder",
-        "models/olmoe",
+        &format!("models{}olmoe", std::path::MAIN_SEPARATOR),
         "HF_HUB_OFFLINE",
     ]);
     sandbox.coli(["info", "models/olmoe/config.json"]).fails_with(&["is a file"]);

@@ -1,5 +1,7 @@
 //! Tests of the `coli` binary, as its users run it.
 
+#![cfg_attr(windows, allow(unused, reason = "the helpers of the tests that need Unix"))]
+
 mod bad_input;
 mod bench;
 mod cluster;
