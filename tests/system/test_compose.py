@@ -1,10 +1,11 @@
-"""The shipped Compose files around the binary and the tiny model, with workers broken mid-reply.
+"""The shipped Compose files: the manual's commands on Granite, and workers broken mid-reply.
 
 No image is pulled: the base comes from debootstrap. $COMPOSE is the Compose command.
 """
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -13,6 +14,8 @@ import urllib.error
 from pathlib import Path
 
 import pytest
+import yaml
+from processes import free_port
 from support import BINARY, ROOT, eventually, fetch, request, run, tiny_model
 
 PROJECT = f"coli-test-{os.getpid()}"
@@ -59,6 +62,63 @@ def test_the_secrets_have_no_defaults():
         [*compose_command(), "config"], env=bare, check=False, capture_output=True, text=True
     )
     assert "set it in deploy/.env" in done.stderr
+
+
+@pytest.mark.parametrize("file", ["compose.yaml", "compose.worker.yaml"])
+@pytest.mark.parametrize(("card", "way_in"), [("mesa", "devices"), ("nvidia", "deploy")])
+def test_a_card_goes_to_one_service_with_its_loader(file, card, way_in):
+    names = ["COLI_API_KEY", "COLI_CLUSTER_TOKEN", "COLI_COORDINATOR"]
+    variables = os.environ | dict.fromkeys(names, "set") | {"COLI_CARD": card}
+    services = yaml.safe_load(run(*compose_command(file), "config", env=variables))["services"]
+    (arguments,) = [service["build"]["args"] for service in services.values() if way_in in service]
+    assert "libvulkan1" in arguments["PACKAGES"].split()
+    # An empty argument would replace the Dockerfile's default.
+    dockerfile = (ROOT / "deploy/Dockerfile").read_text()
+    for name in ["BUILDER_IMAGE", "RUNTIME_IMAGE"]:
+        assert f"ARG {name}={arguments[name]}\n" in dockerfile
+
+
+def test_the_manuals_commands_answer_with_granite(images, granite, coli):
+    section = (ROOT / "docs/deployment.md").read_text().split("## Docker Compose")[1]
+    start, rest = re.findall(r"```sh\n(.*?)```", section, re.DOTALL)[:2]
+    *ask_and_grow, stop, down = rest.splitlines()
+    folder = shutil.copytree(ROOT / "deploy", coli.folder / "deploy")
+    address = f"127.0.0.1:{free_port()}"
+    settings = images | {
+        "COMPOSE_PROJECT_NAME": f"{PROJECT}-manual",
+        "COLI_MODELS": str(granite),
+        "COLI_MODEL": "/models",
+        "COLI_API_ADDRESS": address,
+        "COLI_CLUSTER_ADDRESS": "127.0.0.1:",
+        # A value with spaces must not trouble the commands that read the file.
+        "COLI_SERVE_FLAGS": "--no-local-experts --threads 1 --ngen 8",
+    }
+    outside = {name: value for name, value in os.environ.items() if not name.startswith("COLI_")}
+
+    def shell(script):
+        script = script.replace("docker compose", os.environ.get("COMPOSE", "docker-compose"))
+        script = script.replace("127.0.0.1:8000", address).replace("curl", "curl --noproxy '*'")
+        return run("sh", "-ec", script, cwd=folder, env=outside)
+
+    # The copy has no sources beside it, so the image is built from the checkout.
+    run(*compose_command(), "build", env=os.environ | images | {"COLI_API_KEY": "unused"})
+    enter, write_secrets, up = start.splitlines()
+    shell(f"cd ..; {enter}; {write_secrets}")
+    with (folder / ".env").open("a") as file:
+        file.writelines(f"{name}={value}\n" for name, value in settings.items())
+    coli.callback(shell, "docker compose logs --no-color --tail 10; docker compose down --volumes")
+    shell(up)
+    eventually(lambda: fetch(f"http://{address}/ready"))
+
+    reply = json.loads(shell("\n".join(ask_and_grow)))
+    assert "sky" in reply["choices"][0]["message"]["content"]
+    workers = shell("docker compose ps -q worker").split()
+    shell(up)
+    assert len(workers) == 3 and shell("docker compose ps -q worker").split() == workers
+    shell(stop)
+    coordinator = shell("docker compose ps -a -q coordinator").strip()
+    assert run("docker", "inspect", "-f", "{{.State.ExitCode}}", coordinator) == "0\n"
+    shell(down)
 
 
 def test_the_build_stage_holds_a_whole_workspace(images, tmp_path):
@@ -112,7 +172,8 @@ def test_a_reply_survives_losing_two_workers(images, coli):
         fetch(f"{url}/v1/models", key="wrong")
     assert run("docker", "exec", coordinator, "id", "-u").strip() != "0"
 
-    compose("up", "-d", "--scale", "worker=5")
+    coli.environment["COLI_WORKERS"] = "5"
+    compose("up", "-d")
     coli.environment["COLI_COORDINATOR"] = run("docker", "port", coordinator, "9100/tcp").strip()
     coli.callback(lone, "down", "--volumes", "--timeout", 5)
     lone("up", "-d")

@@ -1,35 +1,43 @@
-"""The crates that hold the kernels and the OS calls, built for the other platforms."""
+"""The code for the other platforms: type-checked for macOS and Windows, and run on Arm Linux."""
 
-import os
-from pathlib import Path
+import json
+import re
 
 import pytest
-from support import ROOT, run
+from cross import ARM, QEMU, built, cargo
+from support import BINARY, FIXTURES, ROOT, run
 
-CRATES = ["--locked", "-p", "coli-kernels", "-p", "coli-host"]
-
-
-def cargo(*words, **variables):
-    rust = Path(os.environ["COLI_CROSS_RUST"])
-    own = {"PATH": f"{rust / 'bin'}:{os.environ['PATH']}", "CARGO_TARGET_DIR": str(rust / "target")}
-    return run("cargo", *words, cwd=ROOT, env=os.environ | own | variables)
+FAMILIES = list(json.loads((FIXTURES / "logit-hashes.json").read_text())["xxh3"])
 
 
 def test_the_neon_kernels_pass_under_qemu():
-    printed = cargo(
-        *["test", *CRATES, "--lib", "--target", "aarch64-unknown-linux-gnu"],
-        COLI_KERNEL="neon",
-        CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER="aarch64-linux-gnu-gcc",
-        CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu",
-    )
-    assert " 0 passed" not in printed
+    crates = ["-p", "coli-kernels", "-p", "coli-host"]
+    assert " 0 passed" not in cargo("test", ARM, *crates, "--lib", COLI_KERNEL="neon")
 
 
 @pytest.mark.parametrize("target", ["aarch64-apple-darwin", "x86_64-pc-windows-msvc"])
-def test_the_os_calls_type_check(target):
-    cargo("clippy", *CRATES, "--all-targets", "--target", target, "--", "-D", "warnings")
+def test_the_workspace_type_checks(target):
+    # ring's build script needs the platform's C compiler. Settings under the name of the library
+    # that it links stand in for the script.
+    version = re.search(r'name = "ring"\nversion = "(.*)"', (ROOT / "Cargo.lock").read_text())[1]
+    library = f"ring_core_{version.replace('.', '_')}_"
+    without_c = ["--config", f"target.{target}.{library}.rustc-link-lib=[]"]
+    cargo("clippy", target, *without_c, "--workspace", "--all-targets", "--", "-D", "warnings")
 
 
-def test_the_metal_calls_type_check():
-    target = ["--target", "aarch64-apple-darwin"]
-    cargo("clippy", "--locked", "-p", "coli-device", *target, "--", "-D", "warnings")
+@pytest.fixture(scope="module")
+def arm():
+    cargo("build", ARM)
+    return [*QEMU, built(ARM, "coli")]
+
+
+@pytest.mark.platforms
+@pytest.mark.parametrize("family", FAMILIES)
+def test_arm_gives_the_same_bits(arm, coli, family):
+    def logits(*program, **variables):
+        model, file = FIXTURES / family, coli.folder / "logits.f32"
+        words = ["score", "--model", model, "--tokens", model / "tokens.json", "--logits", file]
+        run(*program, *words, "--gpu", "off", env=coli.environment | variables)
+        return file.read_bytes()
+
+    assert logits(BINARY) == logits(*arm, COLI_KERNEL="neon")
