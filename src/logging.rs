@@ -52,7 +52,9 @@ fn filter(text: &str) -> Result<String, &'static str> {
 /// The crates in the source folder that a role's name stands for.
 fn crates_of(role: &str) -> &'static [&'static str] {
     match role {
-        "coli_coordinator" => &["cluster", "convert", "engine", "models", "plan", "server", "text"],
+        "coli_coordinator" => {
+            &["cluster", "convert", "engine", "image", "models", "plan", "server", "text"]
+        }
         "coli_worker" => &["service", "store"],
         "coli_common" => &["checkpoint", "device", "host", "kernels"],
         _ => &[],
