@@ -163,7 +163,7 @@ mod tests {
         let matrices = [[50_000, 3000], [10_000, 9001]];
         assert_eq!(read(seat(0), &matrices), [[50_000, 53_000], [10_000, 13_001]]);
         assert_eq!(read(seat(1), &matrices), [[13_001, 19_001]]);
-        assert_eq!(read(seat(1), &[[0, 64 << 20]]), [[32 << 20, 33 << 20]]);
+        assert_eq!(read(seat(1), &[[2 << 20, 64 << 20]]), [[34 << 20, 35 << 20]]);
     }
 
     #[test]
