@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from harness import Figure, Setup, Unavailable, benchmark, output_of
 
@@ -26,23 +27,22 @@ def peer(setup: Setup, flag: str, *test: object) -> float:
 def against_peers(
     setup: Setup, ours: Callable[[], float], test: str, over_ik: float, over_llama: float
 ) -> Iterator[Figure]:
-    rounds = setup.alternate(
-        coli=ours,
-        ik=lambda: peer(setup, "ik-llama-bench", *test.split()),
-        llama=lambda: peer(setup, "llama-bench", *test.split()),
-    )
-    yield Figure("× ik_llama.cpp", rounds.ratio("coli", "ik"), over_ik, detail=rounds.describe())
-    yield Figure("× llama.cpp", rounds.ratio("coli", "llama"), over_llama)
+    for name, flag, target in [
+        ("ik_llama.cpp", "ik-llama-bench", over_ik),
+        ("llama.cpp", "llama-bench", over_llama),
+    ]:
+        rounds = setup.alternate(coli=ours, peer=partial(peer, setup, flag, *test.split()))
+        yield Figure(f"× {name}", rounds.ratio("coli", "peer"), target, detail=rounds.describe())
 
 
 @benchmark
 def decode(setup: Setup) -> Iterator[Figure]:
-    return against_peers(setup, setup.decode, "-p 0 -n 128", 1.25, 1.4)
+    return against_peers(setup, setup.decode, "-p 0 -n 128", 1.65, 1.4)
 
 
 @benchmark
 def prefill(setup: Setup) -> Iterator[Figure]:
-    return against_peers(setup, setup.prefill, "-p 512 -n 0", 1.3, 2.5)
+    return against_peers(setup, setup.prefill, "-p 512 -n 0", 1.8, 2.5)
 
 
 @benchmark
@@ -52,7 +52,7 @@ def depth(setup: Setup) -> Iterator[Figure]:
         coli=lambda: setup.decode("--depth", DEPTH, tokens=TOKENS_AT_DEPTH),
         ik=lambda: peer(setup, "ik-llama-bench", *test),
     )
-    yield Figure("× ik_llama.cpp", rounds.ratio("coli", "ik"), 2, detail=rounds.describe())
+    yield Figure("× ik_llama.cpp", rounds.ratio("coli", "ik"), 2.6, detail=rounds.describe())
 
 
 @contextmanager

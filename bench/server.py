@@ -51,7 +51,7 @@ def streams(setup: Setup) -> Iterator[Figure]:
         )
     for what, name, base, target in [
         ("one stream over HTTP / coli run", "one", "run", 0.97),
-        ("eight streams / one", "eight", "one", 2),
+        ("eight streams / one", "eight", "one", 2.5),
     ]:
         detail = f"tok/s: {speeds.describe(name, base)}"
         yield Figure(what, speeds.ratio(name, base), at_least=target, detail=detail)

@@ -45,7 +45,7 @@ def bandwidth_share(setup: Setup, what: str, target: float, tokens: int, *flags:
 
 @benchmark
 def granite(setup: Setup) -> Iterator[Figure]:
-    yield bandwidth_share(setup, "int4 Granite", 0.75, 128)
+    yield bandwidth_share(setup, "int4 Granite", 0.9, 128)
 
 
 @benchmark

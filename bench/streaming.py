@@ -75,7 +75,7 @@ def overlap_at(setup: Setup, cap: int) -> Iterator[Figure]:
     yield Figure(
         "a token's time / its compute time plus its disk time",
         times.ratio("lookahead", "compute_plus_disk"),
-        at_most=0.75,
+        at_most=0.7,
         detail=f"--cap {cap} --disk-limit {limit:.0f}; s: {times.describe()}",
     )
     yield Figure("speed there with lookahead / without", times.ratio("without", "lookahead"))
