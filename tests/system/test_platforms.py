@@ -7,22 +7,31 @@ import pytest
 from cross import ARM, QEMU, built, cargo
 from support import BINARY, FIXTURES, ROOT, run
 
+MACOS, WINDOWS = "aarch64-apple-darwin", "x86_64-pc-windows-msvc"
+LOWEST_CRATES = ["-p", "coli-kernels", "-p", "coli-host"]
 FAMILIES = list(json.loads((FIXTURES / "logit-hashes.json").read_text())["xxh3"])
 
 
 def test_the_neon_kernels_pass_under_qemu():
-    crates = ["-p", "coli-kernels", "-p", "coli-host"]
-    assert " 0 passed" not in cargo("test", ARM, *crates, "--lib", COLI_KERNEL="neon")
+    assert " 0 passed" not in cargo("test", ARM, *LOWEST_CRATES, "--lib", COLI_KERNEL="neon")
 
 
-@pytest.mark.parametrize("target", ["aarch64-apple-darwin", "x86_64-pc-windows-msvc"])
-def test_the_workspace_type_checks(target):
+def type_check(target, *crates):
     # ring's build script needs the platform's C compiler. Settings under the name of the library
     # that it links stand in for the script.
     version = re.search(r'name = "ring"\nversion = "(.*)"', (ROOT / "Cargo.lock").read_text())[1]
     library = f"ring_core_{version.replace('.', '_')}_"
     without_c = ["--config", f"target.{target}.{library}.rustc-link-lib=[]"]
-    cargo("clippy", target, *without_c, "--workspace", "--all-targets", "--", "-D", "warnings")
+    cargo("clippy", target, *without_c, *crates, "--all-targets", "--", "-D", "warnings")
+
+
+def test_the_os_calls_type_check_for_windows():
+    type_check(WINDOWS, *LOWEST_CRATES)
+
+
+@pytest.mark.parametrize("target", [MACOS, pytest.param(WINDOWS, marks=pytest.mark.platforms)])
+def test_the_workspace_type_checks(target):
+    type_check(target, "--workspace")
 
 
 @pytest.fixture(scope="module")
