@@ -22,6 +22,8 @@ const DECODER_BYTES: usize = 16 << 20;
 pub struct Image {
     bytes: Arc<Vec<u8>>,
     digest: u128,
+    /// Where it was read, for an error that comes only with decoding.
+    path: Option<Arc<Path>>,
     format: ImageFormat,
     pub(crate) orientation: Orientation,
     width: usize,
@@ -53,7 +55,17 @@ impl Image {
         let (width, height) =
             if swaps_sides(orientation) { (height, width) } else { (width, height) };
         let (digest, bytes) = (digest(&[&bytes]), Arc::new(bytes));
-        Ok(Self { bytes, digest, format, orientation, width, height, scratch_bytes, output_bytes })
+        Ok(Self {
+            bytes,
+            digest,
+            path: None,
+            format,
+            orientation,
+            width,
+            height,
+            scratch_bytes,
+            output_bytes,
+        })
     }
 
     /// Reads a file or a pipe. An error names it.
@@ -61,9 +73,14 @@ impl Image {
         let read = || {
             let mut bytes = Vec::new();
             File::open(path)?.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
-            Self::new(bytes)
+            Self::new(bytes).map(|image| Self { path: Some(path.into()), ..image })
         };
-        read().with_context(|| format!("cannot use the image {}", path.display()))
+        read().with_context(|| unusable(path))
+    }
+
+    /// Says which image an error is about: by its file, or else by its place among `count`.
+    pub(crate) fn blame(&self, index: usize, count: usize) -> String {
+        self.path.as_deref().map_or_else(|| format!("image {} of {count}", index + 1), unusable)
     }
 
     /// Takes a `data:` URL or bare base64. Any other URL and any path is refused.
@@ -120,6 +137,10 @@ impl Image {
         decoder.read_image(&mut samples).map_err(damaged)?;
         Ok((samples, color))
     }
+}
+
+fn unusable(path: &Path) -> String {
+    format!("cannot use the image {}", path.display())
 }
 
 impl PartialEq for Image {

@@ -117,16 +117,16 @@ impl Processor {
         let placeholders = tokens.iter().filter(|&&token| token == placeholder).count();
         ensure!(
             placeholders == images.len(),
-            "the prompt has {placeholders} image placeholders (token {placeholder}) for {} images; \
-             write one for each image",
+            "the prompt needs an image placeholder (token {placeholder}) for each image: it has \
+             {placeholders} and needs {}",
             images.len()
         );
         let (mut expanded, mut spans) = (Vec::new(), Vec::new());
         for (index, text) in tokens.split(|&token| token == placeholder).enumerate() {
             expanded.extend_from_slice(text);
             let Some(image) = images.get(index) else { break };
-            let image = self.prepare(image, memory);
-            let image = image.with_context(|| format!("image {} of {placeholders}", index + 1))?;
+            let image =
+                self.prepare(image, memory).with_context(|| image.blame(index, placeholders))?;
             let span = Span { start: expanded.len(), image };
             expanded.resize(span.range().end, placeholder);
             spans.push(span);

@@ -52,14 +52,16 @@ impl Settings {
         });
         for (key, only) in fixed.as_object().into_iter().flatten() {
             let value = &fields[key];
+            let is_same_number = value.is_number() && value.as_f64() == only.as_f64();
             ensure!(
-                value.is_null() || value == only,
+                value.is_null() || value == only || is_same_number,
                 "{key} is {value}, and only {only} is supported"
             );
         }
         let whole = |keys: &[&str], most: u64| {
             let stated = keys.iter().find_map(|key| fields.pointer(key).filter(|v| !v.is_null()));
-            let number = stated.and_then(Value::as_u64).filter(|n| (1..=most).contains(n));
+            let is_allowed = |n: &f64| n.fract() == 0.0 && (1.0..=most as f64).contains(n);
+            let number = stated.and_then(Value::as_f64).filter(is_allowed);
             let name = &keys[0][1..];
             number.map(|n| n as usize).with_context(|| format!("{name} must be from 1 to {most}"))
         };

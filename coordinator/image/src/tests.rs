@@ -275,7 +275,21 @@ fn each_placeholder_grows_to_its_images_tokens() {
     assert_eq!([spans[0].range(), spans[1].range()], [0..a, a + 1..a + 1 + b]);
     assert_eq!(processor.expanded_len(&[9, 1, 9], &images).unwrap(), tokens.len());
     let uneven = processor.expand(&[9, 1], 9, &images, &Unlimited).unwrap_err();
-    assert!(uneven.to_string().contains("1 image placeholders (token 9) for 2 images"));
+    assert!(uneven.to_string().contains("(token 9) for each image: it has 1 and needs 2"));
+}
+
+#[test]
+fn damage_that_shows_only_in_decoding_is_blamed_on_its_file() {
+    let whole = std::fs::read(fixture("qwen3.6-vision/a.png")).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let (file, half) = (folder.path().join("shot.png"), &whole[..whole.len() / 2]);
+    std::fs::write(&file, half).unwrap();
+    let error = |image: Result<Image>| {
+        let images = [image.unwrap()];
+        processor("qwen3.6-vision").expand(&[9], 9, &images, &Unlimited).unwrap_err().to_string()
+    };
+    assert!(error(Image::read(&file)).ends_with("shot.png"));
+    assert_eq!(error(Image::new(half.to_vec())), "image 1 of 1");
 }
 
 #[test]
@@ -290,6 +304,9 @@ fn settings_come_from_json_or_from_an_mmproj_file() {
         "image_mean": half, "image_std": half,
     });
     let file = folder.path().join("preprocessor_config.json");
+    std::fs::write(&file, older.to_string()).unwrap();
+    assert_eq!(rule(folder.path()).unwrap(), Some(QWEN));
+    (older["merge_size"], older["patch_size"]) = (2.0.into(), 16.0.into());
     std::fs::write(&file, older.to_string()).unwrap();
     assert_eq!(rule(folder.path()).unwrap(), Some(QWEN));
     older["merge_size"] = 3.into();

@@ -11,7 +11,7 @@ use coli_image::Processor;
 use coli_models::image_tokens::ImageTokens;
 use coli_models::{Blueprint, Design, TOWER_PREFIX, Tower, has_tower};
 
-const MODELS_THAT_SEE: &str = "Qwen3.6, Qwen3.8-Flash-Next and GLM-5.3-Flash can";
+const MODELS_THAT_SEE: &str = "Qwen3.6, Qwen3.8-Flash-Next, Qwen4 and GLM-5.3-Flash can";
 
 /// All that is known of a tower before its weights are read.
 pub struct Source {
