@@ -63,10 +63,10 @@ fn read_list(path: &Path) -> Option<Vec<usize>> {
     parse_list(&read_to_string(path).ok()?)
 }
 
-/// Parses the kernel's list form, such as `0-3,8`.
+/// Parses the kernel's list form, such as `0-3,8`. Some kernels end it with a NUL.
 pub(super) fn parse_list(text: &str) -> Option<Vec<usize>> {
     let mut members = Vec::new();
-    for run in text.trim().split(',') {
+    for run in text.trim_end_matches('\0').trim().split(',') {
         let (first, last) = run.split_once('-').unwrap_or((run, run));
         members.extend(first.parse::<usize>().ok()?..=last.parse().ok()?);
     }

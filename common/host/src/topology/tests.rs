@@ -157,3 +157,8 @@ fn a_virtual_machine_with_a_cache_for_each_core_is_one_group() {
 fn a_missing_or_garbled_tree_says_nothing() {
     assert_eq!(sysfs::read(tree(&[("sys/devices/system/cpu/online", "0-x\n")]).path()), None);
 }
+
+#[test]
+fn a_list_may_end_with_a_nul() {
+    assert_eq!(sysfs::parse_list("0-2,8\n\0"), Some(vec![0, 1, 2, 8]));
+}
