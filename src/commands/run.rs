@@ -102,7 +102,7 @@ pub fn run(args: Args, has_model_flag: bool) -> Result<()> {
         note(if answer.tokens.len() < ngen {
             "the answer was cut short by the end of the context; raise --ctx".to_owned()
         } else {
-            format!("the answer was cut short after {ngen} tokens; raise --ngen")
+            format!("the answer was cut short at token {ngen}; raise --ngen")
         });
     }
     answer.report.show(settings.profile);

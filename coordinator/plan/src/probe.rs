@@ -166,7 +166,8 @@ fn disk_speed(files: &[PathBuf], folder: &Path, effort: Effort) -> Result<f64> {
         .transpose()
         .with_context(|| {
             format!(
-                "cannot write a file in {} to time its disk; give the speed as --disk-limit",
+                "cannot write a file in {} to time its disk; set COLI_STATE_DIR to a folder that \
+                 you can write, or give the speed to `coli plan` as --disk-limit",
                 folder.display()
             )
         })?;
