@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use coli_kernels::cpu::prefetch_pages;
+use coli_kernels::cpu::{prefetch_lines, prefetch_pages};
 use coli_kernels::format::{Element, PANEL};
 use coli_kernels::simd::{Kernel, Lanes, Tile};
 
@@ -56,6 +56,13 @@ impl KvShape {
 
     pub(crate) fn page_bytes(&self) -> usize {
         self.heads * PAGE * self.entry_bytes()
+    }
+
+    /// Decode reads a little of every page, so translating their addresses is much of its time.
+    fn new_page(&self) -> Page {
+        let page = Page::zeroed(self.page_bytes());
+        coli_host::collapse_heap_behind(&page);
+        page
     }
 
     /// On a card every cache has the layout for values.
@@ -149,7 +156,7 @@ impl KvCache {
         assert!(entries.len().is_multiple_of(stride));
         self.len += entries.len() / stride;
         self.card_table.take();
-        let (end, fresh) = (self.len, || Arc::new(Page::zeroed(shape.page_bytes())));
+        let (end, fresh) = (self.len, || Arc::new(shape.new_page()));
         self.pages.resize_with(end.div_ceil(PAGE) - self.first_page, fresh);
         let pages = (start / PAGE..).zip(&mut self.pages[start / PAGE - self.first_page..]);
         pages.filter(move |_| end > start).flat_map(move |(index, page)| {
@@ -175,6 +182,16 @@ impl KvCache {
     /// Says that one head's part of `entries` will be read soon.
     pub fn prefetch(&self, head: usize, entries: Range<usize>) {
         self.runs(entries).for_each(|run| prefetch_pages(self.head_bytes(head, run.start).0));
+    }
+
+    /// Says that they will be read at once. The kernels prefetch each page from the one before it,
+    /// which leaves the first.
+    pub fn prefetch_start(&self, head: usize, entries: Range<usize>) {
+        let Some(run) = self.runs(entries).next() else { return };
+        let bytes =
+            &self.head_bytes(head, run.start).0[run.start % PAGE * self.shape.entry_bytes()..];
+        let len = run.len().next_multiple_of(PANEL) * self.shape.entry_bytes();
+        prefetch_lines(&bytes[..len.min(bytes.len())]);
     }
 
     /// The start of one head's entry, as stored.
@@ -302,7 +319,7 @@ impl KvCache {
         self.pages.drain(..self.pages.len().min(first - self.first_page));
         self.first_page = first;
         for _ in new {
-            let mut page = Page::zeroed(self.shape.page_bytes());
+            let mut page = self.shape.new_page();
             input.read_exact(&mut page)?;
             self.pages.push(Arc::new(page));
         }

@@ -40,8 +40,8 @@ pub use files::{
     raise_descriptor_limit, read_at_least, read_exact_at, read_uncached, write_all_at,
 };
 pub use memory::{
-    available_memory, peak_rss_bytes, prepare_resident, prepare_scratch, release_free_memory,
-    rss_bytes, total_memory, tune_allocator,
+    available_memory, collapse_heap_behind, peak_rss_bytes, prepare_resident, prepare_scratch,
+    release_free_memory, rss_bytes, total_memory, tune_allocator,
 };
 pub use pages::Pages;
 pub use placement::{bind_thread, place, thread_time};

@@ -127,6 +127,21 @@ pub fn prepare_scratch<T>(room: &mut [MaybeUninit<T>]) {
     let _ = room;
 }
 
+/// Where long-lived blocks of the heap fill one huge page's range after another, the block that
+/// reaches a range's end has the kernel make a huge page of it. The rest of the heap keeps small
+/// pages, which go back to the system one by one.
+pub fn collapse_heap_behind(block: &[u8]) {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    if block.as_ptr().addr() % HUGE_PAGE + block.len() >= HUGE_PAGE {
+        let start = block.as_ptr().wrapping_sub(block.as_ptr().addr() % HUGE_PAGE);
+        // SAFETY: this advice leaves all contents alone. A kernel that lacks it refuses it, as any
+        // does if a part of the range is not mapped.
+        unsafe { libc::madvise(start.cast_mut().cast(), HUGE_PAGE, libc::MADV_COLLAPSE) };
+    }
+    #[cfg(not(all(target_os = "linux", target_env = "gnu")))]
+    let _ = block;
+}
+
 /// Makes `malloc` reuse freed scratch instead of unmapping it and faulting it in again at the
 /// next layer, in few enough arenas that what it keeps stays small. Call it first in `main`.
 pub fn tune_allocator() {

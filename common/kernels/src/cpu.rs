@@ -34,6 +34,11 @@ pub(crate) fn prefetch(start: *const u8, bytes: usize) {
     }
 }
 
+/// Asks for every line at once, where a stream of reads would be over before it gathered speed.
+pub fn prefetch_lines(bytes: &[u8]) {
+    prefetch(bytes.as_ptr(), bytes.len());
+}
+
 /// Asks for one line of each page, so that the pages' addresses are translated side by side. A
 /// stream of reads would wait for them one after another.
 pub fn prefetch_pages(bytes: &[u8]) {

@@ -104,6 +104,10 @@ impl Queries for Group<'_> {
                 sequence.kv(op.keys).prefetch(kv_head, run.clone());
                 sequence.kv(op.values).prefetch(kv_head, run);
             }
+            if index == 0 {
+                sequence.kv(op.keys).prefetch_start(kv_head, run.clone());
+                sequence.kv(op.values).prefetch_start(kv_head, run.clone());
+            }
             scores.values_mut().fill(0.0);
             sequence.kv(op.keys).scores(kv_head, run.clone(), &queries, &mut scores.tile());
             softmaxes.clear();
