@@ -248,15 +248,21 @@ impl Forecast {
         let groups = groups(workload, setup, budget, rates)?;
         let (catalog, all) = (&workload.catalog, workload.needs.all_experts.max(1) as f64);
         let experts = catalog.ids().count().max(1) as f64;
-        let streams = groups
+        let dense_bytes: f64 = workload.dense.iter().map(|load| load.bytes).sum();
+        // Slices that do not fit beside the experts push some out, if the disk is fast enough.
+        let wanted = match setup.dense_slices && !setup.workers.is_empty() {
+            true => all * setup.replicas as f64 + dense_bytes,
+            false => all,
+        };
+        let is_short = groups
             .iter()
             .map(|group| {
                 (group.cache_bytes + group.card_bytes()) as f64 * group.described.count as f64
             })
             .sum::<f64>()
-            < all;
+            < wanted;
         let undescribed = groups.iter().any(|group| group.described.machine.disk_speed.is_none());
-        let own_disk = (streams && undescribed).then(own_disk).transpose()?;
+        let own_disk = (is_short && undescribed).then(own_disk).transpose()?;
         let disk_of = |group: &Group| group.described.machine.disk_speed.or(own_disk);
 
         let expert: Vec<Load> = workload.expert().collect();
@@ -330,7 +336,6 @@ impl Forecast {
         let (decode_saving, prefill_saving) = (slices.saving(1), slices.saving(chunk));
         let model =
             Model { decode_saving, prefill_saving, ..dense_model(workload, setup, rates, experts) };
-        let dense_bytes: f64 = workload.dense.iter().map(|load| load.bytes).sum();
         let outlooks = Outlook::range(workload.flat_routing);
         let splits = outlooks.map(|outlook| speed::decode(&model, &members, outlook));
         let long_prompt = |outlook| {

@@ -161,6 +161,19 @@ fn slices_divide_the_dense_time_on_a_fast_link_and_take_their_ram_from_the_exper
 }
 
 #[test]
+fn the_disk_is_timed_where_it_decides_whether_slices_get_room() {
+    let glm = workload("glm-5.2", None);
+    let share = |workers| {
+        let setup = Setup { replicas: 2, ..setup(120 * GB, &[workers]) };
+        let plan = Plan::new(&glm, &setup, &rates([&glm]), || Ok(3e9)).unwrap();
+        plan.forecast.unwrap().dense_remote_share
+    };
+    let described = share("count=4,ram=120,link=10,disk=3000");
+    assert!(described > 0.0);
+    assert_eq!(share("count=4,ram=120,link=10"), described);
+}
+
+#[test]
 fn a_compute_limit_sets_the_pace() {
     let olmoe = workload("olmoe", None);
     let limited =
