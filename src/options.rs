@@ -66,7 +66,7 @@ pub struct ResourceArgs {
     #[arg(long, env = "COLI_MODEL_MIRROR", value_name = "DIR")]
     pub mirror: Vec<PathBuf>,
     /// Whether expert reads bypass the page cache [default: when RAM is short]
-    #[arg(long, value_name = "BOOL", value_parser = clap::builder::BoolishValueParser::new())]
+    #[arg(long, value_name = "on|off", hide_possible_values = true, value_parser = clap::builder::BoolishValueParser::new())]
     pub direct: Option<bool>,
     /// Do not read the next layer's likely experts ahead
     #[arg(long)]

@@ -125,7 +125,8 @@ impl Report {
         rows.extend(refusal.clone().map(|refusal| ("cannot run", refusal)));
         if let Some(forecast) = forecast {
             rows.extend(forecast_rows(forecast));
-            rows.push(("bottleneck", bottleneck_text(forecast, self.advice.is_some())));
+            let text = bottleneck_text(forecast, self.advice.is_some(), gpu.is_some());
+            rows.push(("bottleneck", text));
         }
         rows.extend(self.advice.iter().map(|Advice { quant, decode_tok_s, disk_bytes }| {
             let (speed, disk) = (two_digits(*decode_tok_s), DecimalBytes(*disk_bytes));
@@ -181,11 +182,13 @@ fn forecast_rows(forecast: &Forecast) -> Vec<(&'static str, String)> {
 }
 
 /// `--quant` comes first where it helps, since it costs no hardware.
-fn bottleneck_text(Forecast { seconds, bottleneck, .. }: &Forecast, quant_helps: bool) -> String {
+fn bottleneck_text(forecast: &Forecast, quant_helps: bool, has_gpu: bool) -> String {
+    let Forecast { seconds, bottleneck, .. } = forecast;
     let (time, what, remedy) = match *bottleneck {
         "disk" => (seconds.disk, "reading experts from disk", "more RAM, faster drives or workers"),
         "network" => (seconds.network, "the network", "a faster link with a shorter round trip"),
         "experts" => (seconds.experts, "reading experts from RAM", "faster memory or workers"),
+        _ if has_gpu => (seconds.dense, "reading the dense weights", "a larger or faster GPU"),
         _ => (
             seconds.dense,
             "reading the dense weights",

@@ -225,6 +225,7 @@ fn a_dense_only_pull_has_the_whole_models_identity_and_no_experts() {
     }
     let mut convert = setup.sandbox.coli(["convert", "--model", "out", "--repo"]);
     convert.arg(&folder).fails_with(&["dense-only"]);
+    setup.score().fails_with(&["fetch the whole model with `coli pull`"]);
 
     setup.pull(&[]);
     setup.runs_offline();

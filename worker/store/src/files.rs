@@ -15,6 +15,14 @@ use fixedbitset::FixedBitSet;
 use super::keys::Keys;
 use super::source::{Reader, RefusesDirect, Source, read_error};
 
+/// A folder has no file for an expert, as a dense-only download has for none.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "{} lacks it; fetch the whole model with `coli pull`, or let workers hold the experts",
+    .0.display()
+)]
+pub(super) struct Absent(PathBuf);
+
 /// A folder with some or all of a checkpoint's files.
 pub struct Files {
     checkpoint: Arc<Checkpoint>,
@@ -90,7 +98,7 @@ impl Files {
         let layer = self.keys.layer(self.keys.key(id)?);
         let location = layer.locate(&self.checkpoint, id.expert)?;
         let is_here = |extent: &Extent| self.shards[extent.file].is_some();
-        ensure!(location.extents.iter().all(is_here), "{} lacks it", self.folder.display());
+        ensure!(location.extents.iter().all(is_here), Absent(self.folder.clone()));
         Ok((layer, location))
     }
 

@@ -12,6 +12,7 @@ use coli_checkpoint::expert::ExpertId;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::drives::Ending;
+use super::files::Absent;
 use super::keys::Keys;
 use super::source::{Interest, Reader, Source};
 use super::state::{Next, Outcome, State};
@@ -146,7 +147,7 @@ impl Loader {
         let causes = causes.join("; ");
         if failures.is_empty() {
             bail!("no folder on this machine holds {id}; start coli again with the whole model");
-        } else if failures.iter().all(|(_, error)| error.is::<Changed>()) {
+        } else if failures.iter().all(|(_, error)| error.is::<Changed>() || error.is::<Absent>()) {
             bail!("cannot load {id}: {causes}");
         }
         bail!(

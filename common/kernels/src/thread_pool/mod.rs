@@ -259,7 +259,7 @@ impl ThreadPool {
 impl fmt::Display for ThreadPool {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (threads, running) = (self.threads(), self.running());
-        write!(out, "{threads} threads")?;
+        write!(out, "{threads} {}", if threads == 1 { "thread" } else { "threads" })?;
         if running < threads { write!(out, ", {running} at a time") } else { Ok(()) }
     }
 }
