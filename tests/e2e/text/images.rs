@@ -30,7 +30,7 @@ fn run_puts_its_images_before_the_prompt() {
     let answer = tokens(both, "Hi");
     assert_eq!(answer, tokens(&format!("--raw {both}"), &rendered));
     assert_ne!(answer, tokens("--image model/b.png --image model/a.png", "Hi"));
-    coli(&sandbox, "run", &format!("--raw {both}"), shown).fails_with(&["one for each image"]);
+    coli(&sandbox, "run", &format!("--raw {both}"), shown).fails_with(&["has 1 and needs 2"]);
 }
 
 #[test]

@@ -147,7 +147,7 @@ fn a_slow_command_is_awaited_and_a_pipe_that_was_left_open_is_given_up() {
 fn a_cut_answer_names_its_limit_and_a_whole_one_does_not() {
     let sandbox = sandbox();
     let log = |flags| coli(&sandbox, "run", flags, "hi").succeeds().stderr;
-    assert!(log("--log off --ignore-eos --ngen 3").contains("after 3 tokens; raise --ngen"));
+    assert!(log("--log off --ignore-eos --ngen 3").contains("at token 3; raise --ngen"));
     assert!(log("--raw --ignore-eos --ctx 16").contains("raise --ctx"));
     assert!(!log("--temp 9 --top-p 1 --seed 1").contains("cut short"));
 }
