@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import statistics
 import subprocess
 import time
@@ -64,8 +65,13 @@ class Setup:
         return float(result["stats"]["prefill_tok_s"])
 
     def alternate(self, **runs: Callable[[], float]) -> "Rounds":
-        """Takes the runs in turn, so that a noisy spell hits all of them alike."""
-        rounds = [{name: run() for name, run in runs.items()} for _ in range(self.rounds)]
+        """Takes the runs in turn, so that a noisy spell hits all of them alike.
+
+        Each round has its own order, since a process that ends can slow whatever runs soon after.
+        """
+        draw = random.Random(0)
+        orders = [draw.sample(list(runs), len(runs)) for _ in range(self.rounds)]
+        rounds = [{name: runs[name]() for name in order} for order in orders]
         return Rounds({name: [each[name] for each in rounds] for name in runs})
 
 
