@@ -281,10 +281,11 @@ class Frame(PageTest):
 
     def test_a_phone_shows_one_panel_at_a_time_and_never_scrolls_sideways(self) -> None:
         self.page.set_viewport_size({"width": 360, "height": 720})
-        self.open(*CLUSTER, "--ngen", "40", "--model-id", "long" * 30)
-        self.join("w" * 64)
+        self.open(*CLUSTER, "--ngen", "8", "--model-id", "long" * 30)
+        # The slow worker is the bottleneck, so every panel shows its name.
+        self.join("w" * 64, *SLOW)
         self.ask("x" * 200)
-        expect(self.page.locator("#turns li")).to_have_count(1)
+        expect(self.page.locator("#turns li")).to_contain_text("w" * 64)
         for name in ["chat", "brain", "cluster", "profile"]:
             self.page.locator("nav").get_by_role("button", name=name).click()
             expect(self.page.locator("section:visible")).to_have_id(name)
