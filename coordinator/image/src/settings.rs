@@ -52,9 +52,8 @@ impl Settings {
         });
         for (key, only) in fixed.as_object().into_iter().flatten() {
             let value = &fields[key];
-            let is_same_number = value.is_number() && value.as_f64() == only.as_f64();
             ensure!(
-                value.is_null() || value == only || is_same_number,
+                coli_host::json::is_unset_or(value, only),
                 "{key} is {value}, and only {only} is supported"
             );
         }

@@ -89,9 +89,8 @@ pub fn within(key: &str, value: usize, range: RangeInclusive<usize>) -> Result<u
 /// Refuses a switch that is set to anything but the one value that is implemented.
 pub fn only(json: &Value, key: &str, supported: impl Into<Value>) -> Result<()> {
     let (found, supported) = (&json[key], supported.into());
-    let is_same_number = found.is_number() && found.as_f64() == supported.as_f64();
     ensure!(
-        found.is_null() || *found == supported || is_same_number,
+        coli_host::json::is_unset_or(found, &supported),
         "config.json sets {key} to {found}; this family supports only {supported}"
     );
     Ok(())
