@@ -8,9 +8,6 @@ mod download;
 mod gpu_options;
 mod image_options;
 mod logging;
-#[cfg(all(windows, target_env = "gnu"))]
-#[allow(unsafe_code)]
-mod mingw;
 mod options;
 mod output;
 mod quantity;

@@ -10,11 +10,6 @@ mod families;
 mod fuzz;
 mod gguf;
 mod gpu;
-// Some tests run the engine in this process.
-#[cfg(all(windows, target_env = "gnu"))]
-#[allow(unsafe_code)]
-#[path = "../../src/mingw.rs"]
-mod mingw;
 mod observe;
 mod plan;
 mod score;

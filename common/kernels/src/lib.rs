@@ -8,6 +8,8 @@ pub mod cpu;
 pub mod format;
 mod glu;
 mod matrix;
+#[cfg(all(windows, target_env = "gnu"))]
+mod mingw;
 mod rate;
 mod rows;
 mod scratch;

@@ -2,6 +2,7 @@
 //!
 //! `mul_add` calls the C library wherever the instruction is not compiled in. With MinGW's, the
 //! scalar kernels would miss every other machine's bits.
+#![allow(unsafe_code)]
 
 #[unsafe(no_mangle)]
 extern "C" fn fmaf(x: f32, y: f32, z: f32) -> f32 {
