@@ -173,6 +173,11 @@ pub trait Device: Send + Sync {
         self.run_conv1d(op, batch, x);
     }
 
+    /// Several convolutions, which a device may run together.
+    fn conv1ds(&self, batch: &mut Batch, all: &mut [(&Conv1d, &mut Tensor)]) {
+        all.iter_mut().for_each(|(op, x)| self.conv1d(op, batch, x));
+    }
+
     fn delta_rule(&self, op: &DeltaRule, batch: &mut Batch, input: DeltaInput) -> Tensor {
         let DeltaInput { queries, keys, values, decay_logits, beta_logits } = &input;
         trial::note(self, op, batch, &[queries, keys, values, decay_logits, beta_logits]);
@@ -232,7 +237,12 @@ impl dyn Device + '_ {
 
     /// Several matmuls of one input, which a device runs together.
     pub fn linears<const N: usize>(&self, weights: [&Weight; N], x: &Tensor) -> [Tensor; N] {
-        let mut outputs = self.matmul(&weights.map(|weight| (weight, x))).into_iter();
+        self.products(weights.map(|weight| (weight, x)))
+    }
+
+    /// The same for matmuls that each have their own input.
+    pub fn products<const N: usize>(&self, products: [(&Weight, &Tensor); N]) -> [Tensor; N] {
+        let mut outputs = self.matmul(&products).into_iter();
         std::array::from_fn(|_| outputs.next().unwrap_or_default())
     }
 

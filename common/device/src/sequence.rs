@@ -15,7 +15,7 @@ use crate::page::{self, Page};
 #[derive(Clone, Copy, Debug)]
 pub struct KvId(usize);
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RecurrentId(usize);
 
 /// The parts that a family's layers asked for.
@@ -164,6 +164,11 @@ pub(crate) struct Noted {
 /// Advances the state by those of the operation's tokens that the sequence still has.
 type RunAgain = dyn Fn(&dyn Device, &mut Sequence) + Send + Sync;
 
+fn writable(state: &mut Option<Arc<Page>>, values: usize) -> &mut [f32] {
+    let page = state.get_or_insert_with(|| Arc::new(Page::zeroed(4 * values)));
+    bytemuck::cast_slice_mut(&mut Arc::<Page>::make_mut(page)[..])
+}
+
 impl Sequence {
     pub fn new(layout: Arc<StateLayout>) -> Self {
         let kv_caches = layout.kv_caches.iter().copied().map(KvCache::new).collect();
@@ -302,9 +307,20 @@ impl Sequence {
 
     /// The state is all zeros before the first token.
     pub(crate) fn recurrent_state(&mut self, id: RecurrentId) -> &mut [f32] {
-        let page = self.recurrent[id.0]
-            .get_or_insert_with(|| Arc::new(Page::zeroed(4 * self.layout.recurrent[id.0])));
-        bytemuck::cast_slice_mut(&mut Arc::<Page>::make_mut(page)[..])
+        writable(&mut self.recurrent[id.0], self.layout.recurrent[id.0])
+    }
+
+    /// Several of those at once. The ids must rise.
+    pub(crate) fn recurrent_states(
+        &mut self,
+        ids: &[RecurrentId],
+    ) -> impl Iterator<Item = &mut [f32]> {
+        let (mut all, mut next) = (self.recurrent.iter_mut().zip(&self.layout.recurrent), 0);
+        ids.iter().map(move |id| {
+            let skipped = id.0 - std::mem::replace(&mut next, id.0 + 1);
+            let (state, &values) = all.nth(skipped).expect("the layout has this state");
+            writable(state, values)
+        })
     }
 
     pub fn begin_step(&mut self, tokens: &[u32]) {

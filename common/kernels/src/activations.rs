@@ -6,7 +6,7 @@ use crate::cpu::vectorised;
 use crate::format::{BLOCK_HEADER, Element, Form, Precision, UNIT, UNIT_ORDER, rotate};
 use crate::rows::build_rows;
 use crate::vector::{flush_all, narrow_bf16, widen_bf16};
-use crate::{AlignedScratch, Rows, ThreadPool};
+use crate::{AlignedScratch, Rows, ThreadPool, scratch};
 
 /// A batch of vectors in one [`Form`].
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,31 +26,31 @@ impl Activations {
 
     #[track_caller]
     pub fn new(thread_pool: &ThreadPool, input: &Rows, form: Form) -> Self {
-        Self::of_rows(thread_pool, input.len(), input.width(), form, |index| &input[index])
-    }
-
-    /// Rounds `rows` vectors of `cols` values, wherever they lie.
-    #[track_caller]
-    pub fn of_rows<'a>(
-        thread_pool: &ThreadPool,
-        rows: usize,
-        cols: usize,
-        form: Form,
-        input: impl Fn(usize) -> &'a [f32] + Sync,
-    ) -> Self {
-        let row_words = form.row_words(cols);
+        let (rows, cols, row_words) = (input.len(), input.width(), form.row_words(input.width()));
         let words = build_rows(thread_pool, rows, row_words, cols, |index, words| {
-            if form.rotated {
-                let mut row = AlignedScratch::new(cols);
-                row.copy_from_slice(input(index));
-                rotate(&mut row);
-                flush_all(&mut row);
-                round_row(form.precision, &row, words);
-            } else {
-                round_row(form.precision, input(index), words);
-            }
+            prepare_row(form, &input[index], words);
         });
         Self { form, rows, cols, row_words, words }
+    }
+
+    /// Rounds vectors of `cols` values in this thread's scratch, and lends them to `task`. A task
+    /// with a short input of its own does that sooner than it waits for one thread to round them all.
+    pub fn lend<'a, R>(
+        input: impl ExactSizeIterator<Item = &'a [f32]>,
+        cols: usize,
+        form: Form,
+        task: impl FnOnce(&Self) -> R,
+    ) -> R {
+        let (rows, row_words) = (input.len(), form.row_words(cols));
+        let mut words: Vec<u32> = bytemuck::cast_vec(scratch::take(rows * row_words));
+        words.resize(rows * row_words, 0);
+        for (values, words) in input.zip(words.chunks_exact_mut(row_words)) {
+            prepare_row(form, &values[..cols], words);
+        }
+        let rounded = Self { form, rows, cols, row_words, words };
+        let result = task(&rounded);
+        scratch::keep(bytemuck::cast_vec(rounded.words));
+        result
     }
 
     /// Takes rows that a device has rounded, each of [`Form::row_words`].
@@ -141,6 +141,17 @@ impl Activations {
         }
         Ok(rounded)
     }
+}
+
+fn prepare_row(form: Form, values: &[f32], words: &mut [u32]) {
+    if !form.rotated {
+        return round_row(form.precision, values, words);
+    }
+    let mut row = AlignedScratch::new(values.len());
+    row.copy_from_slice(values);
+    rotate(&mut row);
+    flush_all(&mut row);
+    round_row(form.precision, &row, words);
 }
 
 fn round_row(precision: Precision, values: &[f32], words: &mut [u32]) {

@@ -1,20 +1,83 @@
 //! Running plain Rust with the CPU's wide vectors, which the program is not compiled to assume.
 #![allow(unsafe_code)]
 
-/// Runs plain Rust compiled for the widest vectors at hand; its results cannot change. Only code
+#[cfg(target_arch = "x86_64")]
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// By how much a GEMV lengthens its least prefetch distance. The thread pool tunes it.
+static PREFETCH_FACTOR: AtomicUsize = AtomicUsize::new(1);
+
+/// Whether the process's kernel set is AVX-512. Where that is slow or wrong, nothing else uses it.
+#[cfg(target_arch = "x86_64")]
+static USES_AVX512: AtomicBool = AtomicBool::new(false);
+
+/// Lets [`vectorised`] use AVX-512, if the CPU has it.
+#[cfg(target_arch = "x86_64")]
+pub(crate) fn use_avx512() {
+    USES_AVX512.store(has_avx512(), Relaxed);
+}
+
+/// Runs plain Rust compiled for the widest vectors in use; its results cannot change. Only code
 /// that is inlined gains, so mark the closure `#[inline(always)]`.
 #[inline(always)]
 pub fn vectorised<R>(work: impl FnOnce() -> R) -> R {
     #[cfg(target_arch = "x86_64")]
-    if has_avx2() {
+    if USES_AVX512.load(Relaxed) {
+        #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")]
+        fn with_avx512<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: the flag is set only on a CPU with these features.
+        return unsafe { with_avx512(work) };
+    }
+    vectorised_narrowly(work)
+}
+
+/// As [`vectorised`], but never with AVX-512, for which the compiler turns strided loops into slow
+/// gathers and scatters.
+#[inline(always)]
+pub(crate) fn vectorised_narrowly<R>(work: impl FnOnce() -> R) -> R {
+    #[cfg(target_arch = "x86_64")]
+    {
         #[target_feature(enable = "avx2,fma,f16c")]
         fn with_avx2<R>(work: impl FnOnce() -> R) -> R {
             work()
         }
-        // SAFETY: the CPU's features were just checked.
-        return unsafe { with_avx2(work) };
+        // Inlined, this rare copy would only spread its callers over more cache lines.
+        #[cold]
+        #[inline(never)]
+        fn without<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: the CPU's features are checked first.
+        if has_avx2() { unsafe { with_avx2(work) } } else { without(work) }
     }
+    #[cfg(not(target_arch = "x86_64"))]
     work()
+}
+
+/// Marks a loop whose every turn is whole vectors already. The compiler would else vectorise it
+/// across its turns, with gathers and scatters.
+#[inline(always)]
+pub fn one_turn_at_a_time() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: the assembly is empty.
+    unsafe {
+        std::arch::asm!("", options(nomem, nostack, preserves_flags));
+    }
+}
+
+pub(crate) fn prefetch_factor() -> usize {
+    PREFETCH_FACTOR.load(Relaxed)
+}
+
+pub(crate) fn set_prefetch_factor(factor: usize) {
+    // A store would take the cache line from every thread.
+    if factor != PREFETCH_FACTOR.load(Relaxed) {
+        PREFETCH_FACTOR.store(factor, Relaxed);
+    }
 }
 
 /// Asks for `bytes` from `start` to be brought into the L2 cache. The address may be anything.
@@ -52,6 +115,15 @@ pub(crate) fn has_avx2() -> bool {
     is_x86_feature_detected!("avx2")
         && is_x86_feature_detected!("fma")
         && is_x86_feature_detected!("f16c")
+}
+
+#[cfg(target_arch = "x86_64")]
+pub(crate) fn has_avx512() -> bool {
+    has_avx2()
+        && is_x86_feature_detected!("avx512f")
+        && is_x86_feature_detected!("avx512bw")
+        && is_x86_feature_detected!("avx512dq")
+        && is_x86_feature_detected!("avx512vl")
 }
 
 /// Widens F16 values if the CPU can and they come in whole runs of eight, and says whether it did.

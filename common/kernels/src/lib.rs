@@ -15,6 +15,7 @@ mod rows;
 mod scratch;
 pub mod simd;
 mod thread_pool;
+pub mod top_k;
 pub mod vector;
 
 pub use activations::Activations;

@@ -15,7 +15,7 @@ thread_local! {
 }
 
 /// The smallest spare vector that has room for `len` values, or else a new one.
-fn take(len: usize) -> Vec<f32> {
+pub(crate) fn take(len: usize) -> Vec<f32> {
     let spare = SPARE.with_borrow_mut(|spare| {
         let fitting = (0..spare.len()).filter(|&at| spare[at].capacity() >= len);
         fitting.min_by_key(|&at| spare[at].capacity()).map(|at| spare.remove(at))
@@ -24,7 +24,7 @@ fn take(len: usize) -> Vec<f32> {
 }
 
 /// Keeps a vector, in place of those that have gone unused for longest.
-fn keep(values: Vec<f32>) {
+pub(crate) fn keep(values: Vec<f32>) {
     let bytes = |values: &Vec<f32>| 4 * values.capacity();
     if (1..=Scratch::KEPT_BYTES).contains(&bytes(&values)) {
         SPARE.with_borrow_mut(|spare| {

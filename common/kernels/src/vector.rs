@@ -5,7 +5,7 @@
 
 use half::bf16;
 
-use crate::cpu::vectorised;
+use crate::cpu::{one_turn_at_a_time, vectorised};
 
 const LANES: usize = 16;
 /// The bits of 2^-40, the least magnitude that [`flush`] keeps.
@@ -157,6 +157,7 @@ pub fn combine<T: Copy>(values: &mut [f32], other: &[T], op: impl Fn(f32, T) -> 
                     copy[lane] = op(copy[lane], other[lane]);
                 }
                 *chunk = copy;
+                one_turn_at_a_time();
             }
             for (value, &other) in tail.iter_mut().zip(other_tail) {
                 *value = op(*value, other);
@@ -244,19 +245,6 @@ pub fn rms_norm(values: &mut [f32], epsilon: f32) {
     scale(values, 1.0 / (mean_square + epsilon).sqrt());
 }
 
-/// Top-k: the indices of the `count` largest values, in index order. Ties go to the lower index.
-pub fn top_indices(values: &[f32], count: usize) -> Vec<usize> {
-    let mut indices: Vec<usize> = (0..values.len()).collect();
-    if count < values.len() {
-        indices.select_nth_unstable_by(count, |&a, &b| {
-            values[b].total_cmp(&values[a]).then(a.cmp(&b))
-        });
-        indices.truncate(count);
-        indices.sort_unstable();
-    }
-    indices
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -304,11 +292,6 @@ mod tests {
                 assert!((f64::from(ours) - terms.iter().sum::<f64>()).abs() <= bound);
             }
             assert_eq!(max(&a), a.iter().copied().fold(f32::MIN, f32::max));
-            let mut order: Vec<usize> = (0..a.len()).collect();
-            order.sort_by(|&i, &j| a[j].total_cmp(&a[i]));
-            order.truncate(8);
-            order.sort_unstable();
-            assert_eq!(top_indices(&a, 8), order);
         }
     }
 
@@ -371,11 +354,5 @@ mod tests {
             let value = f32::from_bits(bits);
             assert!(value.is_nan() || narrow_bf16(value) == bf16::from_f32(value).to_bits());
         }
-    }
-
-    #[test]
-    fn top_indices_prefers_the_earlier_of_a_tie() {
-        assert_eq!(top_indices(&[1.0, 5.0, 3.0, 3.0, 9.0], 3), [1, 2, 4]);
-        assert_eq!(top_indices(&[1.0, 0.0], 3), [0, 1]);
     }
 }

@@ -17,6 +17,8 @@ use super::union::{self, Combine};
 use super::vision::{Images, StepImages};
 
 const ROUTES_PER_TASK: usize = 4;
+/// With more rows, the router and the shared experts each have work for every thread.
+const MOST_ROWS_TO_FUSE: usize = 16;
 /// Layers get spans once in this many tokens of a sequence.
 const TOKENS_PER_TRACED_STEP: usize = 32;
 /// The head goes where a layer past the last would.
@@ -171,8 +173,10 @@ impl MicroBatch {
         );
         let predicts =
             card.is_some() == devices.card_of(layer + 1).is_some() && engine.experts.wants_hints();
-        let wanted = experts
-            .map(|experts| Wanted { form: experts.input_form(engine.blueprint.exact), predicts });
+        let starts_shared =
+            devices.gpu.is_none() && count <= MOST_ROWS_TO_FUSE && engine.experts.are_all_in_ram();
+        let form = experts.map(|experts| experts.input_form(engine.blueprint.exact));
+        let wanted = form.map(|form| Wanted { form, predicts, starts_shared });
         let takes_turns = devices.tokens > devices.band_rows();
 
         let (mut routes, mut predictions, mut whole) =

@@ -2,8 +2,8 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use coli_kernels::vector;
-use coli_models::{Route, WeightedExpert};
+use coli_kernels::top_k::{self, Indices};
+use coli_models::{Chosen, Route, WeightedExpert};
 
 use super::stats::RouteCounts;
 
@@ -61,25 +61,24 @@ impl Shortcuts {
 
 impl LayerShortcuts {
     /// A token's experts, in rising order.
-    pub fn choose(&self, scores: &[f32], count: usize) -> Vec<usize> {
+    pub fn choose(&self, scores: &[f32], count: usize) -> Indices {
         let (Some(CacheRoute { keep, within }), Some(cached)) =
             (self.shortcuts.cache_route, &self.cached)
         else {
-            return vector::top_indices(scores, count);
+            return top_k::indices(scores, count);
         };
-        let mut ranked =
-            vector::top_indices(scores, within.unwrap_or(count + count / 2).max(count));
+        let mut ranked = top_k::indices(scores, within.unwrap_or(count + count / 2).max(count));
         ranked.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
-        let mut ranked: Vec<_> = ranked.into_iter().enumerate().collect();
         // A router bars an expert by giving it minus infinity.
-        let preferred = |rank, expert: usize| {
+        let preferred = |&rank: &usize| {
+            let expert = ranked[rank];
             rank < keep.min(count) || (cached[expert] && scores[expert].is_finite())
         };
-        ranked.sort_by_key(|&(rank, expert)| !preferred(rank, expert));
-        ranked.truncate(count);
-        self.replaced
-            .fetch_add(ranked.iter().filter(|(rank, _)| *rank >= count).count(), Ordering::Relaxed);
-        let mut chosen: Vec<_> = ranked.into_iter().map(|(_, expert)| expert).collect();
+        let others = (0..ranked.len()).filter(|rank| !preferred(rank));
+        let ranks = (0..ranked.len()).filter(preferred).chain(others).take(count);
+        let replaced = ranks.clone().filter(|&rank| rank >= count).count();
+        self.replaced.fetch_add(replaced, Ordering::Relaxed);
+        let mut chosen: Indices = ranks.map(|rank| ranked[rank]).collect();
         chosen.sort_unstable();
         chosen
     }
@@ -97,7 +96,7 @@ impl LayerShortcuts {
     }
 
     /// The heaviest expert always stays, and those that stay share the weight of the dropped.
-    fn prune_token(&self, route: &mut Vec<WeightedExpert>) {
+    fn prune_token(&self, route: &mut Chosen) {
         let Shortcuts { top_p, top_k, budget, .. } = self.shortcuts;
         let sum = |route: &[WeightedExpert]| route.iter().map(|chosen| chosen.weight).sum::<f32>();
         let total = sum(route);
@@ -143,7 +142,7 @@ mod tests {
             [(&[][..], [0, 1, 2, 3], 0), (&[5, 7], [0, 1, 2, 5], 1), (&[3, 4, 5], [0, 1, 3, 4], 1)]
         {
             let at_layer = at_layer(shortcuts, cached);
-            assert_eq!(at_layer.choose(&scores, 4), chosen);
+            assert_eq!(at_layer.choose(&scores, 4)[..], chosen);
             assert_eq!(at_layer.replaced.into_inner(), replaced);
         }
     }
@@ -160,12 +159,12 @@ mod tests {
             let weighted = |&(expert, weight): &(u32, f32)| WeightedExpert { expert, weight };
             let routed =
                 [(0, 0.25), (2, 0.75), (5, 0.375), (7, 0.125)].iter().map(weighted).collect();
-            let mut routes = [Route { routed, shared: Vec::new() }];
+            let mut routes = [Route { routed, ..Route::default() }];
             assert_eq!(
                 at_layer(shortcuts, &[0]).prune(&mut routes),
                 RouteCounts { seen: 4, changed: 4 - expected.len() as u64 }
             );
-            assert_eq!(routes[0].routed, Vec::from_iter(expected.iter().map(weighted)));
+            assert_eq!(routes[0].routed, Chosen::from_iter(expected.iter().map(weighted)));
         }
     }
 

@@ -14,21 +14,28 @@ pub(super) struct Combine(Vec<Vec<Term>>);
 
 /// Lists each distinct expert once, with the rows that want it.
 pub(super) fn dispatch(routes: &[Route], experts: u32) -> (Vec<Group>, Combine) {
-    let mut rows = vec![Vec::new(); experts as usize];
-    for (row, route) in routes.iter().enumerate() {
-        route.routed.iter().for_each(|chosen| rows[chosen.expert as usize].push(row as u32));
+    // These hold each expert's number of rows at first, and then its place among the groups.
+    let mut places = vec![0_u32; experts as usize];
+    let all = routes.iter().flat_map(|route| &route.routed);
+    all.for_each(|chosen| places[chosen.expert as usize] += 1);
+    let (mut groups, mut first_outputs, mut outputs) = (Vec::new(), Vec::new(), 0);
+    for (expert, place) in (0..).zip(&mut places).filter(|(_, rows)| **rows > 0) {
+        let rows = std::mem::replace(place, groups.len() as u32) as usize;
+        groups.push(Group { expert, rows: Vec::with_capacity(rows) });
+        first_outputs.push(outputs);
+        outputs += rows;
     }
-    let mut next_output: Vec<usize> = rows
-        .iter()
-        .scan(0, |next, rows| Some(std::mem::replace(next, *next + rows.len())))
-        .collect();
-    let mut term = |&WeightedExpert { expert, weight }: &WeightedExpert| {
-        let next = &mut next_output[expert as usize];
-        Term { output_row: std::mem::replace(next, *next + 1), weight: vector::flush(weight) }
-    };
-    let terms = routes.iter().map(|route| route.routed.iter().map(&mut term).collect()).collect();
-    let groups = (0..).zip(rows).map(|(expert, rows)| Group { expert, rows });
-    (groups.filter(|group| !group.rows.is_empty()).collect(), Combine(terms))
+    let terms = (0..).zip(routes).map(|(row, route)| {
+        let term = |&WeightedExpert { expert, weight }: &WeightedExpert| {
+            let place = places[expert as usize] as usize;
+            let output_row = first_outputs[place] + groups[place].rows.len();
+            groups[place].rows.push(row);
+            Term { output_row, weight: vector::flush(weight) }
+        };
+        route.routed.iter().map(term).collect()
+    });
+    let combine = Combine(terms.collect());
+    (groups, combine)
 }
 
 impl Combine {
@@ -76,8 +83,8 @@ mod tests {
     #[test]
     fn each_expert_is_asked_once_and_each_token_finds_its_rows() {
         let routes = [[(1, 0.1), (5, 0.2)], [(0, 0.3), (5, 0.4)]].map(|route| Route {
-            routed: route.map(|(expert, weight)| WeightedExpert { expert, weight }).into(),
-            shared: Vec::new(),
+            routed: route.map(|(expert, weight)| WeightedExpert { expert, weight })[..].into(),
+            ..Route::default()
         });
         let likeliest: Vec<_> = hints(7, &routes).iter().map(|id| id.expert).collect();
         assert_eq!(likeliest, [5, 0, 1]);

@@ -18,7 +18,7 @@ mod vision;
 
 pub use blueprint::{Blueprint, Footprint, Stage};
 pub use inventory::{MatrixPlan, TensorKind, TensorPlan};
-pub use layers::router::{ChooseExperts, Route, RouterLogits, WeightedExpert};
+pub use layers::router::{ChooseExperts, Chosen, Route, RouterLogits, WeightedExpert};
 pub use quant::{Quant, Role};
 pub use transformer::{Dimensions, ForwardPass, HeadOutput, Started, Transformer, Wanted};
 pub use vision::{Design, Encoding, TOWER_PREFIX, Tower, has_tower};

@@ -17,7 +17,7 @@ use crate::image_tokens::BatchImages;
 use crate::layers::draft_input::DraftInput;
 use crate::layers::mixer::{Carried, Context, Mixer};
 use crate::layers::mlp::Mlp;
-use crate::layers::moe::Moe;
+use crate::layers::moe::{Moe, Projections};
 use crate::layers::ngram::{Lookup, NgramMemory};
 use crate::layers::residual::{Branch, Connection, Stream};
 use crate::layers::router::{Route, RouterLogits};
@@ -181,6 +181,7 @@ pub struct ForwardPass {
     lookups: VecDeque<Lookup>,
     /// The input and gains of the layer whose routed experts are running.
     branch: Branch,
+    started_shared: Vec<Tensor>,
     shared_experts: Option<Tensor>,
 }
 
@@ -206,6 +207,8 @@ pub struct Wanted {
     pub form: Form,
     /// Whether to predict the next layer's routes too.
     pub predicts: bool,
+    /// Whether the shared experts may start with the router, since there is no wait for them to fill.
+    pub starts_shared: bool,
 }
 
 /// A layer that has run as far as its routed experts.
@@ -280,6 +283,7 @@ impl Transformer {
             carried,
             lookups,
             branch: Tensor::default().into(),
+            started_shared: Vec::new(),
             shared_experts: None,
         }
     }
@@ -324,7 +328,7 @@ impl Transformer {
         device: &dyn Device,
         layer: usize,
         moe: &'a Moe,
-        pass: &ForwardPass,
+        pass: &mut ForwardPass,
         batch: &Batch,
         wanted: Wanted,
     ) -> Result<Started<'a>> {
@@ -332,13 +336,13 @@ impl Transformer {
             (self.blocks.get(layer + 1).filter(|_| wanted.predicts), &pass.branch.input);
         let next =
             next.and_then(|block| Some((&block.feed_forward_connection, &block.moe()?.router)));
-        let mut logits = vec![moe.router.project(device, x)];
-        logits.extend(next.map(|(connection, router)| {
-            router.project(device, &connection.read(device, &pass.stream).input)
-        }));
-        let routed = moe.routed_input(device, x);
+        let ahead = next.map(|(connection, _)| connection.read(device, &pass.stream).input);
+        let ahead = next.map(|(_, router)| router).zip(ahead.as_ref());
+        let Projections { logits, routed_input, shared } =
+            moe.project(device, x, ahead, wanted.starts_shared);
         let Readout { mut tensors, input } =
-            device.read_all(logits, Some((routed.as_ref().unwrap_or(x), wanted.form)))?;
+            device.read_all(logits, Some((routed_input.as_ref().unwrap_or(x), wanted.form)))?;
+        pass.started_shared = shared;
         let predicted =
             next.and_then(|(_, router)| router.logits(tensors.pop()?, batch.tokens).ok());
         let input = input.context("the device gave no input for the experts")?;
@@ -361,8 +365,8 @@ impl Transformer {
         pass: &mut ForwardPass,
         routes: &[Route],
     ) {
-        let input = take(&mut pass.branch.input);
-        pass.shared_experts = self.moe(layer).run_shared(device, &input, routes);
+        let (input, started) = (take(&mut pass.branch.input), take(&mut pass.started_shared));
+        pass.shared_experts = self.moe(layer).run_shared(device, &input, started, routes);
     }
 
     /// Finishes a layer with the weighted sum of its routed experts.

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use coli_engine::draft::{Leeway, Pacer, Speculator};
 use coli_engine::{Draft, Engine, Entry, Logits, Options, Output, Weights};
-use coli_kernels::vector;
+use coli_kernels::top_k;
 
 use super::sequences::{follow, open};
 use super::{largest_difference, tokens};
@@ -39,7 +39,7 @@ fn reference(name: &str) -> Vec<f32> {
 }
 
 fn best(logits: &[f32]) -> u32 {
-    vector::top_indices(logits, 1)[0] as u32
+    top_k::indices(logits, 1)[0] as u32
 }
 
 #[test]

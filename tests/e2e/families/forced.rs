@@ -8,7 +8,7 @@ use std::sync::Arc;
 use coli_device::{Batch, Cpu, Device, Segment, Sequence};
 use coli_engine::{Local, Options, Weights};
 use coli_host::json;
-use coli_kernels::{Rows, vector};
+use coli_kernels::{Rows, top_k, vector};
 use coli_models::{Quant, Started, Wanted};
 use coli_store::{ExpertCall, Experts, Group};
 use serde::Deserialize;
@@ -78,13 +78,17 @@ fn run<'a>(name: &str, weights: impl Fn(usize) -> &'a Loaded, forced: bool) -> T
             let Loaded { local: Local { blueprint, store, .. }, device } = weights(layer);
             let (model, exact) = (&blueprint.model.transformer, blueprint.exact);
             let experts = blueprint.catalog.layer(layer as u32);
-            let wanted = experts.map(|own| Wanted { form: own.input_form(exact), predicts: false });
+            let wanted = experts.map(|own| Wanted {
+                form: own.input_form(exact),
+                predicts: false,
+                starts_shared: false,
+            });
             let started = model.start_layer(device, layer, pass, batch, wanted).unwrap();
             let Some((Started { logits, input, .. }, experts)) = started.zip(experts) else {
                 continue;
             };
-            let own = logits.route(0, token, &vector::top_indices);
-            let given = logits.route(0, token, &|_, _| routes[&layer][position].clone());
+            let own = logits.route(0, token, &top_k::indices);
+            let given = logits.route(0, token, &|_, _| routes[&layer][position][..].into());
             trace.flips += usize::from(own != given);
             let route = if forced { given } else { own };
 

@@ -11,6 +11,15 @@ const GATE: usize = 0;
 const UP: usize = 1;
 const DOWN: usize = 2;
 
+/// With up to this many rows to an expert, each task of the down projection rounds its own.
+const MOST_ROWS_ROUNDED_IN_TASKS: usize = 2;
+
+/// What the down projection multiplies.
+enum Inner {
+    Plain { rows: Rows, exact: bool },
+    Rounded(Activations),
+}
+
 /// One expert's part of a call.
 #[derive(Clone, Copy)]
 pub struct Job<'a> {
@@ -51,11 +60,14 @@ pub fn compute(
     let expert_bytes: usize = matrices.iter().map(|matrix| matrix.bytes().len()).sum();
     let _throttled = thread_pool.throttle(jobs.len() * expert_bytes);
     let exact = input.form().precision == Precision::F32;
-    let inner = Activations::new(
-        thread_pool,
-        &activate(thread_pool, input, &jobs),
-        first.expert.down.format().input_form(exact),
-    );
+    let inner = activate(thread_pool, input, &jobs);
+    let inner = match inner.len() <= MOST_ROWS_ROUNDED_IN_TASKS * jobs.len() {
+        true => Inner::Plain { rows: inner, exact },
+        false => {
+            let form = first.expert.down.format().input_form(exact);
+            Inner::Rounded(Activations::new(thread_pool, &{ inner }, form))
+        }
+    };
     let width = outputs.width();
     match &mut outputs.values {
         Values::F32(values) => {
@@ -116,7 +128,7 @@ fn products<'a>(
 /// The down projection; `store` rounds each piece into the output.
 fn project<T: Send>(
     thread_pool: &ThreadPool,
-    inner: &Activations,
+    inner: &Inner,
     jobs: &[Job],
     mut rest: Tile<T>,
     store: impl Fn(&[f32], &mut [T]) + Sync,
@@ -131,7 +143,11 @@ fn project<T: Send>(
     });
     Matrix::for_each_part(thread_pool, products, |(job, first_inner), down, part| {
         let (token, mut out) = (first_inner + part.first_row, part.tile);
-        let mut sums = down.sums(inner, token..token + out.rows());
+        let tokens = token..token + out.rows();
+        let mut sums = match inner {
+            Inner::Plain { rows, exact } => down.sums_of(tokens.map(|row| &rows[row]), *exact),
+            Inner::Rounded(rounded) => down.sums(rounded, tokens),
+        };
         job.add_bias(DOWN, part.first_col, &mut Tile::new(&mut sums, down.rows()));
         for (token, sums) in sums.chunks_exact(down.rows()).enumerate() {
             store(sums, out.row(token));

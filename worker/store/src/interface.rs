@@ -32,6 +32,11 @@ pub trait Experts: Send + Sync {
         false
     }
 
+    /// Whether every expert runs from this machine's RAM, so that a call waits for nothing.
+    fn are_all_in_ram(&self) -> bool {
+        false
+    }
+
     /// Whether an expert is in some machine's RAM, as far as is known here.
     fn is_cached(&self, id: ExpertId) -> bool;
 

@@ -325,6 +325,10 @@ impl Experts for Store {
         self.loader.state.lock().stats
     }
 
+    fn are_all_in_ram(&self) -> bool {
+        self.tier.is_none() && self.loader.state.lock().everything_fits()
+    }
+
     fn wants_hints(&self) -> bool {
         self.lookahead && self.loader.state.lock().wants_hints()
     }

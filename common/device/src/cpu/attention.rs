@@ -14,16 +14,19 @@ use crate::sequence::Sequence;
 
 /// About this many queries share one pass over a KV head's keys and values.
 const QUERIES_PER_TASK: usize = 24;
+/// With fewer, reading the keys and values takes as long as with this many.
+const LEAST_HEADS_PER_TASK: usize = 4;
 /// The KV cache's pages are asked for so many runs before they are read.
 const RUNS_AHEAD: usize = 2;
 
-/// Some consecutive tokens of one sequence, and the query heads of one KV head.
+/// Some consecutive tokens of one sequence, and some of the query heads of one KV head.
 struct Group<'a> {
     op: &'a Attention,
     queries: &'a Rows,
     bias: Option<RelativeBias<'a>>,
     sequence: &'a Sequence,
     kv_head: usize,
+    heads: Range<usize>,
     first_row: usize,
     positions: Range<usize>,
 }
@@ -40,16 +43,21 @@ pub(super) fn run(
     bias: Option<RelativeBias>,
 ) -> Rows {
     let AttentionShape { heads, kv_heads, head_dim, .. } = op.shape;
-    let group_width = heads / kv_heads * head_dim;
+    let runs = |&position: &usize| visible(op.shape, position).len().div_ceil(SOFTMAX_RUN);
+    let runs = batch.positions.iter().map(runs).sum::<usize>() * kv_heads;
+    let (group, threads) = (heads / kv_heads, cpu.threads.threads());
+    let step = heads_per_task(group, runs, threads);
     let mut output = Rows::zeros_on(&cpu.threads, queries.len(), heads * head_dim);
     let (mut rest, mut tasks) = (output.tile(), Vec::new());
     for segment in &batch.segments {
         let own = rest.take_rows(segment.rows.len());
-        for part in own.split(tokens_per_task(op.shape), group_width) {
+        for part in own.split(tokens_per_task(op.shape), step * head_dim) {
             let first_row = segment.rows.start + part.first_row;
-            let (kv_head, first) = (part.first_col / group_width, batch.positions[first_row]);
+            let (head, first) = (part.first_col / head_dim, batch.positions[first_row]);
+            let (kv_head, heads) = (head / group, head..head + step);
             let (sequence, positions) = (&*segment.sequence, first..first + part.tile.rows());
-            let queries = Group { op, queries, bias, sequence, kv_head, first_row, positions };
+            let queries =
+                Group { op, queries, bias, sequence, kv_head, heads, first_row, positions };
             tasks.push(Task { queries, out: part.tile });
         }
     }
@@ -58,6 +66,12 @@ pub(super) fn run(
     tasks.sort_by_key(|task| (task.queries.kv_head, std::cmp::Reverse(task.queries.runs())));
     runs::attend(&cpu.threads, head_dim, tasks);
     output
+}
+
+/// Heads that share a KV head read it together, unless its `runs` would leave threads idle.
+fn heads_per_task(group: usize, runs: usize, threads: usize) -> usize {
+    let fits = |&heads: &usize| group.is_multiple_of(heads) && runs * (group / heads) <= threads;
+    (LEAST_HEADS_PER_TASK..group).find(fits).unwrap_or(group)
 }
 
 fn visible(shape: AttentionShape, position: usize) -> Range<usize> {
@@ -79,16 +93,15 @@ impl Queries for Group<'_> {
     }
 
     fn sink(&self, query: usize) -> Option<f32> {
-        let group = self.op.shape.heads / self.op.shape.kv_heads;
-        self.op.sinks.as_ref().map(|sinks| sinks[self.kv_head * group + query % group])
+        self.op.sinks.as_ref().map(|sinks| sinks[self.heads.start + query % self.heads.len()])
     }
 
     fn weigh(&self, runs: Range<usize>, mut take: impl FnMut(&[OnlineSoftmax], &Rows)) {
         let &Self { op, queries, bias, sequence, kv_head, first_row, .. } = self;
-        let AttentionShape { heads, kv_heads, head_dim, scale, .. } = op.shape;
-        let (group, span) = (heads / kv_heads, self.span());
+        let AttentionShape { head_dim, scale, .. } = op.shape;
+        let (first_head, group, span) = (self.heads.start, self.heads.len(), self.span());
         let own_heads =
-            |token| queries[first_row + token].chunks(head_dim).skip(kv_head * group).take(group);
+            |token| queries[first_row + token].chunks(head_dim).skip(first_head).take(group);
         let queries: Few<&[f32]> = (0..self.positions.len()).flat_map(own_heads).collect();
 
         let mut scores = Scratch::zeros(queries.len(), SOFTMAX_RUN);
@@ -112,7 +125,7 @@ impl Queries for Group<'_> {
             sequence.kv(op.keys).scores(kv_head, run.clone(), &queries, &mut scores.tile());
             softmaxes.clear();
             for (query, scores) in scores.iter_mut().enumerate() {
-                let (token, head) = (query / group, kv_head * group + query % group);
+                let (token, head) = (query / group, first_head + query % group);
                 let scores = &mut scores[..run.len().next_multiple_of(PANEL)];
                 let visible = visible(op.shape, self.positions.start + token);
                 let [start, end] =

@@ -1,7 +1,7 @@
 //! A matmul for each head, straight from and into the rows that hold all heads.
 
 use coli_kernels::simd::{Tile, TilePart};
-use coli_kernels::{Activations, Matrix, Product, Rows, vector};
+use coli_kernels::{Matrix, Product, Rows, vector};
 
 use super::Cpu;
 use crate::weights::Weight;
@@ -31,8 +31,6 @@ pub(super) fn matmul_into(
     let _throttled = cpu.charge(heads * format.matrix_bytes(made, taken));
     // Each head of each token is one row of this.
     let own = |row: usize| &input[row * head_dim..][..head_dim];
-    let (form, count) = (format.input_form(cpu.exact), input.len() / head_dim);
-    let rounded = Activations::of_rows(&cpu.threads, count, taken, form, |row| &own(row)[..taken]);
 
     let mut rest = Tile::new(out, out_width);
     let products = weights.iter().enumerate().map(|(head, weight)| {
@@ -41,8 +39,8 @@ pub(super) fn matmul_into(
     });
     Matrix::for_each_part(&cpu.threads, products, |head, matrix, part| {
         let TilePart { first_row, tile: mut out, .. } = part;
-        let rows = (first_row..first_row + out.rows()).map(|token| token * heads + head);
-        for (token, sums) in matrix.sums(&rounded, rows).chunks_exact(out.cols()).enumerate() {
+        let rows = (first_row..first_row + out.rows()).map(|token| own(token * heads + head));
+        for (token, sums) in matrix.sums_of(rows, cpu.exact).chunks_exact(out.cols()).enumerate() {
             vector::flush_into(sums, out.row(token));
         }
     });

@@ -70,7 +70,7 @@ fn decode(
 }
 
 #[test]
-fn gqa_with_two_kv_heads_is_split_by_position() {
+fn gqa_with_two_kv_heads_is_split_by_position_and_by_head() {
     let mut state = StateLayout::default();
     let op = Attention {
         shape: AttentionShape { heads: 16, kv_heads: 2, head_dim: 64, scale: 0.5, window: None },
@@ -81,7 +81,7 @@ fn gqa_with_two_kv_heads_is_split_by_position() {
     let queries = random(1, 1, 16 * 64);
     let attend =
         |cpu: &Cpu, batch: &mut Batch| cpu.attention(&op, batch, &cpu.write(queries.clone()), None);
-    assert_eq!(decode(state, &[op.keys, op.values], attend), [2 * DEPTH / 128, 16]);
+    assert_eq!(decode(state, &[op.keys, op.values], attend), [128, 16]);
 }
 
 #[test]
@@ -108,10 +108,7 @@ fn mla_and_its_indexer_are_split_by_position_and_by_head() {
         let selection = &cpu.top_k(&top_k, batch, &index_queries, None);
         cpu.latent_attention(&op, batch, &queries, KvView::Tokens { cache, selection })
     };
-    assert_eq!(
-        decode(state, &[keys, cache], attend),
-        [DEPTH / 16, heads, 16 * heads / 16, heads, heads]
-    );
+    assert_eq!(decode(state, &[keys, cache], attend), [DEPTH / 16, heads, 128, heads, heads]);
 }
 
 #[test]

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use coli_kernels::{Activations, Matrix, Rows, Throttled};
+use smallvec::SmallVec;
 
 use super::Cpu;
 use crate::offload::Offload;
@@ -36,8 +37,8 @@ pub(super) fn run<'a>(
     cpu: &Cpu,
     products: impl Iterator<Item = (&'a Weight, &'a Tensor)>,
 ) -> Vec<Tensor> {
-    let mut rounded: Vec<(&Tensor, Activations)> = Vec::new();
-    let mut matrices = Vec::new();
+    let mut rounded = SmallVec::<[(&Tensor, Activations); 4]>::new();
+    let mut matrices = SmallVec::<[_; 8]>::new();
     for (weight, input) in products {
         let form = weight.format.input_form(cpu.exact);
         let known = rounded
@@ -48,7 +49,7 @@ pub(super) fn run<'a>(
             rounded.push((input, Activations::new(&cpu.threads, &input.rows, form)));
         }
     }
-    let products: Vec<_> =
+    let products: SmallVec<[_; 8]> =
         matrices.into_iter().map(|(matrix, input)| (matrix, &rounded[input].1)).collect();
     let outputs = match &cpu.offload {
         Some(offload) => offload.matmul_all(&products),

@@ -35,7 +35,7 @@ use crate::ops::{
     SparseAttention, TopK, Unary,
 };
 use crate::{
-    Arena, Batch, Device, ExpertInput, Gate, KvId, KvRun, Readout, Tensor, Vector, Weight,
+    Arena, Batch, Device, ExpertInput, Gate, KvId, KvRun, Readout, Tensor, Vector, Weight, trial,
 };
 pub use workspace::Workspace;
 
@@ -288,7 +288,12 @@ impl Device for Cpu {
     }
 
     fn run_conv1d(&self, op: &Conv1d, batch: &mut Batch, x: &mut Tensor) {
-        conv1d::run(self, op, batch, &mut x.rows);
+        conv1d::run(self, batch, &mut [(op, x)]);
+    }
+
+    fn conv1ds(&self, batch: &mut Batch, all: &mut [(&Conv1d, &mut Tensor)]) {
+        all.iter().for_each(|(op, x)| trial::note(self, *op, batch, &[x]));
+        conv1d::run(self, batch, all);
     }
 
     fn run_delta_rule(&self, op: &DeltaRule, batch: &mut Batch, input: DeltaInput) -> Tensor {

@@ -1,6 +1,7 @@
 //! The softmax of attention, taken in runs as in flash attention. Each run is weighed on its own,
 //! and the runs are folded in order, so the bits do not depend on who computes which run.
 
+use coli_kernels::cpu::vectorised;
 use coli_kernels::vector::{self, flush};
 
 use crate::ops::SOFTMAX_RUN;
@@ -37,12 +38,21 @@ impl OnlineSoftmax {
 
     /// Takes in the next run and its weighted sum of values.
     pub fn fold(&mut self, sums: &mut [f32], run: Self, run_sums: &[f32]) {
-        let factor = flush(vector::exp(-(self.peak - run.peak).abs()));
-        if run.peak > self.peak {
-            *self = Self { peak: run.peak, total: self.total.mul_add(factor, run.total) };
+        let rises = run.peak > self.peak;
+        let factor = vectorised(
+            #[inline(always)]
+            || {
+                let factor = flush(vector::exp(-(self.peak - run.peak).abs()));
+                *self = match rises {
+                    true => Self { total: self.total.mul_add(factor, run.total), ..run },
+                    false => Self { total: run.total.mul_add(factor, self.total), ..*self },
+                };
+                factor
+            },
+        );
+        if rises {
             vector::combine(sums, run_sums, move |sum, run| flush(sum.mul_add(factor, run)));
         } else {
-            self.total = run.total.mul_add(factor, self.total);
             vector::combine(sums, run_sums, move |sum, run| flush(run.mul_add(factor, sum)));
         }
     }

@@ -88,10 +88,11 @@ pub(super) fn run(
 /// The quickest cut of each `group` of heads, for so many lists of entries with `runs` runs in all.
 fn heads_per_task(group: usize, lists: usize, runs: usize, threads: usize) -> usize {
     let pieces = if lists < threads { runs } else { lists };
-    let time = |&heads: &usize| {
-        (pieces * group.div_ceil(heads)).div_ceil(threads) * (heads + WIDENING_COST)
-    };
-    (PANEL..=MOST_HEADS_PER_TASK).step_by(PANEL).min_by_key(time).unwrap_or(PANEL)
+    // Scores take whole panels of heads, so half a panel halves only the weighted sums.
+    let cost = |heads: usize| (heads.max(PANEL) + heads) / 2 + WIDENING_COST;
+    let time = |&heads: &usize| (pieces * group.div_ceil(heads)).div_ceil(threads) * cost(heads);
+    let cuts = (PANEL..=MOST_HEADS_PER_TASK).step_by(PANEL).chain([PANEL / 2]);
+    cuts.min_by_key(time).unwrap_or(PANEL)
 }
 
 /// What a row attends to in one cache: the members of some groups, and then a range.

@@ -437,17 +437,24 @@ fn pooling_with_and_without_overlap() {
 }
 
 #[test]
-fn convolutions_over_several_bands_of_channels() {
+fn convolutions_together_over_several_bands_of_channels() {
     let (x, taps) = (random(1, 20, 2100), random(2, 2100, 4));
     let (inputs, weights) = (wide(&x), wide(&taps));
-    for (dilation, output) in [(1, ConvOutput::Silu), (3, ConvOutput::AddInput)] {
-        let (shape, mut state) = (ConvShape { taps: 4, dilation, output }, StateLayout::default());
-        let history = state.add_recurrent(shape.reach() * 2100);
-        let op = Conv1d { shape, weights: vector(&taps), history };
+    let kinds = [(1, ConvOutput::Silu), (3, ConvOutput::AddInput)];
+    for (checked, (dilation, _)) in kinds.into_iter().enumerate() {
+        let mut state = StateLayout::default();
+        let ops = kinds.map(|(dilation, output)| {
+            let shape = ConvShape { taps: 4, dilation, output };
+            // Another layer's state lies between the two.
+            state.add_recurrent(7);
+            let history = state.add_recurrent(shape.reach() * 2100);
+            Conv1d { shape, weights: vector(&taps), history }
+        });
         let run = |step: &mut Step| {
-            let mut x = step.own(&x);
-            step.device.conv1d(&op, &mut step.batch, &mut x);
-            x
+            let (mut own, mut other) = (step.own(&x), step.own(&x));
+            let mut both = [(&ops[checked], &mut own), (&ops[1 - checked], &mut other)];
+            step.device.conv1ds(&mut step.batch, &mut both);
+            own
         };
         check(state, 20, 0..20, run, |row| {
             let channel = |col: usize| {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use coli_kernels::format::PANEL;
-use coli_kernels::{AlignedScratch, Rows, Scratch, vector};
+use coli_kernels::{Rows, Scratch, top_k, vector};
 
 use super::Cpu;
 use super::runs::Few;
@@ -26,7 +26,7 @@ pub(super) fn run(
 ) -> Selection {
     let visible = |row: usize| (batch.positions[row] + 1) / op.group;
     let (sequences, threads) = (batch.sequences(), cpu.threads.threads());
-    let room = |row| (visible(row) > op.budget).then(|| Vec::with_capacity(op.budget + 1));
+    let room = |row| (visible(row) > op.budget).then(|| Vec::with_capacity(op.budget));
     let mut rows: Vec<_> = (0..batch.tokens.len()).map(room).collect();
     let mut nominees = vec![None; rows.len()];
     let crowded = rows.iter_mut().zip(&mut nominees).enumerate();
@@ -52,7 +52,7 @@ pub(super) fn run(
         });
         cpu.threads.for_each(band.iter_mut().zip(scores.iter()), |((row, (chosen, own)), all)| {
             let scores = &all[..visible(*row)];
-            choose(scores, op.budget, chosen);
+            top_k::for_each(scores, op.budget, |key| chosen.push(key as u32));
             **own = candidates.to_nominate().and_then(|blocks| nominate(scores, blocks));
         });
     }
@@ -111,48 +111,6 @@ fn nominate(scores: &[f32], blocks: Blocks) -> Option<Vec<u32>> {
     let mut peaks: Vec<f32> = scores.chunks(blocks.size).filter_map(peak).collect();
     *peaks.last_mut()? = f32::INFINITY;
     let mut chosen = Vec::new();
-    choose(&peaks, blocks.count, &mut chosen);
+    top_k::for_each(&peaks, blocks.count, |block| chosen.push(block as u32));
     Some(chosen)
-}
-
-/// Lists the `budget` best of a greater number of scores, as [`vector::top_indices`] does. Finding
-/// the best loser and then passing over all is several times faster than sorting indices.
-fn choose(scores: &[f32], budget: usize, chosen: &mut Vec<u32>) {
-    // These integers have the order of `f32::total_cmp`.
-    let rank = |score: &f32| {
-        let bits = score.to_bits() as i32;
-        bits ^ ((bits >> 31) & i32::MAX)
-    };
-    let mut ranks = AlignedScratch::new(scores.len());
-    let ranks: &mut [i32] = bytemuck::cast_slice_mut(&mut ranks);
-    ranks.iter_mut().zip(scores).for_each(|(out, score)| *out = rank(score));
-    let (_, &mut loser, winners) = ranks.select_nth_unstable(scores.len() - budget - 1);
-    let (mut ties, mut count) = (winners.iter().filter(|&&rank| rank == loser).count(), 0);
-    chosen.resize(budget + 1, 0);
-    for (key, rank) in (0..).zip(scores.iter().map(rank)) {
-        let takes_tie = (rank == loser) & (ties > 0);
-        chosen[count] = key;
-        count += usize::from((rank > loser) | takes_tie);
-        ties -= usize::from(takes_tie);
-    }
-    chosen.truncate(budget);
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_choice_is_that_of_a_stable_sort() {
-        let scores: Vec<f32> = (0..500).map(|key| (key * key % 13) as f32 - 4.0).collect();
-        for budget in [0, 1, 77, 400, 499] {
-            let mut best: Vec<u32> = (0..500).collect();
-            best.sort_by(|&a, &b| scores[b as usize].total_cmp(&scores[a as usize]));
-            best.truncate(budget);
-            best.sort_unstable();
-            let mut chosen = Vec::new();
-            choose(&scores, budget, &mut chosen);
-            assert_eq!(chosen, best);
-        }
-    }
 }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::element::{widen_f16, widen_fp8};
 use super::{Column, PANEL};
-use crate::cpu::vectorised;
+use crate::cpu::vectorised_narrowly;
 
 /// The columns in a unit.
 pub(crate) const UNIT: usize = 8;
@@ -165,7 +165,7 @@ impl Integer {
         let cols = columns.len();
         let groups = self.groups(panel, cols).zip(columns.chunks_mut(self.group_cols(cols)));
         let values = self.codes.values().map(f32::from);
-        vectorised(
+        vectorised_narrowly(
             #[inline(always)]
             || {
                 for ((scales, units), columns) in groups {

@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use super::element::widen_f16;
 use super::{Codes, Column, Element, Integer, PANEL, UNIT};
-use crate::cpu::vectorised;
+use crate::cpu::vectorised_narrowly;
 
 /// Where a group's largest weight may land, in int4 steps. Beyond 8 it is clipped, which buys
 /// finer steps for all the others.
@@ -85,7 +85,7 @@ pub(super) fn encode_panel(format: Integer, columns: &[Column], panel: &mut [u8]
     let cols = columns.len();
     let groups =
         columns.chunks(format.group_cols(cols)).zip(panel.chunks_mut(format.group_bytes(cols)));
-    vectorised(
+    vectorised_narrowly(
         #[inline(always)]
         || {
             for (columns, group) in groups {

@@ -1,7 +1,7 @@
 //! Flushing tiny weights and scales to zero as they are loaded; see [`crate::vector::flush`].
 
 use super::{FP8_GROUP_BYTES, FP8_SCALE_BYTES, Format, Integer, MXFP8_GROUP_BYTES, PANEL, Scale};
-use crate::cpu::vectorised;
+use crate::cpu::vectorised_narrowly;
 use crate::vector::TINY_BITS;
 
 /// The exponent of the least scale that is kept.
@@ -45,7 +45,7 @@ fn flush_e8m0(scales: &mut [u8], one: u8) {
 }
 
 fn flush_f32(bytes: &mut [u8]) {
-    vectorised(
+    vectorised_narrowly(
         #[inline(always)]
         || {
             for value in bytes.as_chunks_mut().0 {
@@ -56,7 +56,7 @@ fn flush_f32(bytes: &mut [u8]) {
 }
 
 fn flush_bf16(bytes: &mut [u8]) {
-    vectorised(
+    vectorised_narrowly(
         #[inline(always)]
         || {
             for value in bytes.as_chunks_mut().0 {

@@ -6,7 +6,7 @@ use super::Matrix;
 use super::tasks::MAX_TASK_TOKENS;
 use crate::format::{Element, PANEL};
 use crate::simd::{Kernel, Lanes, Tile};
-use crate::{Activations, AlignedScratch, Precision, Scratch};
+use crate::{Activations, AlignedScratch, Precision, Scratch, cpu};
 
 /// A task takes its tokens in bands whose activations are about this size, and stay in the L2 cache.
 const BAND_BYTES: usize = 128 * 1024;
@@ -22,6 +22,16 @@ impl Matrix<'_> {
         let mut sums = AlignedScratch::new(tokens.len() * self.rows);
         self.matmul(Kernel::selected(), input, tokens, &mut Tile::new(&mut sums, self.rows));
         sums
+    }
+
+    /// As [`Self::sums`], for inputs that are not yet rounded; see [`Activations::lend`].
+    pub fn sums_of<'a>(
+        &self,
+        input: impl ExactSizeIterator<Item = &'a [f32]>,
+        exact: bool,
+    ) -> AlignedScratch {
+        let form = self.format.input_form(exact);
+        Activations::lend(input, self.cols, form, |input| self.sums(input, 0..input.rows()))
     }
 
     /// Sets `out` to the matmul of this matrix and the given rows of `input`, on this thread.
@@ -55,7 +65,8 @@ impl Matrix<'_> {
         let panel_bytes = self.format.panel_bytes(self.cols);
         let tiling = kernel.tiling();
         let streamed = inputs.len() <= tiling.float_gemv_tokens && self.format.element().is_some();
-        let panels = if streamed { tiling.float_streams } else { 1 };
+        let (panels, factor) =
+            if streamed { (tiling.float_streams, cpu::prefetch_factor()) } else { (1, 1) };
         let mut sums = Scratch::zeros(inputs.len(), panels * PANEL);
         let mut multiply = |element: Element, bytes: &[u8], groups, first_row| {
             let lanes = Lanes {
@@ -65,7 +76,7 @@ impl Matrix<'_> {
                 groups,
                 depth_stride: PANEL * element.bytes(),
                 group_stride: panel_bytes,
-                prefetch: tiling.prefetch_bytes,
+                prefetch: tiling.prefetch_bytes * factor,
             };
             sums.values_mut().fill(0.0);
             kernel.add_panels(self.format, &lanes, inputs, &mut sums.tile());

@@ -4,6 +4,7 @@
 use std::ops::Range;
 
 use coli_host::STRIPE_BYTES;
+use smallvec::{SmallVec, smallvec};
 
 use super::Matrix;
 use crate::format::PANEL;
@@ -17,6 +18,9 @@ const MIN_TASK_WEIGHT_BYTES: usize = 32 * 1024;
 /// With the next limit, this keeps the results of a prefill task in the L2 cache.
 pub(super) const MAX_TASK_TOKENS: usize = 128;
 const MAX_PREFILL_PANELS: usize = 16;
+
+/// A region's lists lie on the stack, unless it has more matrices than a token has experts.
+type PerProduct<T> = SmallVec<[T; 16]>;
 
 /// One matmul of a region. `out` has a row for each token, and `key` tells the task what it needs.
 pub struct Product<'a, K, T> {
@@ -54,7 +58,7 @@ struct Run {
 
 impl<K, T> Cut<'_, K, T> {
     /// Lists every part once, on the node that holds the middle of its weights.
-    fn add_runs(&self, cut: usize, nodes: usize, runs: &mut Vec<Run>) {
+    fn add_runs(&self, cut: usize, nodes: usize, runs: &mut PerProduct<Run>) {
         let Matrix { format, rows, cols, bytes } = self.product.matrix;
         let (size, count) =
             (format.matrix_bytes(self.shape.rows, cols), rows.div_ceil(self.shape.rows));
@@ -110,10 +114,11 @@ impl Matrix<'_> {
         products: impl IntoIterator<Item = Product<'a, K, T>>,
         task: impl Fn(K, Matrix, TilePart<T>) + Sync,
     ) {
-        let products: Vec<_> = products.into_iter().filter(|one| one.out.rows() > 0).collect();
+        let products: PerProduct<_> =
+            products.into_iter().filter(|one| one.out.rows() > 0).collect();
         let load = Load::of(products.iter().map(|one| (one.matrix.bytes.len(), one.out.rows())));
         let (mut cuts, mut runs) =
-            (Vec::with_capacity(products.len()), Vec::with_capacity(products.len()));
+            (PerProduct::with_capacity(products.len()), PerProduct::with_capacity(products.len()));
         for product in products {
             // The heads or experts of a decode step are all cut alike.
             let size = |one: &Product<K, T>| {
@@ -130,13 +135,16 @@ impl Matrix<'_> {
             cut.add_runs(cuts.len(), thread_pool.nodes(), &mut runs);
             cuts.push(cut);
         }
-        runs.sort_by_key(|run| run.node);
-        let (mut counts, mut total) = (vec![0; thread_pool.nodes()], 0);
+        if thread_pool.nodes() > 1 {
+            runs.sort_by_key(|run| run.node);
+        }
+        let (mut counts, mut total): (PerProduct<_>, _) = (smallvec![0; thread_pool.nodes()], 0);
         for run in &mut runs {
             run.first_task = total;
             total += run.parts.len();
             counts[run.node] += run.parts.len();
         }
+        let (cuts, runs) = (&cuts[..], &runs[..]);
         thread_pool.run_matmul(load, &counts, |index| {
             let run = &runs[runs.partition_point(|run| run.first_task <= index) - 1];
             let (Cut { product, shape, token_parts }, part) =

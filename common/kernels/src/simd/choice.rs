@@ -50,7 +50,14 @@ impl Kernel {
     /// The process's kernel set. A program reports [`Self::from_env`]'s error when it starts.
     pub fn selected() -> Self {
         static SELECTED: OnceLock<Kernel> = OnceLock::new();
-        *SELECTED.get_or_init(|| Self::from_env().unwrap_or(Self::SCALAR))
+        *SELECTED.get_or_init(|| {
+            let kernel = Self::from_env().unwrap_or(Self::SCALAR);
+            #[cfg(target_arch = "x86_64")]
+            if super::vnni::detect_avx512().map(Self) == Some(kernel) {
+                crate::cpu::use_avx512();
+            }
+            kernel
+        })
     }
 }
 

@@ -70,7 +70,7 @@ pub(crate) struct Tiling {
     pub integer_streams: usize,
     /// The most tokens that count as such a GEMV.
     pub integer_gemv_tokens: usize,
-    /// How far ahead of its reads the float kernel prefetches weights.
+    /// How far ahead of its reads the float kernel prefetches weights, at least.
     pub prefetch_bytes: usize,
 }
 

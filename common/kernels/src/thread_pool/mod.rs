@@ -1,8 +1,8 @@
 //! The resident threads that run a step's short parallel regions.
 //!
 //! [`layout`] seats the threads and shares out tasks, [`queues`] hands the tasks over, [`tuner`]
-//! chooses how many threads a matmul gets, [`read_ahead`] gives idle threads weights to prefetch, and
-//! [`trace`] simulates more cores than there are.
+//! chooses a matmul's threads and prefetch distance, [`read_ahead`] gives idle threads weights to
+//! prefetch, and [`trace`] simulates more cores than there are.
 #![allow(unsafe_code)]
 
 mod layout;
@@ -26,18 +26,21 @@ use std::time::Instant;
 use bytemuck::Zeroable;
 use coli_host::Topology;
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 
+use crate::cpu;
 use layout::Layout;
 use queues::{Queues, Task};
 use read_ahead::{Reader, Successors, Weights};
 use trace::Recorder;
-use tuner::Tuner;
+use tuner::{Tuners, Work};
 
 pub use throttle::Throttled;
 pub use trace::{Recorded, Region, SiteTime, Trace};
 
-/// Fewer bytes than this are zeroed sooner than they are handed to another thread.
-const ZEROED_BYTES_PER_TASK: usize = 128 * 1024;
+/// Fewer bytes than this are zeroed sooner than a region is started.
+const LEAST_SHARED_ZEROS: usize = 512 * 1024;
+const ZEROED_BYTES_PER_TASK: usize = 64 * 1024;
 /// With up to this many tokens for each weight, memory limits a matmul and not arithmetic.
 const MOST_DECODE_TOKENS: usize = 4;
 
@@ -54,8 +57,8 @@ pub struct ThreadPool {
 
 struct Turn {
     shares: Vec<Range<usize>>,
-    /// One for prefill and one for decode, unless the count has been fixed.
-    tuners: Option<[Tuner; 2]>,
+    /// There are none once the count has been fixed.
+    tuners: Option<Tuners>,
     recorder: Option<Recorder>,
     successors: Successors,
     /// The caller's own.
@@ -110,7 +113,7 @@ impl ThreadPool {
             thread::Builder::new().name(format!("compute-{rank}")).spawn(move || queues.help(rank))
         };
         let helpers = (1..threads).map_while(|rank| spawn(rank).ok()).collect();
-        let tuners = Some([(); 2].map(|()| Tuner::new(threads, topology.fast_cores())));
+        let tuners = Some(Tuners::new(threads, topology.fast_cores()));
         let (successors, reader) = (Successors::default(), Reader::new(queues.layout.seat(0)));
         let turn =
             Mutex::new(Turn { shares: Vec::new(), tuners, recorder: None, successors, reader });
@@ -132,9 +135,10 @@ impl ThreadPool {
 
     pub fn tuned_threads(&self) -> TunedThreads {
         let turn = self.turn.lock();
-        let tuned = turn.tuners.as_ref().map(|tuners| tuners.each_ref().map(Tuner::best));
-        let [prefill, decode] = tuned.unwrap_or([self.running(); 2]);
-        TunedThreads { prefill, decode }
+        let threads = |is_decode| {
+            turn.tuners.as_ref().map_or(self.running(), |tuners| tuners.best(is_decode).threads)
+        };
+        TunedThreads { prefill: threads(false), decode: threads(true) }
     }
 
     /// From now on, work is cut for `threads` and run on no more, and nothing is tuned. This is for
@@ -166,7 +170,7 @@ impl ThreadPool {
         // SAFETY: each item is moved to one thread, and is never shared.
         unsafe impl<T: Send> Sync for Items<T> {}
 
-        let mut items: Vec<_> = items.into_iter().collect();
+        let mut items: SmallVec<[T; 4]> = items.into_iter().collect();
         let count = items.len();
         // SAFETY: the vector gives up its items and keeps its memory. A panic at most leaks some.
         unsafe { items.set_len(0) };
@@ -216,6 +220,9 @@ impl ThreadPool {
     /// A vector that all threads zero together, if it is long.
     #[track_caller]
     pub fn zeros<T: Zeroable + Send>(&self, len: usize) -> Vec<T> {
+        if len * size_of::<T>() < LEAST_SHARED_ZEROS {
+            return bytemuck::zeroed_vec(len);
+        }
         let least = ZEROED_BYTES_PER_TASK / size_of::<T>().max(1);
         self.build(len, least.max(len.div_ceil(2 * self.threads())), |_, _| ())
     }
@@ -238,21 +245,22 @@ impl ThreadPool {
                 }
             });
         }
-        if self.running() == 1 {
-            return (0..count).for_each(task);
-        }
-        let tuner = load.zip(tuners.as_mut()).map(|(load, tuners)| {
-            // Equal loads from different lines are not the same work.
-            let size = load.token_bytes as u64 ^ u64::from(site.line()) << 48;
-            (&mut tuners[usize::from(load.is_decode())], size, Instant::now())
-        });
-        let limit = tuner.as_ref().map_or(self.running(), |(tuner, size, _)| tuner.threads(*size));
-        self.queues.layout.share_out(counts, limit, shares);
-        // SAFETY: only the holder of the turn gets here.
-        unsafe { self.queues.run(shares, count, limit, reader, task) };
-        if let Some((tuner, size, start)) = tuner {
-            tuner.note(size, start.elapsed().as_secs_f64());
-        }
+        let mut run_on = |limit| {
+            if limit == 1 {
+                return (0..count).for_each(task);
+            }
+            self.queues.layout.share_out(counts, limit, shares);
+            // SAFETY: only the holder of the turn gets here.
+            unsafe { self.queues.run(shares, count, limit, reader, task) };
+        };
+        let Some((load, tuners)) = load.zip(tuners.as_mut()) else { return run_on(self.running()) };
+        // Equal loads from different lines are not the same work.
+        let size = load.token_bytes as u64 ^ u64::from(site.line()) << 48;
+        let (work, start) = (Work { is_decode: load.is_decode(), size }, Instant::now());
+        let settings = tuners.next(work);
+        cpu::set_prefetch_factor(settings.prefetch_factor);
+        run_on(settings.threads.min(self.running()));
+        tuners.note(work, start.elapsed().as_secs_f64());
     }
 }
 

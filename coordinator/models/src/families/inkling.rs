@@ -263,8 +263,7 @@ impl Mixer for RelativeAttention {
         let (device, &Self { extent, log_scaling, ref profiles, .. }) = (ctx.device, self);
         let [mut queries, mut keys, mut values, weights] =
             device.linears([&self.q_proj, &self.k_proj, &self.v_proj, &self.profile_proj], x);
-        device.conv1d(&self.k_conv, ctx.batch, &mut keys);
-        device.conv1d(&self.v_conv, ctx.batch, &mut values);
+        device.conv1ds(ctx.batch, &mut [(&self.k_conv, &mut keys), (&self.v_conv, &mut values)]);
         device.norm(&self.q_norm, &mut queries);
         device.norm(&self.k_norm, &mut keys);
         device.kv_append(self.attention.keys, ctx.batch, &keys);

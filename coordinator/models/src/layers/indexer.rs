@@ -68,9 +68,9 @@ impl Ranker {
 
     pub fn select(&self, ctx: &mut Context, x: &Tensor, query_latent: &Tensor) -> Selection {
         self.top_k.trivial(ctx.batch).unwrap_or_else(|| {
-            let mut queries = ctx.device.linear(&self.q_proj, query_latent);
+            let [mut queries, weights] =
+                ctx.device.products([(&self.q_proj, query_latent), (&self.head_weights, x)]);
             self.rotate(ctx, &mut queries);
-            let weights = ctx.device.linear(&self.head_weights, x);
             let nominees = &mut ctx.carried.candidates;
             let candidates = match self.narrowing {
                 None => Candidates::All,
@@ -91,7 +91,7 @@ impl Ranker {
 /// The indexer of MLA.
 pub struct Indexer {
     pub ranker: Ranker,
-    k_proj: Weight,
+    pub k_proj: Weight,
     k_norm: Norm,
     /// Where tokens share keys, their pool and the projection to the gates of its softmax.
     pool: Option<(PooledCache, Weight)>,
@@ -142,9 +142,15 @@ impl Indexer {
         })
     }
 
-    pub fn select(&self, ctx: &mut Context, x: &Tensor, query_latent: &Tensor) -> Selection {
+    /// `keys` are `x` times [`Self::k_proj`], which is too small for a matmul of its own.
+    pub fn select(
+        &self,
+        ctx: &mut Context,
+        x: &Tensor,
+        mut keys: Tensor,
+        query_latent: &Tensor,
+    ) -> Selection {
         let device = ctx.device;
-        let mut keys = device.linear(&self.k_proj, x);
         device.norm(&self.k_norm, &mut keys);
         self.ranker.rotate(ctx, &mut keys);
         match &self.pool {

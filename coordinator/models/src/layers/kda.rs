@@ -88,15 +88,15 @@ impl Mixer for Kda {
     fn forward(&self, ctx: &mut Context, x: &Tensor) -> Tensor {
         let (device, Self { q_proj, k_proj, v_proj, decay_down, beta_proj, gate, .. }) =
             (ctx.device, self);
-        let [mut queries, mut keys, mut values, decays, beta_logits, mut gates] =
+        let [mut queries, mut keys, mut values, decays, beta_logits, gates] =
             device.linears([q_proj, k_proj, v_proj, decay_down, beta_proj, gate], x);
-        device.conv1d(&self.q_conv, ctx.batch, &mut queries);
-        device.conv1d(&self.k_conv, ctx.batch, &mut keys);
-        device.conv1d(&self.v_conv, ctx.batch, &mut values);
-        if let Some(up) = &self.gate_up {
-            gates = device.linear(up, &gates);
-        }
-        let decay_logits = device.linear(&self.decay_up, &decays);
+        let Self { q_conv, k_conv, v_conv, decay_up, gate_up, .. } = self;
+        let mut all = [(q_conv, &mut queries), (k_conv, &mut keys), (v_conv, &mut values)];
+        device.conv1ds(ctx.batch, &mut all);
+        let [decay_logits, gates] = match gate_up {
+            Some(gate_up) => device.products([(decay_up, &decays), (gate_up, &gates)]),
+            None => [device.linear(decay_up, &decays), gates],
+        };
         let input = DeltaInput { queries, keys, values, decay_logits, beta_logits };
         device.linear(&self.o_proj, &self.rule.forward(ctx, input, &gates))
     }

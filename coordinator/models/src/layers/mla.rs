@@ -128,7 +128,14 @@ impl Mla {
 impl Mixer for Mla {
     fn forward(&self, ctx: &mut Context, x: &Tensor) -> Tensor {
         let device = ctx.device;
-        let [mut q_latent, mut entries] = device.linears([&self.q_down, &self.kv_down], x);
+        let Self { q_down, kv_down, .. } = self;
+        let [mut q_latent, mut entries, index_keys] = match &self.sparsity {
+            Sparsity::TopK(indexer) => device.linears([q_down, kv_down, &indexer.k_proj], x),
+            _ => {
+                let [q_latent, entries] = device.linears([q_down, kv_down], x);
+                [q_latent, entries, Tensor::default()]
+            }
+        };
         device.norm(&self.q_norm, &mut q_latent);
         device.norm(&self.kv_norm, &mut entries);
         let mut queries = device.linear(&self.q_up, &q_latent);
@@ -142,7 +149,9 @@ impl Mixer for Mla {
 
         match &self.sparsity {
             Sparsity::Dense => ctx.carried.selection = Selection::default(),
-            Sparsity::TopK(indexer) => ctx.carried.selection = indexer.select(ctx, x, &q_latent),
+            Sparsity::TopK(indexer) => {
+                ctx.carried.selection = indexer.select(ctx, x, index_keys, &q_latent)
+            }
             Sparsity::ReuseTopK => {}
         }
         let view = KvView::Tokens { cache: self.cache, selection: &ctx.carried.selection };

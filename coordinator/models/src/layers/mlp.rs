@@ -62,7 +62,11 @@ impl Mlp {
     }
 
     pub fn forward(&self, device: &dyn Device, x: &Tensor) -> Tensor {
-        let [mut inner, up] = device.linears([&self.gate, &self.up], x);
+        self.finish(device, device.linears([&self.gate, &self.up], x))
+    }
+
+    /// Goes on from the products with [`Self::gate`] and [`Self::up`].
+    pub fn finish(&self, device: &dyn Device, [mut inner, up]: [Tensor; 2]) -> Tensor {
         device.glu(self.activation, &mut inner, &up);
         drop(up);
         let mut output = device.linear(&self.down, &inner);

@@ -3,8 +3,10 @@
 use anyhow::{Result, ensure};
 use coli_device::ops::{Norm, Unary};
 use coli_device::{Device, Integers, Tensor, Vector, Weight, softplus};
-use coli_kernels::{Rows, vector};
+use coli_kernels::top_k::{self, Indices};
+use coli_kernels::{AlignedScratch, Rows, vector};
 use serde::Deserialize;
+use smallvec::SmallVec;
 
 use crate::quant::Role;
 use crate::scope::Scope;
@@ -17,17 +19,21 @@ pub struct WeightedExpert {
     pub weight: f32,
 }
 
+/// Tokens are routed in parallel tasks, so their lists have room for any model's without allocating.
+pub type Chosen = SmallVec<[WeightedExpert; 16]>;
+type Weights = SmallVec<[f32; 32]>;
+
 /// One token's experts.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Route {
     /// These are in rising order of expert.
-    pub routed: Vec<WeightedExpert>,
+    pub routed: Chosen,
     /// The weight of each shared expert, in a family whose router gives one.
-    pub shared: Vec<f32>,
+    pub shared: SmallVec<[f32; 4]>,
 }
 
 /// Picks so many experts by their scores, in rising order. Normally it takes the highest.
-pub type ChooseExperts<'a> = &'a dyn Fn(&[f32], usize) -> Vec<usize>;
+pub type ChooseExperts<'a> = &'a dyn Fn(&[f32], usize) -> Indices;
 
 /// How a router's outputs become scores.
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
@@ -79,7 +85,7 @@ pub enum Choice {
 
 pub struct Router {
     name: String,
-    gate: Weight,
+    pub gate: Weight,
     routing: Routing,
     choice: Choice,
     /// One number multiplies all weights, or each expert has its own.
@@ -132,18 +138,22 @@ impl Router {
         self.routing.top_k
     }
 
-    pub fn project(&self, device: &dyn Device, x: &Tensor) -> Tensor {
-        let normed = self.input_norm.as_ref().map(|(norm, factor)| {
+    /// What [`Self::gate`] multiplies, if that is not `x` itself.
+    pub fn input(&self, device: &dyn Device, x: &Tensor) -> Option<Tensor> {
+        self.input_norm.as_ref().map(|(norm, factor)| {
             let mut normed = device.normed(norm, x);
             device.map(Unary::Scale(*factor), &mut normed);
             normed
-        });
-        let mut logits = device.linear(&self.gate, normed.as_ref().unwrap_or(x));
-        self.bias.iter().for_each(|bias| device.add_bias(bias, &mut logits));
-        logits
+        })
     }
 
-    /// Checks what [`Self::project`] gave for these tokens.
+    /// Turns the product with [`Self::gate`] into the logits.
+    pub fn add_bias(&self, device: &dyn Device, mut product: Tensor) -> Tensor {
+        self.bias.iter().for_each(|bias| device.add_bias(bias, &mut product));
+        product
+    }
+
+    /// Checks the logits of these tokens.
     pub fn logits(&self, logits: Rows, tokens: &[u32]) -> Result<RouterLogits<'_>> {
         ensure!(
             vector::sum(logits.values()).is_finite(),
@@ -165,21 +175,21 @@ impl Router {
     }
 
     /// Bars the experts outside the best groups, and chooses among the rest.
-    fn best(&self, mut scores: Vec<f32>, choose: ChooseExperts) -> Vec<usize> {
+    fn best(&self, scores: &mut [f32], choose: ChooseExperts) -> Indices {
         let Routing { experts, top_k, groups, top_groups, .. } = self.routing;
         if top_groups < groups {
             let best_two = |group: &[f32]| {
-                vector::top_indices(group, 2).into_iter().map(|index| group[index]).sum()
+                top_k::indices(group, 2).into_iter().map(|index| group[index]).sum()
             };
-            let group_scores: Vec<f32> = scores.chunks(experts / groups).map(best_two).collect();
-            let kept = vector::top_indices(&group_scores, top_groups);
+            let group_scores: Weights = scores.chunks(experts / groups).map(best_two).collect();
+            let kept = top_k::indices(&group_scores, top_groups);
             for (group, scores) in scores.chunks_mut(experts / groups).enumerate() {
                 if !kept.contains(&group) {
                     scores.fill(f32::NEG_INFINITY);
                 }
             }
         }
-        choose(&scores, top_k)
+        choose(scores, top_k)
     }
 }
 
@@ -193,19 +203,25 @@ impl RouterLogits<'_> {
     pub fn route(&self, row: usize, token: u32, choose: ChooseExperts) -> Route {
         let (router, logits) = (self.router, &self.logits[row]);
         let Routing { experts, scoring, renormalise, scale, shared, .. } = router.routing;
-        let mut scores = logits[..experts].to_vec();
+        let mut room = AlignedScratch::new(2 * experts);
+        let (scores, merits) = room.split_at_mut(experts);
+        scores.copy_from_slice(&logits[..experts]);
         match scoring {
-            Scoring::Softmax => vector::softmax(&mut scores),
-            Scoring::Sigmoid => vector::map(&mut scores, vector::sigmoid),
-            Scoring::SqrtSoftplus => vector::map(&mut scores, |logit| softplus(logit).sqrt()),
+            Scoring::Softmax => vector::softmax(scores),
+            Scoring::Sigmoid => vector::map(scores, vector::sigmoid),
+            Scoring::SqrtSoftplus => vector::map(scores, |logit| softplus(logit).sqrt()),
         }
         let mut chosen = match (&router.choice, router.listed(token)) {
             (_, Some(listed)) => listed.iter().map(|&expert| expert as usize).collect(),
             (Choice::Biased(bias), _) => {
-                let biased = scores.iter().zip(&bias[..]).map(|(score, bias)| score + bias);
-                router.best(biased.collect(), choose)
+                merits.copy_from_slice(scores);
+                vector::add_scaled(merits, 1.0, &bias[..experts]);
+                router.best(merits, choose)
             }
-            _ => router.best(logits[..experts].to_vec(), choose),
+            _ => {
+                merits.copy_from_slice(&logits[..experts]);
+                router.best(merits, choose)
+            }
         };
         // The shared experts are numbered on from the routed ones.
         chosen.extend(experts..experts + shared);
@@ -221,9 +237,9 @@ impl RouterLogits<'_> {
             let learned = router.learned_scale.as_ref().map(|all| all[expert % all.len()]);
             *weight *= scale * learned.unwrap_or(1.0);
         }
-        let shared = weights.split_off(weights.len() - shared);
+        let shared = weights.drain(weights.len() - shared..).collect();
         let weigh = |(expert, weight)| WeightedExpert { expert: expert as u32, weight };
-        let mut routed: Vec<_> = chosen.into_iter().zip(weights).map(weigh).collect();
+        let mut routed: Chosen = chosen.into_iter().zip(weights).map(weigh).collect();
         // The table of a pruned model can name an expert twice.
         routed.dedup_by(|again, first| {
             first.weight += if again.expert == first.expert { again.weight } else { 0.0 };
@@ -234,8 +250,8 @@ impl RouterLogits<'_> {
 }
 
 /// Works with logarithms, since every one of the sigmoids can underflow.
-fn normalised_sigmoids(logits: impl Iterator<Item = f32>) -> Vec<f32> {
-    let mut weights: Vec<f32> = logits.map(|logit| -softplus(-logit)).collect();
+fn normalised_sigmoids(logits: impl Iterator<Item = f32>) -> Weights {
+    let mut weights: Weights = logits.map(|logit| -softplus(-logit)).collect();
     vector::softmax(&mut weights);
     weights
 }

@@ -31,7 +31,7 @@ pub use fp8::BlockScale;
 pub use ggml::{Ggml, GgmlType, ggml_type};
 
 use super::{Format, PANEL};
-use crate::cpu::vectorised;
+use crate::cpu::vectorised_narrowly;
 
 /// The first match wins, so where colibri's sizes are ambiguous this is its order of preference.
 const RECOGNISERS: &[fn(&Evidence) -> Option<Encoding>] = &[
@@ -148,7 +148,7 @@ trait Codec {
             let weights = from_fn(|lane| &source.weights[stored(lane) * row_bytes..][..row_bytes]);
             let scales =
                 from_fn(|lane| &source.scales[scale_row(lane) * scale_bytes..][..scale_bytes]);
-            vectorised(
+            vectorised_narrowly(
                 #[inline(always)]
                 || self.pack_panel(&PanelRows { cols, weights, scales, factor }, panel),
             );

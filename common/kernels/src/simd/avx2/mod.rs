@@ -20,7 +20,6 @@ pub(super) const TILING: Tiling = Tiling {
     float_gemv_tokens: 2,
     integer_streams: int8::STREAMS,
     integer_gemv_tokens: 8,
-    // This is far enough to hide the latency of memory, and near enough to stay in the L1 cache.
     prefetch_bytes: 768,
 };
 

@@ -14,7 +14,7 @@ pub(super) trait Decoder<I: Isa>: Shaped + Copy {
     type Block: Block<I>;
     /// The cache lines that a block takes at most, with its share of the scales.
     const LINES: usize;
-    /// The most tokens that AVX2 multiplies as it decodes: 1, 2 or 4. Each costs code.
+    /// The most tokens that are multiplied as it decodes: 1, 2 or 4. Each costs code.
     const STREAMED_TOKENS: usize;
 
     /// Starts at this block of `weights`, which must have the decoder's format.

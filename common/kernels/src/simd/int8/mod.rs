@@ -148,9 +148,7 @@ impl<I: Isa, const G: usize> FormatRoutines<I, G> {
     }
 
     fn with<D: Decoder<I>>(weights: &Panels) -> Self {
-        // With a dot-product instruction, tiles are fast enough from two tokens on.
-        let streams: &[Stream<_>] = if const { D::STREAMED_TOKENS == 1 || !matches!(I::DOT, Dot::Pairs) }
-        {
+        let streams: &[Stream<_>] = if const { D::STREAMED_TOKENS == 1 } {
             &[stream::<I, D, G, 1>]
         } else if const { D::STREAMED_TOKENS == 2 } {
             &[stream::<I, D, G, 1>, stream::<I, D, G, 2>]

@@ -11,8 +11,8 @@ use crate::format::{LINE_BYTES, PANEL};
 use crate::simd::Panels;
 use crate::simd::isa::Isa;
 
-/// This is far enough to hide the latency of memory, and near enough to stay in the L1 cache.
-const PREFETCH_BYTES: usize = 1024;
+/// This hides the latency of some machines' memory, and the tuner lengthens it on the others.
+const LEAST_PREFETCH_BYTES: usize = 1024;
 
 /// Adds a band's products to the sums of `T` tokens, each of which has room for every stream.
 ///
@@ -26,6 +26,7 @@ pub(super) unsafe fn stream<I: Isa, D: Decoder<I>, const G: usize, const T: usiz
 ) {
     let (start, blocks) = (D::new(weights, 0), weights.blocks());
     let pace = weights.panel_bytes / blocks;
+    let distance = LEAST_PREFETCH_BYTES * crate::cpu::prefetch_factor();
     // SAFETY: the panels and the records have this many blocks. A prefetch may point anywhere.
     unsafe {
         I::enter(
@@ -49,7 +50,7 @@ pub(super) unsafe fn stream<I: Isa, D: Decoder<I>, const G: usize, const T: usiz
                     let (records, mut next) = (records.of::<D, T>(0, block), decoder);
                     next.advance();
                     for (turn, panels) in turns.chunks_exact(turn_panels).enumerate() {
-                        let ahead = block * pace + PREFETCH_BYTES;
+                        let ahead = block * pace + distance;
                         let staged = &mut staged[turn % STREAMS];
                         let mut parts = [decoder.block(panels[0], 0, &staged[0]); G];
                         for g in 1..G {

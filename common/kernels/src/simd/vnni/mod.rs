@@ -20,10 +20,7 @@ mod instructions {
     }
 
     pub fn has_avx512() -> bool {
-        crate::cpu::has_avx2()
-            && is_x86_feature_detected!("avx512f")
-            && is_x86_feature_detected!("avx512bw")
-            && is_x86_feature_detected!("avx512vnni")
+        crate::cpu::has_avx512() && is_x86_feature_detected!("avx512vnni")
     }
 
     #[target_feature(enable = "avx2,fma,f16c,avxvnni")]

@@ -8,7 +8,7 @@ use std::array::from_fn;
 use super::super::{PanelRows, nvfp4};
 use super::Ggml;
 use super::transpose::{AS_STORED, EVEN_ODD, NIBBLES, StoredRows};
-use crate::cpu::{prefetch, vectorised};
+use crate::cpu::{prefetch, vectorised_narrowly};
 use crate::format::planar::{Line, add_shifted};
 use crate::format::{LINE_BYTES, PANEL, Planar};
 
@@ -30,7 +30,7 @@ pub(super) fn pack_panel(ggml: Ggml, rows: &PanelRows, panel: &mut [u8]) {
     // Rows that were just read from a disk are in no cache, and the CPU cannot foresee the turns
     // among sixteen of them. So each block fetches its share of the next panel, and of the output.
     let (next_rows, share) = (rows.weights[PANEL - 1].as_ptr_range().end, PANEL * block_bytes);
-    vectorised(
+    vectorised_narrowly(
         #[inline(always)]
         || {
             while !block.out.is_empty() {
