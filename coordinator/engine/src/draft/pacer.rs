@@ -18,6 +18,10 @@ const MARGIN: f64 = 1.08;
 /// Costs are shares of a plain step. So many are timed at first, and then one in every interval.
 const FIRST_PLAIN_STEPS: f64 = 3.0;
 const PLAIN_INTERVAL: usize = 64;
+/// A machine's speed drifts, so only so many steps after a plain one say what drafts cost.
+const COMPARABLE_STEPS: usize = 8;
+/// One cold or stalled step must not end drafting, so no cost counts as further above the mean.
+const MOST_COST_RISE: f64 = 0.3;
 /// The drafter's acceptance is only learned by trying it. While it does not pay, the steps between
 /// tries double from the first of these to the second.
 const PROBE_INTERVALS: [usize; 2] = [8, 256];
@@ -135,6 +139,7 @@ impl Pacer {
         }
         self.probe_interval = (2 * self.probe_interval).min(PROBE_INTERVALS[1]);
         self.drafter_acceptance[0].samples = PRIOR_SAMPLES;
+        self.drafter_cost.samples = PRIOR_SAMPLES;
         Some((Source::Drafter, 1))
     }
 
@@ -158,6 +163,7 @@ impl Pacer {
         let (seconds, Mean { value: plain, samples }) = (time.as_secs_f64(), self.plain_step);
         self.since_drafter =
             if source == Some(Source::Drafter) { 0 } else { self.since_drafter + 1 };
+        let is_plain_stale = self.since_plain >= COMPARABLE_STEPS;
         self.since_plain = if drafted == 0 { 0 } else { self.since_plain + 1 };
         match source.filter(|_| drafted > 0) {
             // A cold start or a stall says little about the steps to come.
@@ -167,10 +173,18 @@ impl Pacer {
             {
                 self.plain_step = Mean { value: seconds, samples: samples + 1.0 };
             }
-            None => self.plain_step.add(seconds.min(plain * 3.0), TIME_SAMPLES),
+            None => {
+                let most_samples = if is_plain_stale { FIRST_PLAIN_STEPS } else { TIME_SAMPLES };
+                self.plain_step.add(seconds.min(plain * 3.0), most_samples);
+            }
+            Some(source) if is_plain_stale => {
+                let implied = seconds / (1.0 + self.row_cost(source).value * drafted as f64);
+                self.plain_step.add(implied.min(plain * 3.0), TIME_SAMPLES);
+            }
             Some(source) if plain > 0.0 => {
-                let cost = (seconds / plain - 1.0) / drafted as f64;
-                self.row_cost(source).add(cost.clamp(0.0, 1.5), TIME_SAMPLES);
+                let (cost, mean) =
+                    ((seconds / plain - 1.0) / drafted as f64, self.row_cost(source));
+                mean.add(cost.min(mean.value + MOST_COST_RISE).clamp(0.0, 1.5), TIME_SAMPLES);
             }
             Some(_) => {}
         }
@@ -186,28 +200,43 @@ mod tests {
 
     /// The speed, as a multiple of plain decoding, on a simulated machine and text.
     fn speed(source: Source, acceptance: f64, row_cost: f64) -> f64 {
-        reply_speed(source, acceptance, row_cost, 3000, 1)
+        reply_speed(source, acceptance, 3000, 1, |_| row_cost, |_| 1.0)
     }
 
+    /// The cost of a drafted token and the machine's slowness are given for each step.
     fn reply_speed(
         source: Source,
         acceptance: f64,
-        row_cost: f64,
         length: usize,
         seed: u64,
+        row_cost: impl Fn(usize) -> f64,
+        slowness: impl Fn(usize) -> f64,
     ) -> f64 {
         let (mut pacer, mut random) = (Pacer::default(), ChaCha8Rng::seed_from_u64(seed));
-        let (mut tokens, mut time) = (0, 0.0);
+        let (mut tokens, mut time, mut step) = (0, 0.0, 0);
         while tokens < length {
             let depth = pacer.plan(&[source], 99).map_or(0, |(_, depth)| depth);
             let checked = if source == Source::Drafter { depth } else { depth.max(1) };
             let accepted = (0..checked).take_while(|_| random.random_bool(acceptance)).count();
-            let seconds = (1.0 + row_cost * depth as f64) * random.random_range(0.9..1.1);
+            let work = (1.0 + row_cost(step) * depth as f64) * random.random_range(0.9..1.1);
             pacer.judge(source, checked, accepted);
-            pacer.time((depth > 0).then_some(source), depth, Duration::from_secs_f64(seconds));
-            (tokens, time) = (tokens + 1 + accepted.min(depth), time + seconds);
+            let seconds = Duration::from_secs_f64(work * slowness(step));
+            pacer.time((depth > 0).then_some(source), depth, seconds);
+            (tokens, time, step) = (tokens + 1 + accepted.min(depth), time + work, step + 1);
         }
         tokens as f64 / time
+    }
+
+    /// The mean speed of a drafter over many replies.
+    fn mean_speed(
+        acceptance: f64,
+        length: usize,
+        row_cost: impl Fn(usize) -> f64,
+        slowness: impl Fn(usize) -> f64,
+    ) -> f64 {
+        let one =
+            |seed| reply_speed(Source::Drafter, acceptance, length, seed, &row_cost, &slowness);
+        (0..50).map(one).sum::<f64>() / 50.0
     }
 
     #[test]
@@ -227,14 +256,24 @@ mod tests {
 
     #[test]
     fn a_first_reply_is_long_enough_to_judge_the_drafter() {
-        let mean = |acceptance| {
-            (0..50)
-                .map(|seed| reply_speed(Source::Drafter, acceptance, 0.35, 200, seed))
-                .sum::<f64>()
-                / 50.0
-        };
+        let mean = |acceptance| mean_speed(acceptance, 200, |_| 0.35, |_| 1.0);
         // The best fixed depths give 1.44 and 1.
         assert!(mean(0.8) > 1.35 && mean(0.0) > 0.98, "{} {}", mean(0.8), mean(0.0));
+    }
+
+    #[test]
+    fn neither_a_cold_first_draft_nor_a_drifting_machine_ends_drafting() {
+        let cold = mean_speed(0.8, 200, |_| 0.45, |step| if step == 3 { 2.0 } else { 1.0 });
+        let drifting = mean_speed(0.8, 2000, |_| 0.45, |step| [1.0, 1.5, 1.2][step / 40 % 3]);
+        // The best fixed depth gives 1.28.
+        assert!(cold > 1.2 && drifting > 1.2, "{cold} {drifting}");
+    }
+
+    #[test]
+    fn drafts_that_become_costly_are_given_up() {
+        let speed = mean_speed(0.7, 3000, |step| if step < 100 { 0.3 } else { 1.2 }, |_| 1.0);
+        // To keep the first depth of 2 would give 0.66.
+        assert!(speed > 0.9, "{speed}");
     }
 
     #[test]
